@@ -1,0 +1,1 @@
+"""The command line, run folders, evaluation, tracking and benchmarks."""

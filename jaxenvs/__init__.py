@@ -1,0 +1,1 @@
+"""Pure JAX environments, their wrappers and the registry. Imports no torch."""

@@ -1,0 +1,58 @@
+"""Reinforcement learning in PyTorch, on environments that run as compiled JAX programs.
+
+Public names are imported on first use, so `import tandemrl` loads neither torch nor JAX.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tandemrl._errors import LoweringError as LoweringError
+    from tandemrl.agents.progress import Progress as Progress
+    from tandemrl.agents.replay import ReplayBuffer as ReplayBuffer
+    from tandemrl.bridge.collector import Collector as Collector
+    from tandemrl.bridge.dlpack import to_jax as to_jax
+    from tandemrl.bridge.dlpack import to_torch as to_torch
+    from tandemrl.bridge.jit import jit as jit
+    from tandemrl.bridge.vector import make_vec as make_vec
+    from tandemrl.experiments.evaluation import evaluate as evaluate
+    from tandemrl.experiments.loading import load as load
+    from tandemrl.experiments.training import train as train
+    from tandemrl.jaxenvs.checker import check_env as check_env
+    from tandemrl.jaxenvs.core import Env as Env
+    from tandemrl.jaxenvs.core import Step as Step
+    from tandemrl.jaxenvs.registry import make as make
+    from tandemrl.jaxenvs.registry import register as register
+
+_HOMES = {
+    "Collector": "bridge.collector",
+    "Env": "jaxenvs.core",
+    "LoweringError": "_errors",
+    "Progress": "agents.progress",
+    "ReplayBuffer": "agents.replay",
+    "Step": "jaxenvs.core",
+    "check_env": "jaxenvs.checker",
+    "evaluate": "experiments.evaluation",
+    "jit": "bridge.jit",
+    "load": "experiments.loading",
+    "make": "jaxenvs.registry",
+    "make_vec": "bridge.vector",
+    "register": "jaxenvs.registry",
+    "to_jax": "bridge.dlpack",
+    "to_torch": "bridge.dlpack",
+    "train": "experiments.training",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tandemrl' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(f"tandemrl.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
