@@ -1,0 +1,77 @@
+"""CartPole-v1: keep a pole upright by pushing the cart under it (Barto, Sutton and Anderson, 1983)."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from tandemrl.jaxenvs import drawing
+from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.keys import FAST_IMPL
+from tandemrl.jaxenvs.parameters import flag, step_limit
+from tandemrl.jaxenvs.trig import sincos
+
+GRAVITY = 9.8
+POLE_MASS = 0.1
+TOTAL_MASS = 1.1
+HALF_LENGTH = 0.5
+FORCE = 10.0
+DT = 0.02
+MAX_POSITION = 2.4
+MAX_ANGLE = math.radians(12)
+
+
+class CartPoleState(NamedTuple):
+    position: jax.Array
+    velocity: jax.Array
+    angle: jax.Array  # clockwise from upright
+    angular_velocity: jax.Array
+
+
+class CartPole(Env):
+    """Actions push left (0) or right (1). Each step earns 1; with `sutton_barto_reward`, 0, and -1 for the fall."""
+
+    _key_impl = FAST_IMPL
+
+    def __init__(self, *, sutton_barto_reward: bool = False, max_episode_steps: int | None = 500) -> None:
+        self.sutton_barto_reward = flag("sutton_barto_reward", sutton_barto_reward)
+        self.max_episode_steps = step_limit(max_episode_steps)
+        high = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
+        self.observation_space = spaces.Box(-high, high)
+        self.action_space = spaces.Discrete(2)
+
+    def reset(self, key: jax.Array) -> tuple[CartPoleState, jax.Array]:
+        obs = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        return CartPoleState(*obs), obs
+
+    def step(self, key: jax.Array, state: CartPoleState, action: jax.Array) -> Step:
+        sin, cos = sincos(state.angle)
+        force = jnp.where(action == 1, FORCE, -FORCE)
+        push = (force + POLE_MASS * HALF_LENGTH * state.angular_velocity**2 * sin) / TOTAL_MASS
+        angular_acceleration = (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - POLE_MASS / TOTAL_MASS * cos**2))
+        acceleration = push - POLE_MASS * HALF_LENGTH / TOTAL_MASS * angular_acceleration * cos
+        state = CartPoleState(
+            state.position + DT * state.velocity,
+            state.velocity + DT * acceleration,
+            state.angle + DT * state.angular_velocity,
+            state.angular_velocity + DT * angular_acceleration,
+        )
+        terminated = (jnp.abs(state.position) > MAX_POSITION) | (jnp.abs(state.angle) > MAX_ANGLE)
+        reward = jnp.where(terminated, -1.0, 0.0) if self.sutton_barto_reward else 1.0
+        return Step(state, jnp.stack(state), jnp.float32(reward), terminated)
+
+    def render(self, state: CartPoleState) -> np.ndarray:
+        x, angle = float(state.position), float(state.angle)
+        canvas = drawing.Canvas((320, 240), span=5.6, centre=(0.0, 0.6))
+        canvas.box((0.0, -1.3), 6.0, 2.0, drawing.MIST)
+        for edge in (-MAX_POSITION, MAX_POSITION):
+            canvas.line((edge, -0.34), (edge, -0.55), 0.04, drawing.INK)
+        canvas.box((x, 0.0), 0.8, 0.36, drawing.BLUE, rounding=0.08)
+        for wheel in (x - 0.24, x + 0.24):
+            canvas.disc((wheel, -0.2), 0.1, drawing.INK)
+        canvas.line((x, 0.14), (x + 1.6 * math.sin(angle), 0.14 + 1.6 * math.cos(angle)), 0.12, drawing.ORANGE)
+        canvas.disc((x, 0.14), 0.05, drawing.INK)
+        return canvas.pixels()

@@ -1,0 +1,33 @@
+"""The random stream behind a batch of environments.
+
+Threefry and Philox (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011) are keyed counter generators:
+any two different keys give unrelated numbers, however close the keys are. So the stream is a 64-bit count that starts
+at a hash of the seed, and handing out keys costs an addition each, where `jax.random.split` would cost a hash.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tandemrl.jaxenvs.parameters import integer
+
+# Several times faster than JAX's default on a CPU, to run and to compile. `jax.random.poisson` refuses its keys, so
+# an env has to opt in.
+FAST_IMPL = "philox4x32"
+
+
+def seed_words(seed: int) -> np.ndarray:
+    """Hashes a non-negative integer of any size to the two uint32 words that start a stream."""
+    return np.random.SeedSequence(integer("seed", seed, minimum=0)).generate_state(2, np.uint32)
+
+
+def take_keys(stream: jax.Array, count: int, impl: str) -> tuple[jax.Array, jax.Array]:
+    """Returns the advanced stream, and the next `count` typed keys of the generator `impl`."""
+    words = _add(stream, jnp.arange(count, dtype=jnp.uint32))
+    return _add(stream, np.uint32(count)), jax.random.wrap_key_data(words, impl=impl)
+
+
+def _add(stream: jax.Array, offset: jax.Array | np.uint32) -> jax.Array:
+    low = stream[1] + offset
+    high = stream[0] + (low < offset).astype(jnp.uint32)
+    return jnp.stack([high, low], axis=-1)

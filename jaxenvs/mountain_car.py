@@ -1,0 +1,82 @@
+"""MountainCar-v0: rock a weak car out of a valley (Moore, 1990)."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from tandemrl.jaxenvs import drawing
+from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.keys import FAST_IMPL
+from tandemrl.jaxenvs.parameters import number, step_limit
+from tandemrl.jaxenvs.trig import sincos
+
+MIN_POSITION = -1.2
+MAX_POSITION = 0.6
+MAX_SPEED = 0.07
+GRAVITY = 0.0025
+FORCE = 0.001
+
+
+class MountainCarState(NamedTuple):
+    position: jax.Array
+    velocity: jax.Array
+
+
+class MountainCar(Env):
+    """Actions push left (0), coast (1) or push right (2). Each step costs 1."""
+
+    _key_impl = FAST_IMPL
+    goal_position = 0.5
+
+    def __init__(self, *, goal_velocity: float = 0.0, max_episode_steps: int | None = 200) -> None:
+        self.goal_velocity = number("goal_velocity", goal_velocity)
+        self.max_episode_steps = step_limit(max_episode_steps)
+        self.observation_space = spaces.Box(
+            np.array([MIN_POSITION, -MAX_SPEED], np.float32), np.array([MAX_POSITION, MAX_SPEED], np.float32)
+        )
+        self.action_space = spaces.Discrete(3)
+
+    def reset(self, key: jax.Array) -> tuple[MountainCarState, jax.Array]:
+        state = MountainCarState(jax.random.uniform(key, (), jnp.float32, -0.6, -0.4), jnp.zeros((), jnp.float32))
+        return state, jnp.stack(state)
+
+    def step(self, key: jax.Array, state: MountainCarState, action: jax.Array) -> Step:
+        state, terminated = self._drive(state, (jnp.float32(action) - 1) * FORCE)
+        return Step(state, jnp.stack(state), jnp.float32(-1), terminated)
+
+    def _drive(self, state: MountainCarState, force: jax.Array) -> tuple[MountainCarState, jax.Array]:
+        """The next state, and whether it is at the goal."""
+        _, slope = sincos(3 * state.position)
+        velocity = jnp.clip(state.velocity + (force - GRAVITY * slope), -MAX_SPEED, MAX_SPEED)
+        position = jnp.clip(state.position + velocity, MIN_POSITION, MAX_POSITION)
+        velocity = jnp.where((position <= MIN_POSITION) & (velocity < 0), 0, velocity)
+        return MountainCarState(position, velocity), (position >= self.goal_position) & (velocity >= self.goal_velocity)
+
+    def render(self, state: MountainCarState) -> np.ndarray:
+        canvas = drawing.Canvas((320, 240), span=2.0, centre=(-0.3, 0.65))
+        hill = [(x, _height(x)) for x in np.linspace(-1.3, 0.7, 80).tolist()]
+        canvas.polygon([(-1.3, -0.2), *hill, (0.7, -0.2)], drawing.MIST)
+        goal, top = self.goal_position, _height(self.goal_position) + 0.2
+        canvas.polygon([(goal, top), (goal + 0.11, top - 0.04), (goal, top - 0.08)], drawing.GREEN)
+        canvas.line((goal, top - 0.2), (goal, top), 0.012, drawing.INK)
+
+        x = float(state.position)
+        tilt = math.atan(1.35 * math.cos(3 * x))
+        cos, sin = math.cos(tilt), math.sin(tilt)
+
+        def on_car(along: float, up: float) -> drawing.Point:
+            return x + along * cos - up * sin, _height(x) + along * sin + up * cos
+
+        canvas.line(on_car(-0.025, 0.095), on_car(0.01, 0.095), 0.06, drawing.BLUE)
+        canvas.line(on_car(-0.06, 0.06), on_car(0.06, 0.06), 0.06, drawing.BLUE)
+        for wheel in (-0.05, 0.05):
+            canvas.disc(on_car(wheel, 0.025), 0.025, drawing.INK)
+        return canvas.pixels()
+
+
+def _height(position: float) -> float:
+    return 0.55 + 0.45 * math.sin(3 * position)

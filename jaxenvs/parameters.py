@@ -1,0 +1,37 @@
+"""Checks on the values that users give to environments."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from tandemrl._errors import InputError
+
+
+def integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> int:
+    """`value` as an int, if it is a whole number within the bounds."""
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not whole or value < minimum or (maximum is not None and value > maximum):
+        bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+        raise InputError(f"{name} must be an integer {bounds}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    """`value` as a float, if it is a finite number."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, if it is true, false, 1 or 0."""
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
+def step_limit(value: Any) -> int | None:
+    """A time limit that an int32 counter can reach, or None for no limit."""
+    return None if value is None else integer("max_episode_steps", value, minimum=1, maximum=2**31 - 1)

@@ -1,0 +1,55 @@
+"""Gymnasium spaces as JAX shapes, dtypes and bounds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from tandemrl._errors import InputError
+
+_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+
+
+def space_structs(space: gymnasium.Space) -> Any:
+    """One env's `jax.ShapeDtypeStruct` for `space`, or a dict of them, with 64-bit types narrowed to 32."""
+    if isinstance(space, spaces.Dict):
+        return {name: space_structs(part) for name, part in space.spaces.items()}
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        name = np.dtype(space.dtype).name
+        return jax.ShapeDtypeStruct(space.shape, np.dtype(_NARROWED.get(name, name)))
+    raise InputError(
+        f"The space {space!r} is not supported. Use Box, Discrete, MultiDiscrete or MultiBinary from "
+        "gymnasium.spaces, or a Dict of them."
+    )
+
+
+def space_bounds(space: gymnasium.Space) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest values, both included, of a space other than Dict."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = np.asarray(space.start, np.int64)
+        count = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec, np.int64)
+        return start, start + count - 1
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, np.int64), np.ones(space.shape, np.int64)
+    raise InputError(f"The space {space!r} has no single pair of bounds.")
+
+
+def conform(value: Any, structs: Any, name: str) -> Any:
+    """Casts `value` to the dtypes of `structs`. Other keys or shapes raise an error that calls the value `name`."""
+    if isinstance(structs, dict):
+        if not isinstance(value, Mapping) or set(value) != set(structs):
+            found = f"has the keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
+            raise InputError(f"{name} {found}, but its space has the keys {list(structs)}.")
+        return {key: conform(value[key], part, f"{name}[{key!r}]") for key, part in structs.items()}
+    if isinstance(value, Mapping):
+        raise InputError(f"{name} is a dict, but should be one array. Dicts need a gymnasium.spaces.Dict.")
+    array = jnp.asarray(value)
+    if array.shape != structs.shape:
+        raise InputError(f"{name} has shape {array.shape}, but should have shape {structs.shape}.")
+    return jax.lax.convert_element_type(array, structs.dtype)

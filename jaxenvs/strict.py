@@ -1,0 +1,105 @@
+"""Gives any environment the fixed types that a scan's carry and a checkpoint need."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tandemrl._errors import InputError
+from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.spaces import conform, space_structs
+
+
+class Strict:
+    """`env`, returning strongly typed plain arrays only.
+
+    Observations take their space's dtype, rewards are float32 and the flags bool. A state leaf takes the dtype that
+    holds both what `reset` and what `step` put there, and typed keys in the state are stored as their raw words.
+    """
+
+    def __init__(self, env: Env) -> None:
+        self._name = type(env).__name__
+        self._obs = space_structs(env.observation_space)
+        self._action = space_structs(env.action_space)
+        # Each is traced once, here, and the trace is reused under vmap. The lambdas keep JAX's cache from serving a
+        # trace made before one of the env's attributes was changed.
+        self._reset = jax.jit(lambda key: self._checked_reset(env, key), inline=True)
+        self._step = jax.jit(lambda key, state, action: self._checked_step(env, key, state, action), inline=True)
+
+        key = jax.eval_shape(lambda words: jax.random.wrap_key_data(words, impl=env._key_impl), np.zeros(2, np.uint32))
+        first, _ = self._reset.eval_shape(key)
+        self._state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
+        while True:  # widening one leaf can widen another that is computed from it
+            widened = self._widen(self._step.eval_shape(key, self._state, self._action).state)
+            if jax.tree.leaves(widened) == jax.tree.leaves(self._state):
+                break
+            self._state = widened
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        state, obs = self._reset(key)
+        return jax.tree.map(_store, self._state, state), obs
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
+        state = jax.tree.map(_restore, self._state, state)
+        step = self._step(key, state, conform(action, self._action, "One env's action"))
+        state = jax.tree.map(_store, self._state, step.state)
+        return Step(state, step.obs, step.reward, step.terminated, step.truncated, step.info)
+
+    def _checked_reset(self, env: Env, key: jax.Array) -> tuple[Any, Any]:
+        result = env.reset(key)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise InputError(f"{self._name}.reset must return the pair (state, obs), not {type(result).__name__}.")
+        return result[0], conform(result[1], self._obs, f"The observation from {self._name}.reset")
+
+    def _checked_step(self, env: Env, key: jax.Array, state: Any, action: Any) -> Step:
+        step = env.step(key, state, action)
+        if not isinstance(step, Step):
+            raise InputError(
+                f"{self._name}.step must return tandemrl.Step(state, obs, reward, terminated), "
+                f"not {type(step).__name__}."
+            )
+        if not isinstance(step.info, dict):
+            raise InputError(f"The info from {self._name}.step must be a dict, not {type(step.info).__name__}.")
+
+        def scalar(field: str, dtype: type) -> jax.Array:
+            return conform(getattr(step, field), jax.ShapeDtypeStruct((), dtype), f"`{field}` from {self._name}.step")
+
+        return Step(
+            state=step.state,
+            obs=conform(step.obs, self._obs, f"The observation from {self._name}.step"),
+            reward=scalar("reward", np.float32),
+            terminated=scalar("terminated", np.bool_),
+            truncated=scalar("truncated", np.bool_),
+            info=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), step.info),
+        )
+
+    def _widen(self, stepped: Any) -> Any:
+        before, after = jax.tree.structure(self._state), jax.tree.structure(stepped)
+        if before != after:
+            raise InputError(
+                f"{self._name}.reset and step must return states of the same structure, but reset gives {before} "
+                f"and step gives {after}."
+            )
+
+        def widen(path: Any, old: Any, new: Any) -> jax.ShapeDtypeStruct:
+            if old.shape != new.shape or ((_is_key(old) or _is_key(new)) and old.dtype != new.dtype):
+                raise InputError(
+                    f"state{jax.tree_util.keystr(path)} is {old.dtype} of shape {old.shape} after {self._name}.reset, "
+                    f"but {new.dtype} of shape {new.shape} after step. Make them the same."
+                )
+            return old if _is_key(old) else jax.ShapeDtypeStruct(old.shape, jnp.result_type(old.dtype, new.dtype))
+
+        return jax.tree.map_with_path(widen, self._state, stepped)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _store(struct: Any, leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if _is_key(struct) else jax.lax.convert_element_type(leaf, struct.dtype)
+
+
+def _restore(struct: Any, leaf: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(leaf, dtype=struct.dtype) if _is_key(struct) else leaf

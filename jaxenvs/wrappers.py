@@ -1,0 +1,137 @@
+"""The time limit, episode statistics and auto-reset as pure wrappers of one env, and `Batched`, which stacks them."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.keys import seed_words, take_keys
+from tandemrl.jaxenvs.parameters import integer, step_limit
+from tandemrl.jaxenvs.strict import Strict
+
+__all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition", "seed_words"]
+
+
+class Steppable(Protocol):
+    def reset(self, key: jax.Array) -> tuple[Any, Any]: ...
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step: ...
+
+
+class Episode(NamedTuple):
+    """An env's own state, and the totals of its episode so far."""
+
+    env_state: Any
+    episode_return: jax.Array
+    episode_length: jax.Array
+
+
+class Transition(NamedTuple):
+    """One step. The episode's totals include this step, so they are complete where it ended."""
+
+    obs: Any  # after any reset
+    final_obs: Any  # before any reset
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    episode_return: jax.Array
+    episode_length: jax.Array
+    info: dict[str, jax.Array]
+
+
+class BatchedState(NamedTuple):
+    """All that a batch of envs needs to carry on, as plain arrays."""
+
+    episodes: Episode  # one row for each env
+    stream: jax.Array  # uint32[2]
+
+
+class EpisodeStatistics:
+    """Keeps the episode's return and length beside the env's state."""
+
+    def __init__(self, env: Steppable) -> None:
+        self.env = env
+
+    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
+        state, obs = self.env.reset(key)
+        return Episode(state, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)), obs
+
+    def step(self, key: jax.Array, state: Episode, action: Any) -> Step:
+        step = self.env.step(key, state.env_state, action)
+        return replace(step, state=Episode(step.state, state.episode_return + step.reward, state.episode_length + 1))
+
+
+class TimeLimit:
+    """Sets `truncated` once an episode is `limit` steps long. As in Gymnasium, that step may also be `terminated`."""
+
+    def __init__(self, env: EpisodeStatistics, limit: int) -> None:
+        self.env = env
+        self.limit = limit
+
+    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
+        return self.env.reset(key)
+
+    def step(self, key: jax.Array, state: Episode, action: Any) -> Step:
+        step = self.env.step(key, state, action)
+        return replace(step, truncated=step.truncated | (step.state.episode_length >= self.limit))
+
+
+class AutoReset:
+    """Starts the next episode in the step that ends one, and reports the observations on both sides of the reset."""
+
+    def __init__(self, env: EpisodeStatistics | TimeLimit) -> None:
+        self.env = env
+
+    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
+        return self.env.reset(key)
+
+    def step(self, key: jax.Array, reset_key: jax.Array, state: Episode, action: Any) -> tuple[Episode, Transition]:
+        step = self.env.step(key, state, action)
+        terminated, truncated = jnp.asarray(step.terminated), jnp.asarray(step.truncated)
+        done = terminated | truncated
+        state, obs = jax.tree.map(
+            lambda fresh, running: jax.lax.select(done, fresh, running),
+            self.env.reset(reset_key),
+            (step.state, step.obs),
+        )
+        return state, Transition(
+            obs=obs,
+            final_obs=step.obs,
+            reward=jnp.asarray(step.reward),
+            terminated=terminated,
+            truncated=truncated,
+            episode_return=step.state.episode_return,
+            episode_length=step.state.episode_length,
+            info=step.info,
+        )
+
+
+class Batched:
+    """`num_envs` copies of `env` that reset themselves. `reset` and `step` are pure, and ready for `jit` and `scan`.
+
+    `max_episode_steps=None` takes the env's own limit.
+    """
+
+    def __init__(self, env: Env, num_envs: int, max_episode_steps: int | None = None) -> None:
+        self.env = env
+        self.num_envs = integer("num_envs", num_envs, minimum=1)
+        self.max_episode_steps = step_limit(env.max_episode_steps if max_episode_steps is None else max_episode_steps)
+        counted = EpisodeStatistics(Strict(env))
+        self._one = AutoReset(counted if self.max_episode_steps is None else TimeLimit(counted, self.max_episode_steps))
+
+    def reset(self, seed_words: Any) -> tuple[BatchedState, Any]:
+        """Starts every env, from the two uint32 words that `seed_words(seed)` gives."""
+        stream, keys = self._keys(jnp.asarray(seed_words, jnp.uint32))
+        episodes, obs = jax.vmap(self._one.reset)(keys)
+        return BatchedState(episodes, stream), obs
+
+    def step(self, state: BatchedState, actions: Any) -> tuple[BatchedState, Transition]:
+        """Steps every env by its row of `actions`."""
+        stream, keys = self._keys(state.stream)
+        stream, reset_keys = self._keys(stream)
+        episodes, transition = jax.vmap(self._one.step)(keys, reset_keys, state.episodes, actions)
+        return BatchedState(episodes, stream), transition
+
+    def _keys(self, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return take_keys(stream, self.num_envs, self.env._key_impl)
