@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import step_limit
 from tandemrl.jaxenvs.trig import sincos, wrap_angle
@@ -39,7 +40,7 @@ class Acrobot(Env):
         self.action_space = spaces.Discrete(3)
 
     def reset(self, key: jax.Array) -> tuple[AcrobotState, jax.Array]:
-        state = AcrobotState(*jax.random.uniform(key, (4,), jnp.float32, -0.1, 0.1))
+        state = materialize(AcrobotState(*jax.random.uniform(key, (4,), jnp.float32, -0.1, 0.1)))
         return state, _observe(state)
 
     def step(self, key: jax.Array, state: AcrobotState, action: jax.Array) -> Step:
@@ -50,6 +51,7 @@ class Acrobot(Env):
             jnp.clip(moved.shoulder_velocity, -MAX_SHOULDER_VELOCITY, MAX_SHOULDER_VELOCITY),
             jnp.clip(moved.elbow_velocity, -MAX_ELBOW_VELOCITY, MAX_ELBOW_VELOCITY),
         )
+        state = materialize(state)
         obs = _observe(state)
         cos1, sin1, cos2, sin2 = obs[:4]
         terminated = -cos1 - (cos1 * cos2 - sin1 * sin2) > 1  # the height of the tip

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import flag, step_limit
 from tandemrl.jaxenvs.trig import sincos
@@ -44,8 +45,8 @@ class CartPole(Env):
         self.action_space = spaces.Discrete(2)
 
     def reset(self, key: jax.Array) -> tuple[CartPoleState, jax.Array]:
-        obs = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
-        return CartPoleState(*obs), obs
+        state = materialize(CartPoleState(*jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)))
+        return state, jnp.stack(state)
 
     def step(self, key: jax.Array, state: CartPoleState, action: jax.Array) -> Step:
         sin, cos = sincos(state.angle)
@@ -59,6 +60,7 @@ class CartPole(Env):
             state.angle + DT * state.angular_velocity,
             state.angular_velocity + DT * angular_acceleration,
         )
+        state = materialize(state)
         terminated = (jnp.abs(state.position) > MAX_POSITION) | (jnp.abs(state.angle) > MAX_ANGLE)
         reward = jnp.where(terminated, -1.0, 0.0) if self.sutton_barto_reward else 1.0
         return Step(state, jnp.stack(state), jnp.float32(reward), terminated)

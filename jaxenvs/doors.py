@@ -11,6 +11,7 @@ from gymnasium import spaces
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import integer, step_limit
 
@@ -46,14 +47,15 @@ class Doors(Env):
     def reset(self, key: jax.Array) -> tuple[DoorsState, jax.Array]:
         # One draw for each column where `randint` makes four. The remainder's bias is below size / 2³².
         column, goal_column = (jax.random.bits(key, (2,), jnp.uint32) % self.size).astype(jnp.int32)
-        state = DoorsState(jnp.int32(self.size - 1), column, goal_column)
+        state = DoorsState(jnp.int32(self.size - 1), *materialize((column, goal_column)))
         return state, self._observe(state)
 
     def step(self, key: jax.Array, state: DoorsState, action: jax.Array) -> Step:
         row = jnp.clip(state.row + (action == DOWN) - (action == UP), 0, self.size - 1)
         column = jnp.clip(state.column + (action == RIGHT) - (action == LEFT), 0, self.size - 1)
         blocked = jnp.asarray(self._grid)[row, column] == WALL
-        moved = state._replace(row=jnp.where(blocked, state.row, row), column=jnp.where(blocked, state.column, column))
+        row, column = materialize((jnp.where(blocked, state.row, row), jnp.where(blocked, state.column, column)))
+        moved = DoorsState(row, column, state.goal_column)
         terminated = (moved.row == 0) & (moved.column == moved.goal_column)
         return Step(moved, self._observe(moved), _distance(state) - _distance(moved), terminated)
 

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import number, step_limit
 from tandemrl.jaxenvs.trig import sincos
@@ -41,7 +42,8 @@ class MountainCar(Env):
         self.action_space = spaces.Discrete(3)
 
     def reset(self, key: jax.Array) -> tuple[MountainCarState, jax.Array]:
-        state = MountainCarState(jax.random.uniform(key, (), jnp.float32, -0.6, -0.4), jnp.zeros((), jnp.float32))
+        position = materialize(jax.random.uniform(key, (), jnp.float32, -0.6, -0.4))
+        state = MountainCarState(position, jnp.zeros((), jnp.float32))
         return state, jnp.stack(state)
 
     def step(self, key: jax.Array, state: MountainCarState, action: jax.Array) -> Step:
@@ -54,7 +56,8 @@ class MountainCar(Env):
         velocity = jnp.clip(state.velocity + (force - GRAVITY * slope), -MAX_SPEED, MAX_SPEED)
         position = jnp.clip(state.position + velocity, MIN_POSITION, MAX_POSITION)
         velocity = jnp.where((position <= MIN_POSITION) & (velocity < 0), 0, velocity)
-        return MountainCarState(position, velocity), (position >= self.goal_position) & (velocity >= self.goal_velocity)
+        state = materialize(MountainCarState(position, velocity))
+        return state, (state.position >= self.goal_position) & (state.velocity >= self.goal_velocity)
 
     def render(self, state: MountainCarState) -> np.ndarray:
         canvas = drawing.Canvas((320, 240), span=2.0, centre=(-0.3, 0.65))

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import number, step_limit
 from tandemrl.jaxenvs.trig import sincos, wrap_angle
@@ -38,7 +39,7 @@ class Pendulum(Env):
 
     def reset(self, key: jax.Array) -> tuple[PendulumState, jax.Array]:
         half_turns, velocity = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0)
-        state = PendulumState(math.pi * half_turns, velocity)
+        state = materialize(PendulumState(math.pi * half_turns, velocity))
         return state, _observe(state)
 
     def step(self, key: jax.Array, state: PendulumState, action: jax.Array) -> Step:
@@ -47,7 +48,7 @@ class Pendulum(Env):
         sin, _ = sincos(state.angle)
         acceleration = 1.5 * self.g * sin + 3 * torque  # a uniform rod of unit mass and length
         velocity = jnp.clip(state.angular_velocity + DT * acceleration, -MAX_SPEED, MAX_SPEED)
-        state = PendulumState(wrap_angle(state.angle + DT * velocity), velocity)
+        state = materialize(PendulumState(wrap_angle(state.angle + DT * velocity), velocity))
         return Step(state, _observe(state), -cost, jnp.bool_(False))
 
     def render(self, state: PendulumState) -> np.ndarray:
