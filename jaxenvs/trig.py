@@ -1,7 +1,7 @@
 """Sine, cosine and angle wrapping in plain arithmetic.
 
 On a CPU, XLA calls the C library once for each element of `sin`, `cos` and `%`, which also keeps the loop around them
-from being vectorised. These are within 3e-7 of the true values for angles up to 10,000.
+from being vectorised. These are within 3e-7 of the true values for angles up to 1,000.
 """
 
 import math
