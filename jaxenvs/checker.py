@@ -142,7 +142,8 @@ def _check_one_step(env: Env, action: Any) -> Any:
 
 
 def _same(first: Any, second: Any) -> bool:
-    return jax.tree.structure(first) == jax.tree.structure(second) and all(
+    structure: object = jax.tree.structure(first)
+    return structure == jax.tree.structure(second) and all(
         np.array_equal(_to_numpy(a), _to_numpy(b), equal_nan=True)
         for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
     )

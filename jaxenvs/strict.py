@@ -75,7 +75,8 @@ class Strict:
         )
 
     def _widen(self, stepped: Any) -> Any:
-        before, after = jax.tree.structure(self._state), jax.tree.structure(stepped)
+        before: object = jax.tree.structure(self._state)
+        after: object = jax.tree.structure(stepped)
         if before != after:
             raise InputError(
                 f"{self._name}.reset and step must return states of the same structure, but reset gives {before} "
