@@ -1,0 +1,56 @@
+# Each target sets up .venv first, if that is needed.
+#   make TARGET BASE_PYTHON=python3.12   builds .venv from another interpreter
+#   make TARGET PYTHON=python            uses that environment as it is, and installs nothing
+BASE_PYTHON ?= python3
+WORKERS ?= 2
+
+ifeq ($(origin PYTHON),command line)
+SETUP :=
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+PYTHON := .venv/bin/python
+SETUP := .venv/installed
+endif
+
+HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
+
+.PHONY: demo setup test lint test-gpu scores bench
+
+demo: $(SETUP)
+	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
+	@echo "To browse this run in MLflow: $(if $(SETUP),.venv/bin/tandemrl,$(PYTHON) -m tandemrl) ui"
+
+setup: $(SETUP)
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	PYTHONPATH=src $(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+test-gpu: $(SETUP)
+	$(PYTHON) -m pytest -q -m gpu
+	@if $(HAS_GPU); then $(PYTHON) -m tandemrl bench --device cuda --quick; \
+	else echo "No NVIDIA GPU was found, so the rollout benchmark is skipped."; fi
+
+scores: $(SETUP)
+	$(PYTHON) benchmarks/scores.py
+
+bench: $(SETUP)
+	$(PYTHON) benchmarks/compare.py
+
+.venv/installed: requirements.txt pyproject.toml
+	@test -x .venv/bin/pip || $(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	echo "tandemrl needs Python 3.11 or newer, which '$(BASE_PYTHON)' is not." \
+	"Name one that is: make $(or $(MAKECMDGOALS),demo) BASE_PYTHON=python3.11" >&2; exit 1; }
+	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
+	@echo "Installing the pinned dependencies in .venv. The first time, this takes a few minutes."
+	$(PYTHON) -m pip install --quiet -r requirements.txt
+	@if $(HAS_GPU); then echo "Found an NVIDIA GPU: adding jax[cuda13]."; \
+	$(PYTHON) -m pip install --quiet -r requirements.txt "jax[cuda13]==$(JAX_VERSION)"; fi
+	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
