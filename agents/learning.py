@@ -1,0 +1,107 @@
+"""What the agents' loops share: when updates fall due, how they run, and saving it all."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.bridge.jit import jit
+
+Losses = dict[str, Tensor]
+
+
+def updates_due(config: Any, step: int) -> int:
+    """How many updates belong to the first `step` transitions, however many envs made them."""
+    rounds = (
+        min(step, config.total_timesteps) // config.train_frequency - config.learning_starts // config.train_frequency
+    )
+    return max(0, rounds) * config.gradient_steps
+
+
+def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> TensorDict:
+    """Samples for many updates in one gather. `discount` is what multiplies the next state's value: 0 if terminal."""
+    batches = replay.sample(shape)
+    batches["discount"] = batches.get("discount", gamma) * ~batches.pop("terminated")
+    del batches["truncated"]
+    batches.batch_size = torch.Size(shape[:-1])
+    return batches
+
+
+def transitions(rollout: TensorDict) -> TensorDict:
+    """What a replay memory needs of a rollout."""
+    return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+def learner(update: Callable[[Any], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:
+    """Returns a function that calls `update` on each row of its batches, and reports the last row's losses."""
+    if compiled:
+        scan = jit(update).scan
+        return lambda batches: {name: float(values[-1]) for name, values in scan(batches).items()}
+
+    def learn(batches: TensorDict) -> dict[str, float]:
+        for batch in batches.unbind(0):
+            losses = update(batch)
+        return {name: float(value) for name, value in losses.items()}
+
+    return learn
+
+
+def descend(
+    optimizer: torch.optim.Optimizer, loss: Tensor, parameters: list[nn.Parameter], max_grad_norm: float = 0.0
+) -> None:
+    """One optimizer step on `loss`. Gradients are computed for `parameters` alone."""
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(inputs=parameters)
+    if max_grad_norm:
+        nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
+    optimizer.step()
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+class Target(nn.Module):
+    """A copy of a network that trails it, and takes no gradients."""
+
+    def __init__(self, online: nn.Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        # Buffers trail too, since a batch norm's statistics belong to its weights. Constants stay what they are.
+        self._own, self._online = (
+            [t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()] for net in (self.network, online)
+        )
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.network(*inputs)
+
+    @torch.no_grad()
+    def follow(self, tau: float | Tensor) -> None:
+        """θ' ← (1 - τ) θ' + τ θ"""
+        torch._foreach_lerp_(self._own, self._online, [tau] * len(self._own))  # type: ignore[arg-type]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, value: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = value
+
+
+def save_parts(parts: dict[str, Any], device: torch.device, **counters: int) -> dict[str, Any]:
+    """A copy of each part's state, the counters, and torch's random stream on `device`."""
+    state = {name: part.state_dict() for name, part in parts.items()}
+    live = [name for name, part in parts.items() if isinstance(part, nn.Module | torch.optim.Optimizer)]
+    stream = torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+    return state | {name: copy.deepcopy(state[name]) for name in live} | counters | {"random": stream}
+
+
+def load_parts(parts: dict[str, Any], device: torch.device, state: dict[str, Any]) -> None:
+    for name, part in parts.items():
+        # An optimizer would adopt the tensors that it is given, and go on to change them.
+        part.load_state_dict(copy.deepcopy(state[name]) if isinstance(part, torch.optim.Optimizer) else state[name])
+    stream = state["random"].cpu()
+    torch.set_rng_state(stream) if device.type == "cpu" else torch.cuda.set_rng_state(stream, device)

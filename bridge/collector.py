@@ -1,0 +1,171 @@
+"""Rollouts of a torch policy, fused into the envs' JAX program where that is possible."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from tandemrl._errors import InputError, LoweringError, unknown
+from tandemrl.bridge import clock, trees
+from tandemrl.bridge.dlpack import export_array
+from tandemrl.bridge.fused import FusedRollouts, Rollout
+from tandemrl.bridge.policy import Policy
+from tandemrl.bridge.vector import VectorEnv
+from tandemrl.jaxenvs.parameters import integer
+from tandemrl.jaxenvs.wrappers import seed_words
+
+_MODES = ("auto", "fused", "stepwise")
+
+
+class Collector:
+    """Runs `policy` on `envs` for `steps` steps at a time.
+
+    Args:
+        envs: From `make_vec`. They own the env state, so `envs.step` may come between collections.
+        policy: `policy(obs, **kwargs)` is ordinary torch code. It returns actions, or a dict with "action" and extras
+            to record. It runs without gradients, and on its weights as they are at each `collect`.
+        steps: The rollout's length.
+        seed: Resets the envs and seeds the policy's random numbers. With `None`, the envs carry on, and the policy's
+            seed is drawn from torch's generator.
+        mode: "fused" compiles the policy into the envs' program, "stepwise" calls it in torch at every step, and
+            "auto" is fused if it can be.
+        carry: The initial value of the policy's memory: tensors with one row for each env. The policy takes it as the
+            keyword `carry` and returns the next under "carry". An env's rows start again when its episode ends.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv,
+        policy: Any,
+        steps: int = 64,
+        *,
+        seed: int | None = None,
+        mode: str = "auto",
+        carry: Any = None,
+    ) -> None:
+        if not isinstance(envs, VectorEnv):
+            raise InputError(f"Collector takes envs from tandemrl.make_vec, not {type(envs).__name__}.")
+        if mode not in _MODES:
+            raise unknown("mode", mode, _MODES)
+        self._envs, self._steps = envs, integer("steps", steps, minimum=1)
+        self._policy = Policy(policy, envs._actions, carry, envs.device)
+        self._fused = None if mode == "stepwise" else FusedRollouts(envs, self._policy, self._steps)
+        self._may_fall_back, self._tried = mode == "auto", mode != "auto"
+        if seed is not None or envs._state is None:
+            envs.reset(seed=seed)
+        self._generator = torch.Generator(envs.device)
+        self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_words(seed)[0]))
+        self._carry, self._episodes = self._policy.initial_carry, self._episode_counts()
+
+    @property
+    def mode(self) -> str:
+        """What it really runs: "fused" or "stepwise". A policy that needs keywords is judged at the first `collect`."""
+        if self._fused and not self._tried and self._needs_no_keywords():
+            with torch.no_grad(), self._falling_back():
+                self._fused.prepare(self._carry, {})
+        return "fused" if self._fused else "stepwise"
+
+    @torch.no_grad()
+    def collect(self, **kwargs: Any) -> TensorDict:
+        """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors."""
+        with clock.section("collect"):
+            keywords, carry = self._policy.keywords(kwargs), self._carry
+            if carry:
+                carry = self._restarted(carry, self._episode_counts() != self._episodes)
+            rollout = None
+            if self._fused:
+                with self._falling_back():
+                    rollout = self._fused.run(carry, keywords, self._generator)
+            entries, self._carry = rollout or self._run_stepwise(carry, keywords)
+            if carry:
+                self._episodes = self._episode_counts()
+            return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the envs' state, the carry and the policy's random stream."""
+        return {
+            "envs": self._envs.state_dict(),
+            "carry": [tensor.clone() for tensor in self._carry],
+            "episodes": self._episodes.clone(),
+            "generator": self._generator.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if [t.shape for t in state["carry"]] != [t.shape for t in self._carry]:
+            raise InputError("This state was saved from a collector with another carry.")
+        self._envs.load_state_dict(state["envs"])
+        self._carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
+        self._episodes = state["episodes"].to(self._envs.device, copy=True)
+        self._generator.set_state(state["generator"].cpu())
+
+    def _episode_counts(self) -> Tensor:
+        return export_array(self._envs._current().episodes)
+
+    def _restarted(self, carry: list[Tensor], ended: Tensor) -> list[Tensor]:
+        pairs = zip(self._policy.initial_carry, carry, strict=True)
+        return [torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, value) for start, value in pairs]
+
+    def _needs_no_keywords(self) -> bool:
+        function = self._policy.function
+        try:
+            signature = inspect.signature(getattr(function, "forward", function))
+            signature.bind(None, **({"carry": None} if self._carry else {}))
+        except (TypeError, ValueError):
+            return False
+        return all(parameter.kind != parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+    @contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        self._tried = True
+        try:
+            yield
+        except LoweringError as error:
+            if not self._may_fall_back:
+                raise
+            self._fused = None
+            warnings.warn(f"Collecting step by step in torch, which is slower. {error}", RuntimeWarning, stacklevel=5)
+
+    @contextmanager
+    def _own_random_stream(self) -> Iterator[None]:
+        device = self._envs.device
+        default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        outer = default.get_state()
+        default.set_state(self._generator.get_state())
+        try:
+            yield
+        finally:
+            self._generator.set_state(default.get_state())
+            default.set_state(outer)
+
+    def _run_stepwise(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> Rollout:
+        envs, obs, rows = self._envs, self._envs._observation(), []
+        with self._own_random_stream():
+            for _ in range(self._steps):
+                # The policy gets copies, since it may write into its inputs; and what it returns may be its own buffer.
+                given = trees.map_tensors(torch.clone, (obs, carry, keywords))
+                action, extras, next_carry = trees.map_tensors(torch.clone, self._policy(*given))
+                next_obs, reward, terminated, truncated, info = envs.step(action)
+                episode, ended = info.pop("episode"), info.pop("_episode")
+                row = {
+                    "obs": obs,
+                    "action": action.to(envs.device, envs._actions.dtype),
+                    "reward": reward,
+                    "next_obs": info.pop("final_obs"),
+                    "terminated": terminated,
+                    "truncated": truncated,
+                    "episode_return": episode["r"],
+                    "episode_length": episode["l"],
+                }
+                rows.append(
+                    TensorDict(
+                        row | ({"info": info} if info else {}) | self._policy.recorded(extras, carry), envs.num_envs
+                    )
+                )
+                obs, carry = next_obs, self._restarted(next_carry, ended)
+        envs._raise_fault()
+        return dict(torch.stack(rows).items()), carry  # type: ignore[arg-type, attr-defined]

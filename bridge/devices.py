@@ -1,0 +1,76 @@
+"""Pairs each torch device with the JAX device that shares its memory."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+
+from tandemrl._errors import InputError
+
+
+def _jax_gpus() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return []
+
+
+def _missing_jax_cuda(device: torch.device) -> InputError:
+    major = (torch.version.cuda or "13").split(".")[0]
+    return InputError(
+        f"torch can use {device} but JAX cannot. Install JAX for the same CUDA version with "
+        f'`pip install "jax[cuda{major}]=={jax.__version__}"`, or choose the device "cpu".'
+    )
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    """The device that both libraries will use. `None` takes the current GPU if torch has one, else the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f'Unknown device {device!r}. Use "cpu", "cuda" or "cuda:N".') from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise InputError(
+                f"torch {torch.__version__} cannot use {device}. On a machine with an NVIDIA GPU, install a CUDA build "
+                'of both libraries with `pip install --force-reinstall torch "jax[cuda13]"`; otherwise choose "cpu".'
+            )
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        if device.index >= torch.cuda.device_count():
+            raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPU(s).")
+    jax_device(device)
+    return device
+
+
+@functools.cache
+def jax_device(device: torch.device) -> Any:
+    """The JAX device behind a torch one."""
+    if device.type == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    if device.type != "cuda":
+        raise InputError(f'torch and JAX cannot share memory on {device}. Use "cpu", "cuda" or "cuda:N".')
+    # DLPack numbers a GPU by its hardware id, which need not be its position in JAX's list.
+    for gpu in _jax_gpus():
+        if gpu.local_hardware_id == device.index:
+            return gpu
+    raise _missing_jax_cuda(device)
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between processes: in $JAX_COMPILATION_CACHE_DIR, or else the user's cache folder."""
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandemrl" / "jax"
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # no writable home folder: compile every time
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)

@@ -1,0 +1,162 @@
+"""JAX environments behind Gymnasium's vector API, with torch tensors in and out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space
+
+from tandemrl._errors import InputError
+from tandemrl.bridge.actions import Actions
+from tandemrl.bridge.compiler import compile_for
+from tandemrl.bridge.devices import jax_device, resolve_device
+from tandemrl.bridge.dlpack import export_array, import_tensor, to_jax, to_torch
+from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.registry import make
+from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+
+_GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
+
+
+def make_vec(
+    env: str | Env,
+    num_envs: int = 1,
+    *,
+    device: str | torch.device | None = None,
+    max_episode_steps: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+) -> "VectorEnv":
+    """`num_envs` copies of an env, given by its id or as an `Env`, that step together and reset themselves."""
+    if isinstance(env, str):
+        env = make(env, **(env_kwargs or {}))
+    elif not isinstance(env, Env):
+        raise InputError(f"make_vec takes an env id or an instance of tandemrl.Env, not {env!r}.")
+    elif env_kwargs:
+        raise InputError("env_kwargs go with an env id. Pass them to the Env's constructor instead.")
+    return VectorEnv(Batched(env, num_envs, max_episode_steps), resolve_device(device))
+
+
+class VectorState(NamedTuple):
+    """Its arrays are never handed out, so nothing that a user writes can reach them."""
+
+    batched: BatchedState
+    obs: Any
+    episodes: jax.Array
+    """How many episodes each env has left behind, by which a collector sees that one ended while it was away."""
+    fault: jax.Array
+    """An invalid action that has not been reported yet; see `Actions.fault`."""
+
+
+class VectorEnv(gymnasium.vector.VectorEnv):
+    """What `make_vec` returns. An env resets in the step that ends its episode."""
+
+    def __init__(self, batched: Batched, device: torch.device) -> None:
+        self.env, self.device = batched.env, device
+        self.num_envs, self.max_episode_steps = batched.num_envs, batched.max_episode_steps
+        self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
+        self.render_mode = "rgb_array"
+        self.single_observation_space, self.single_action_space = self.env.observation_space, self.env.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._batched, self._actions = batched, Actions(self.single_action_space, self.num_envs)
+        self._state: VectorState | None = None
+        self._programs: dict[Any, Callable[..., Any]] = {}
+        self._unchecked = 0
+        self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+        """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
+        if options:
+            raise InputError(f"reset takes no options, but got {options}.")
+        if seed is not None:
+            words: Any = seed_words(seed)
+            self.action_space.seed(int(seed))
+            self.single_action_space.seed(int(seed))
+        else:
+            words = seed_words(np.random.SeedSequence().entropy) if self._state is None else self._state.batched.stream  # type: ignore[arg-type]
+        episodes = np.zeros(self.num_envs, np.int32) if self._state is None else self._state.episodes
+        self._raise_fault()
+        self._state, obs = self._run("reset", self._reset, words, episodes)
+        return _export(obs), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        state, tensor = self._current(), self._actions.tensor(actions, self.device)
+        state, step, ended = self._run(tensor.dtype, self._step, state, import_tensor(tensor))
+        # Exporting orders torch after the program, so `tensor` may be freed from here on.
+        obs, final_obs, reward, terminated, truncated, returns, lengths, info = map(_export, step)
+        self._advance(state, steps=1)
+        info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": export_array(ended)}
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> tuple[np.ndarray, ...]:  # type: ignore[override]
+        """One RGB frame for each env."""
+        states = self._current().batched.episodes.env_state
+        leaves, structure = jax.tree.flatten(jax.device_get(states))
+        return tuple(self.env.render(structure.unflatten([x[i] for x in leaves])) for i in range(self.num_envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of every env's state and of their random stream."""
+        self._raise_fault()
+        return {"arrays": to_torch(jax.tree.leaves(self._state), copy=True)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state["arrays"]:
+            self._state = None
+            return
+        outline, _ = jax.eval_shape(self._reset, seed_words(0), np.zeros(self.num_envs, np.int32))
+        expected, structure = jax.tree.flatten(outline)
+        arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
+        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
+            raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
+        self._state = structure.unflatten(jax.device_put(arrays, jax_device(self.device)))
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._raise_fault()
+
+    def _reset(self, words: jax.Array, episodes: jax.Array) -> tuple[VectorState, Any]:
+        batched, obs = self._batched.reset(words)
+        return VectorState(batched, obs, episodes + 1, jnp.zeros((), jnp.float32)), obs
+
+    def _step(self, state: VectorState, actions: jax.Array) -> tuple[VectorState, Any, jax.Array]:
+        batched, step = self._batched.step(state.batched, self._actions.cast(actions))
+        ended = step.terminated | step.truncated
+        fault = jnp.where(state.fault == 0, self._actions.fault(actions), state.fault)
+        return VectorState(batched, step.obs, state.episodes + ended, fault), step, ended
+
+    def _run(self, key: Any, function: Callable[..., Any], *args: Any) -> Any:
+        if key not in self._programs:
+            self._programs[key] = compile_for(self.device, function, *args)
+        return self._programs[key](*args)
+
+    def _current(self) -> VectorState:
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("Call envs.reset() first.")
+        return self._state
+
+    def _observation(self) -> Any:
+        return to_torch(self._current().obs, copy=True)
+
+    def _advance(self, state: VectorState, steps: int | None = None) -> None:
+        """Moves on to `state`, unless it is time for a check (always, without `steps`) and an action was invalid."""
+        self._unchecked += steps or self._check_every
+        if self._unchecked >= self._check_every:
+            self._raise_fault(state)
+        self._state = state
+
+    def _raise_fault(self, state: VectorState | None = None) -> None:
+        self._unchecked = 0
+        try:
+            if state := state or self._state:
+                self._actions.raise_for(state.fault)
+        except InputError:
+            if self._state is not None:  # report it once
+                self._state = self._state._replace(fault=jnp.zeros_like(self._state.fault))
+            raise
+
+
+def _export(value: Any) -> Any:
+    return {key: _export(part) for key, part in value.items()} if isinstance(value, dict) else export_array(value)
