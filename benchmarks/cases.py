@@ -1,0 +1,244 @@
+"""Every run of the comparison: who runs what, on which settings, for which rows."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+ROWS = ("dqn", "rejax", "solved", "sac", "envs", "scaling", "throughput")
+SEEDS = (101, 102, 103, 104, 105)
+ROUNDS = 3
+EVAL_EPISODES = 100
+CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+SOLVED = {CARTPOLE: 475, PENDULUM: -200}
+CLASSIC = (CARTPOLE, "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", PENDULUM)
+
+# Our env count and rollout length in the rows that fix the work.
+DQN_ROLLOUT = {"num_envs": 10, "num_steps": 50}
+SAC_ROLLOUT = {"num_envs": 4, "num_steps": 16}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One side's run, repeated with one seed a round."""
+
+    name: str
+    library: str
+    job: str
+    """An agent's name, "envs" or "throughput"."""
+    rows: dict[str, int]
+    """The rows that this run serves, each with the number of rounds it needs."""
+    env_id: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """In the library's own names. Ours become command-line flags."""
+    warm_from: str | None = None
+    """The case whose compilation cache this one starts with."""
+
+    @property
+    def ours(self) -> bool:
+        return self.library == "tandemrl"
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the settings, so that a record of other work is never reported as this case."""
+        work = json.dumps([self.library, self.job, self.env_id, self.settings], sort_keys=True)
+        return hashlib.sha256(work.encode()).hexdigest()[:12]
+
+
+OUR_CLEANRL_DQN = {"preset": "cleanrl", **DQN_ROLLOUT}
+SB3_CLEANRL_DQN = {
+    "total_timesteps": 500_000,
+    "n_envs": 1,
+    "threads": 1,
+    "policy_kwargs": {"net_arch": [120, 84]},
+    "learning_rate": 2.5e-4,
+    "buffer_size": 10_000,
+    "learning_starts": 10_000,
+    "batch_size": 128,
+    "gamma": 0.99,
+    "train_freq": 10,
+    "gradient_steps": 1,
+    "target_update_interval": 500,
+    "exploration_fraction": 0.5,
+    "exploration_final_eps": 0.05,
+    "max_grad_norm": None,
+}
+SB3_CLEANRL_DQN_VECTORISED = SB3_CLEANRL_DQN | {"n_envs": 10, "train_freq": 1}
+
+ZOO_DQN = {
+    "total_timesteps": 50_000,
+    "policy_kwargs": {"net_arch": [256, 256]},
+    "learning_rate": 2.3e-3,
+    "buffer_size": 100_000,
+    "learning_starts": 1_000,
+    "batch_size": 64,
+    "gamma": 0.99,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "target_update_interval": 10,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+}
+ZOO_SAC = {"total_timesteps": 8_000, "learning_rate": 1e-3}
+OUR_ZOO_SAC = {
+    "preset": "cleanrl",
+    "jit": True,
+    **SAC_ROLLOUT,
+    "total_timesteps": 8_000,
+    "hidden_sizes": [256, 256],
+    "activation": "relu",
+    "policy_lr": 1e-3,
+    "q_lr": 1e-3,
+    "buffer_size": 1_000_000,
+    "learning_starts": 100,
+    "batch_size": 256,
+    "gamma": 0.99,
+    "tau": 0.005,
+    "train_frequency": 1,
+    "gradient_steps": 1,
+    "policy_frequency": 1,
+    "target_network_frequency": 1,
+    "autotune": True,
+}
+
+REJAX_DQN = {
+    "total_timesteps": 100_000,
+    "num_envs": 10,
+    "agent": "DuelingQNetwork",
+    "agent_kwargs": {"activation": "swish"},
+    "ddqn": True,
+    "learning_rate": 1e-3,
+    "max_grad_norm": 10,
+    "buffer_size": 50_000,
+    "fill_buffer": 5_000,
+    "batch_size": 100,
+    "num_epochs": 5,
+    "gamma": 0.99,
+    "polyak": 0.98,
+    "eps_start": 1,
+    "eps_end": 0.05,
+    "exploration_fraction": 0.5,
+}
+OUR_REJAX_DQN = {
+    "preset": "cleanrl",
+    "jit": True,
+    **DQN_ROLLOUT,
+    "total_timesteps": 100_000,
+    "hidden_sizes": [64, 64],
+    "activation": "silu",
+    "dueling": True,
+    "double": True,
+    "learning_rate": 1e-3,
+    "max_grad_norm": 10,
+    "buffer_size": 50_000,
+    "learning_starts": 5_000,
+    "batch_size": 100,
+    "train_frequency": 10,
+    "gradient_steps": 5,
+    "gamma": 0.99,
+    "tau": 0.02,
+    "target_network_frequency": 10,
+    "start_e": 1,
+    "end_e": 0.05,
+    "exploration_fraction": 0.5,
+}
+REJAX_SAC = {
+    "total_timesteps": 10_000,
+    "num_envs": 1,
+    "agent_kwargs": {"activation": "swish"},
+    "normalize_observations": True,
+    "learning_rate": 0.01,
+    "buffer_size": 10_000,
+    "fill_buffer": 256,
+    "batch_size": 256,
+    "num_epochs": 1,
+    "gamma": 0.99,
+    "polyak": 0.98,
+    "target_entropy_ratio": None,
+}
+OUR_REJAX_SAC = OUR_ZOO_SAC | {
+    "total_timesteps": 10_000,
+    "hidden_sizes": [64, 64],
+    "activation": "silu",
+    "scale_obs": True,
+    "policy_lr": 0.01,
+    "q_lr": 0.01,
+    "buffer_size": 10_000,
+    "learning_starts": 256,
+    "tau": 0.02,
+}
+
+ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
+
+
+def _scaled(steps: int, envs: int) -> dict[str, Any]:
+    return OUR_CLEANRL_DQN | {
+        "jit": True,
+        "no_track": True,
+        "total_timesteps": 30_000 * steps,
+        "learning_starts": 1_000 * steps,
+        "num_envs": DQN_ROLLOUT["num_envs"] * envs,
+    }
+
+
+def _warm(case: Case) -> list[Case]:
+    return [replace(case, name=f"{case.name}-warm", rows=dict.fromkeys(case.rows, 1), warm_from=case.name)]
+
+
+_FIVE = {"solved": len(SEEDS)}
+_DQN = Case("dqn-jit", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN | {"jit": True})
+_CARTPOLE = Case("cartpole-tandemrl", "tandemrl", "dqn", _FIVE, CARTPOLE, {"jit": True})
+_PENDULUM = Case("pendulum-tandemrl", "tandemrl", "sac", _FIVE, PENDULUM, {"jit": True})
+
+# The cases of a stage take turns, round by round. Rows that share a peer's runs share a stage.
+STAGES = [
+    [
+        _DQN,
+        Case("dqn-sb3", "sb3", "dqn", {"dqn": ROUNDS}, CARTPOLE, SB3_CLEANRL_DQN),
+        Case("dqn-eager", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN),
+        Case("dqn-sb3-vectorised", "sb3", "dqn", {"dqn": 1}, CARTPOLE, SB3_CLEANRL_DQN_VECTORISED),
+    ],
+    _warm(_DQN),
+    [
+        Case("cartpole-as-rejax", "tandemrl", "dqn", {"rejax": ROUNDS}, CARTPOLE, OUR_REJAX_DQN),
+        Case("cartpole-rejax", "rejax", "dqn", {"rejax": ROUNDS, **_FIVE}, CARTPOLE, REJAX_DQN),
+        _CARTPOLE,
+        Case("cartpole-sbx", "sbx", "dqn", _FIVE, CARTPOLE, ZOO_DQN),
+        Case("cartpole-sb3", "sb3", "dqn", _FIVE, CARTPOLE, ZOO_DQN),
+    ],
+    _warm(_CARTPOLE),
+    [
+        Case("pendulum-as-rejax", "tandemrl", "sac", {"rejax": ROUNDS}, PENDULUM, OUR_REJAX_SAC),
+        Case("pendulum-rejax", "rejax", "sac", {"rejax": ROUNDS, **_FIVE}, PENDULUM, REJAX_SAC),
+        _PENDULUM,
+        Case("pendulum-sbx", "sbx", "sac", {"sac": ROUNDS, **_FIVE}, PENDULUM, ZOO_SAC),
+        Case("pendulum-as-zoo", "tandemrl", "sac", {"sac": ROUNDS}, PENDULUM, OUR_ZOO_SAC),
+        Case("pendulum-sb3", "sb3", "sac", {"sac": ROUNDS, **_FIVE}, PENDULUM, ZOO_SAC),
+    ],
+    _warm(_PENDULUM),
+    [
+        Case("envs-tandemrl", "tandemrl", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
+        Case("envs-gymnax", "gymnax", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
+        Case("envs-envpool", "envpool", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"steps": 32}),
+        Case("envs-gymnasium", "gymnasium", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"env_ids": [CARTPOLE]}),
+    ],
+    [
+        Case("scaling-base", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=1, envs=1)),
+        Case("scaling-steps", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=10, envs=1)),
+        Case("scaling-envs", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=10, envs=10)),
+    ],
+    [Case("throughput", "tandemrl", "throughput", {"throughput": 1})],
+]
+
+
+def tiny(case: Case) -> Case:
+    """The same case, once and at a size that only shows that it runs."""
+    if case.job == "envs":
+        small: dict[str, Any] = {"steps": 8, "seconds": 0.01}
+    elif case.job == "throughput":
+        small = {"quick": True}
+    else:
+        start = "fill_buffer" if case.library == "rejax" else "learning_starts"
+        steps = 2_000 if case.job == "dqn" else 384
+        small = {"total_timesteps": steps, start: steps * 3 // 4}
+    return replace(case, rows=dict.fromkeys(case.rows, 1), settings=case.settings | small)

@@ -1,0 +1,117 @@
+"""Run one case in an empty folder, and gather what it did into a record."""
+
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+import tomllib
+from dataclasses import asdict
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import environments
+import process
+from cases import EVAL_EPISODES, Case
+
+from tandemrl import __version__
+
+WORKERS = environments.HERE / "workers"
+ENVIRONMENTS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax"}
+PACKAGES = {
+    "tandemrl": ("torch", "jax", "mlflow"),
+    "sb3": ("stable_baselines3", "torch", "gymnasium"),
+    "sbx": ("sbx_rl", "jax", "gymnasium"),
+    "rejax": ("rejax", "gymnax", "jax"),
+    "gymnax": ("gymnax", "jax"),
+    "envpool": ("envpool",),
+    "gymnasium": ("gymnasium", "numpy"),
+}
+
+
+def interpreter(case: Case) -> Path:
+    return environments.python(ENVIRONMENTS[case.library]) if case.library in ENVIRONMENTS else Path(sys.executable)
+
+
+def flags(settings: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        words.append("--" + name.replace("_", "-"))
+        if value is not True:
+            words += map(str, value if isinstance(value, list) else [value])
+    return words
+
+
+def command(case: Case, seed: int) -> list[str]:
+    """Every command leaves its results in its working directory."""
+    python = interpreter(case)
+    tandemrl = str(python.with_name("tandemrl"))
+    if case.job == "throughput":
+        return [tandemrl, "bench", *flags(case.settings | {"device": "cpu", "out": "."})]
+    if case.ours and case.job != "envs":
+        fixed = {"env_id": case.env_id, "seed": seed, "eval_episodes": EVAL_EPISODES, "run_dir": "run"}
+        return [tandemrl, "train", case.job, *flags(fixed | case.settings)]
+    worker = "step_envs" if case.job == "envs" else "train_rejax" if case.library == "rejax" else "train_sb3"
+    job = {"library": case.library, "seed": seed, "settings": case.settings}
+    if case.job != "envs":
+        job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
+    return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
+
+
+def outcome(case: Case, folder: Path) -> dict[str, Any]:
+    if case.job == "throughput":
+        return {"bench": json.loads((folder / "bench.json").read_text())}
+    if not case.ours or case.job == "envs":
+        return json.loads((folder / "outcome.json").read_text())
+    result = json.loads((folder / "run" / "result.json").read_text())
+    config = tomllib.loads((folder / "run" / "config.toml").read_text())
+    return {
+        "steps": result["steps"],
+        "updates": result["updates"],
+        "return": result["eval"]["mean"],
+        "compile": result["timing"]["compile"],
+        "train": result["timing"]["collect"] + result["timing"]["learn"],
+        "num_envs": config["num_envs"],
+        "num_steps": config["num_steps"],
+    }
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return f"{len(os.sched_getaffinity(0))} cores of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
+
+
+def versions(case: Case) -> str:
+    site = [str(path) for path in interpreter(case).parents[1].glob("lib/*/site-packages")]
+    found = [package for name in PACKAGES[case.library] for package in distributions(name=name, path=site)]
+    ours = [f"tandemrl {__version__}"] if case.ours else []
+    return ", ".join(ours + [f"{package.name} {package.version}" for package in found])
+
+
+def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
+    """`store` keeps each run's log, and each of our cases' latest compilation cache."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "MLFLOW_"))}
+    env |= {"MLFLOW_DISABLE_TELEMETRY": "true", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    if case.ours:
+        cache = store / "caches" / (case.warm_from or case.name)
+        if not case.warm_from:
+            shutil.rmtree(cache, ignore_errors=True)
+            cache.mkdir(parents=True)
+        elif not any(cache.glob("*")):
+            raise process.Failed(f"{case.warm_from} left no compilation cache in {cache}")
+        env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+    log = store / "logs" / f"{case.name}-{seed}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tandemrl-bench-") as folder:
+        usage = process.run(command(case, seed), cwd=Path(folder), env=env, log=log)
+        try:
+            done = outcome(case, Path(folder))
+        except (OSError, KeyError) as error:
+            raise process.Failed(f"its results could not be read: {error!r}") from error
+    identity = {"case": case.name, "fingerprint": case.fingerprint, "seed": seed, "date": time.strftime("%Y-%m-%d")}
+    return identity | asdict(usage) | done | {"machine": machine(), "versions": versions(case)}

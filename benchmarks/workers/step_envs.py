@@ -1,0 +1,108 @@
+"""Measure one library's env steps a second on pre-drawn actions. Takes the job as JSON, and writes outcome.json."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+Rollout = tuple[Callable[[], None], float]
+"""A function that steps through all the actions once, and the seconds that it took to compile."""
+
+
+def draw_actions(env_id: str, steps: int, num_envs: int, seed: int) -> np.ndarray:
+    space: Any = gymnasium.make(env_id).action_space
+    rng = np.random.default_rng(seed)
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return rng.integers(space.n, size=(steps, num_envs), dtype=np.int32)
+    return rng.uniform(space.low, space.high, (steps, num_envs, *space.shape)).astype(np.float32)
+
+
+def scanned(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Rollout:
+    import jax
+
+    state, inputs = jax.block_until_ready(jax.device_put((state, inputs)))
+    start = time.perf_counter()
+    program = jax.jit(lambda state, inputs: jax.lax.scan(step, state, inputs)).lower(state, inputs).compile()
+
+    def rollout() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(program(state, inputs))
+
+    return rollout, time.perf_counter() - start
+
+
+def looped(envs: Any, actions: np.ndarray) -> Rollout:
+    def rollout() -> None:
+        for action in actions:
+            envs.step(action)
+
+    return rollout, 0.0
+
+
+def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    import jax
+
+    import tandemrl
+    from tandemrl.jaxenvs.wrappers import Batched, seed_words
+
+    envs = Batched(tandemrl.make(env_id), actions.shape[1])
+
+    def step(state: Any, action: Any) -> Any:
+        state, out = envs.step(state, action)
+        return state, (out.obs, out.reward, out.terminated, out.truncated)
+
+    return scanned(step, jax.jit(envs.reset)(seed_words(seed))[0], actions)
+
+
+def with_gymnax(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    import gymnax
+    import jax
+
+    env, params = gymnax.make(env_id)
+    keys = jax.random.split(jax.random.key(seed), (len(actions) + 1, actions.shape[1]))
+
+    def step(state: Any, inputs: Any) -> Any:
+        key, action = inputs
+        obs, state, reward, *ended, _ = jax.vmap(env.step, (0, 0, 0, None))(key, state, action, params)
+        return state, (obs, reward, *ended)
+
+    return scanned(step, jax.vmap(env.reset, (0, None))(keys[0], params)[1], (keys[1:], actions))
+
+
+def with_envpool(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    import envpool
+
+    envs = envpool.make_gymnasium(env_id, num_envs=actions.shape[1], seed=seed)
+    envs.reset()
+    return looped(envs, actions)
+
+
+def with_gymnasium(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    envs = gymnasium.make_vec(env_id, num_envs=actions.shape[1], vectorization_mode="vector_entry_point")
+    envs.reset(seed=seed)
+    return looped(envs, actions)
+
+
+def main(library: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
+    build = {"tandemrl": with_tandemrl, "gymnax": with_gymnax, "envpool": with_envpool, "gymnasium": with_gymnasium}
+    steps, num_envs, results = settings["steps"], settings["num_envs"], {}
+    for env_id in settings["env_ids"]:
+        rollout, compile_seconds = build[library](env_id, draw_actions(env_id, steps, num_envs, seed), seed)
+        rollout()
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < settings["seconds"]:
+            start = time.perf_counter()
+            rollout()
+            times.append(time.perf_counter() - start)
+        results[env_id] = {"rate": steps * num_envs / median(times), "compile": compile_seconds}
+    return {"envs": results}
+
+
+if __name__ == "__main__":
+    Path("outcome.json").write_text(json.dumps(main(**json.loads(sys.argv[1]))))

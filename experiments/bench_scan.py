@@ -1,0 +1,45 @@
+"""The fused collector's yardstick: the same rollout, written by hand in JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tandemrl.jaxenvs.wrappers import Batched
+
+Layers = list[tuple[jax.Array, jax.Array]]
+"""Each layer's weights, as inputs × outputs, and its bias."""
+
+
+def make_rollout(envs: Batched, steps: int) -> Callable[..., Any]:
+    """A jitted `rollout(layers, epsilon, (state, obs, key))`, which returns the next such triple and the batch."""
+
+    def rollout(layers: Layers, epsilon: jax.Array, carry: Any) -> tuple[Any, dict[str, jax.Array]]:
+        def step(running: Any, draws: Any) -> tuple[Any, dict[str, jax.Array]]:
+            (state, obs), (explore, random_action) = running, draws
+            x = obs.astype(jnp.float32)
+            for weights, bias in layers[:-1]:
+                x = jax.nn.relu(x @ weights + bias)
+            values = x @ layers[-1][0] + layers[-1][1]
+            action = jnp.where(explore, random_action, values.argmax(-1))
+            state, out = envs.step(state, action)
+            return (state, out.obs), {
+                "obs": obs,
+                "action": action,
+                "reward": out.reward,
+                "next_obs": out.final_obs,
+                "terminated": out.terminated,
+                "truncated": out.truncated,
+                "episode_return": out.episode_return,
+                "episode_length": out.episode_length,
+            }
+
+        state, obs, key = carry
+        key, explore_key, action_key = jax.random.split(key, 3)
+        shape, actions = (steps, envs.num_envs), len(layers[-1][1])
+        draws = jax.random.bernoulli(explore_key, epsilon, shape), jax.random.randint(action_key, shape, 0, actions)
+        (state, obs), batch = jax.lax.scan(step, (state, obs), draws)
+        return (state, obs, key), batch
+
+    return jax.jit(rollout)

@@ -1,0 +1,186 @@
+"""The `tandemrl` command. Each command imports what it needs only after its flags have been read."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tandemrl import __version__
+from tandemrl._errors import InputError, LoweringError, unknown
+from tandemrl.experiments import store
+from tandemrl.experiments.arguments import Parser
+from tandemrl.experiments.catalog import BUILTIN_AGENTS, agents_for, allow_imports_from, find_agent
+from tandemrl.experiments.display import describe_scores
+from tandemrl.experiments.options import Option
+from tandemrl.experiments.settings import RUN_OPTIONS, all_options, convert, resolve
+from tandemrl.jaxenvs import registry
+
+_EVAL_OPTIONS = [
+    Option(name="episodes", kind="int", help="How many (default: as in the run's own evaluation)."),
+    Option(name="seed", kind="int", help="Seeds the episodes (default: as in the run's own evaluation)."),
+    Option(name="max_steps", kind="int", help="Cut episodes off after this many steps."),
+    RUN_OPTIONS["device"],
+]
+
+
+def _train(parser: Parser, arguments: list[str]) -> None:
+    """Train an agent, evaluate it, and save the run."""
+    from tandemrl.experiments.training import run
+
+    parser.usage = "%(prog)s AGENT --env-id ID [flags]"
+    parser.epilog = f"AGENT is {', '.join(BUILTIN_AGENTS)} or a .py file. `%(prog)s AGENT --help` lists its flags too."
+    parser.add_options("the run", RUN_OPTIONS.values())
+    # The agent decides which flags exist, so it is found first.
+    names = [word for word in arguments[:1] if not word.startswith("-")]
+    names += [word for word in arguments if word.lower() in BUILTIN_AGENTS or word.endswith(".py")]
+    if not names:
+        if {"-h", "--help"} & set(arguments):
+            parser.read(["--help"])
+        parser.error(f"name an agent: {', '.join(BUILTIN_AGENTS)} or a .py file")
+    agent = find_agent(names[0])
+    arguments.remove(names[0])
+    all_options(agent)
+    parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
+    parser.add_options(agent.name, agent.options.values(), "A preset, then a config file, overrides these defaults.")
+    run(resolve(agent, vars(parser.read(arguments))), own_process=True)
+
+
+def _eval(parser: Parser, arguments: list[str]) -> None:
+    """Score a saved run's greedy policy."""
+    parser.add_argument("run_dir", metavar="DIR", type=Path, help="A run folder.")
+    parser.add_argument("--gif", metavar="FILE", type=Path, help="Save the first episode as an animation.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--trust-code", action="store_true", help="Run the agent file or network that the run names.")
+    parser.add_options("evaluation", _EVAL_OPTIONS)
+    args = parser.read(arguments)
+    options = {option.name: option for option in _EVAL_OPTIONS}
+    given = convert({name: value for name, value in vars(args).items() if name in options}, options)
+    if args.gif and (args.gif.is_dir() or not args.gif.parent.is_dir()):
+        raise InputError(f"--gif needs the name of a file in an existing folder, not {args.gif}.")
+
+    from tandemrl.experiments.loading import open_run
+    from tandemrl.experiments.training import evaluation_seed
+
+    saved = open_run(args.run_dir, given.get("device"), args.trust_code)
+
+    from tandemrl.bridge.devices import use_compilation_cache
+    from tandemrl.experiments.evaluation import Evaluator, summarize
+
+    use_compilation_cache()
+    episodes = given.get("episodes", saved.options.eval_episodes)
+    evaluator = Evaluator(saved.env, episodes, saved.device, given.get("max_steps"))
+    if args.gif and not evaluator.renders:
+        raise InputError(f"{saved.options.env_id} has no render(state), so there can be no GIF.")
+    seed = given.get("seed", evaluation_seed(saved.seed))
+    summary = summarize(evaluator.run(saved.policy, seed, film=bool(args.gif)), seed)
+    if args.gif:
+        evaluator.write_gif(args.gif)
+    print(json.dumps(summary) if args.json else f"{saved.options.env_id}: {describe_scores(summary)}")
+
+
+def _envs(parser: Parser, arguments: list[str]) -> None:
+    """List the environments, and the agents that fit each."""
+    parser.read(arguments)
+    rows = [("ID", "OBSERVATIONS", "ACTIONS", "STEP LIMIT", "AGENTS")]
+    for env_id in registry.env_ids():
+        env = registry.make(env_id)
+        spaces = _brief(env.observation_space), _brief(env.action_space)
+        rows.append((env_id, *spaces, str(env.max_episode_steps or "none"), ", ".join(agents_for(env.action_space))))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _doctor(parser: Parser, arguments: list[str]) -> None:
+    """Show versions and devices, and check that torch and JAX share memory."""
+    from tandemrl.experiments.doctor import report
+
+    parser.read(arguments)
+    if not report():
+        raise SystemExit(1)
+
+
+def _bench(parser: Parser, arguments: list[str]) -> None:
+    """Measure throughput against the number of environments."""
+    from tandemrl.experiments import bench
+
+    bench.add_arguments(parser)
+    bench.run(parser.read(arguments))
+
+
+def _ui(parser: Parser, arguments: list[str]) -> None:
+    """Serve MLflow's pages for the runs tracked from this folder, on 127.0.0.1."""
+    parser.add_argument("--port", metavar="N", type=int, default=5000, help="The port (default: 5000).")
+    port = parser.read(arguments).port
+    if not 0 < port < 65536:
+        raise InputError(f"port must be between 1 and 65535, not {port}.")
+    uri = store.tracking_uri()
+    if uri.startswith(("http://", "https://", "databricks")):
+        print(f"Runs go to the server in MLFLOW_TRACKING_URI. Open {uri}")
+        return
+    if (path := store.sqlite_file(uri)) is not None and not path.is_file():
+        raise InputError(f"There is no MLflow store at {path.absolute()}. Run this where you ran `tandemrl train`.")
+    print(f"Starting MLflow at http://127.0.0.1:{port} (Ctrl-C stops it)", flush=True)
+    server = ["server", "--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    # Job execution serves MLflow's LLM features, and starts several more processes.
+    environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **store.mlflow_environment()}
+    os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", *server], environment)
+
+
+_COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
+    "train": _train,
+    "eval": _eval,
+    "envs": _envs,
+    "doctor": _doctor,
+    "bench": _bench,
+    "ui": _ui,
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Exits with 2 for bad input, 130 for Ctrl-C and 1 for any other failure."""
+    allow_imports_from(Path.cwd())
+    warnings.formatwarning = lambda message, *_, **__: f"tandemrl: warning: {message}\n"
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (InputError, LoweringError) as error:
+        print(f"tandemrl: error: {error}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        print("tandemrl: interrupted", file=sys.stderr)
+        raise SystemExit(130) from None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        raise SystemExit(1) from None
+    finally:
+        gc.freeze()  # Spares the interpreter a last search of every torch and JAX object.
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments and not arguments[0].startswith("-"):
+        name = arguments[0]
+        if name not in _COMMANDS:
+            raise unknown("command", name, _COMMANDS)
+        _COMMANDS[name](Parser(prog=f"tandemrl {name}", description=_COMMANDS[name].__doc__), arguments[1:])
+        return
+    listing = "\n".join(f"  {name:<8}{command.__doc__}" for name, command in _COMMANDS.items())
+    parser = Parser(
+        prog="tandemrl",
+        usage="%(prog)s COMMAND [flags]",
+        description=f"Reinforcement learning in PyTorch, on environments compiled by JAX.\n\ncommands:\n{listing}",
+        epilog="For example: tandemrl train dqn --env-id CartPole-v1 --jit",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tandemrl {__version__}")
+    parser.read(arguments)
+    parser.print_help()
+
+
+def _brief(space: Any) -> str:
+    kind = type(space).__name__
+    return f"{kind}{list(space.shape)} {space.dtype}" if kind in ("Box", "MultiDiscrete", "MultiBinary") else str(space)

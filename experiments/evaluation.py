@@ -1,0 +1,187 @@
+"""Scores a policy on whole episodes."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import nn
+
+from tandemrl._errors import InputError
+from tandemrl.bridge.devices import jax_device, resolve_device
+from tandemrl.bridge.dlpack import to_torch
+from tandemrl.experiments import media
+from tandemrl.experiments.actions import checked, randomize
+from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.parameters import integer
+from tandemrl.jaxenvs.registry import make
+from tandemrl.jaxenvs.spaces import space_structs
+from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+
+_MAX_SLOTS = 1024
+_FALLBACK_STEP_LIMIT = 10_000
+_GIF_FRAMES = 60
+_GIF_STEPS = 240
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Scores:
+    """The three arrays have one entry per episode."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    terminated: np.ndarray
+    """Whether the episode reached a true end, rather than a time limit."""
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std())
+
+    def __repr__(self) -> str:
+        return f"Scores(episodes={len(self.returns)}, mean={self.mean:.6g}, std={self.std:.6g})"
+
+
+def evaluate(
+    policy: Callable[[Any], Any],
+    env_id: str | Env,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    epsilon: float = 0.0,
+    max_steps: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    device: str | torch.device | None = None,
+) -> Scores:
+    """Plays `episodes` whole episodes.
+
+    Args:
+        policy: Any callable from a batch of observations to actions, or to a dict with "action".
+        env_id: An id, or an `Env`.
+        seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
+        epsilon: The chance of a random action at each step.
+        max_steps: Cuts episodes off earlier than the env's own limit. Without either, the limit is 10,000 steps.
+        device: Where observations arrive. By default, the device of the policy's weights.
+    """
+    if isinstance(env_id, Env) and env_kwargs:
+        raise InputError("env_kwargs needs an environment id: this Env is already built.")
+    env = env_id if isinstance(env_id, Env) else make(env_id, **(env_kwargs or {}))
+    if device is None and isinstance(policy, nn.Module):
+        device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
+    return Evaluator(env, episodes, resolve_device(device), max_steps).run(policy, seed, epsilon)
+
+
+def summarize(scores: Scores, seed: int) -> dict[str, Any]:
+    """The `eval` object of result.json."""
+    return {
+        "episodes": len(scores.returns),
+        "mean": scores.mean,
+        "std": scores.std,
+        "mean_length": float(scores.lengths.mean()),
+        "terminated": float(scores.terminated.mean()),
+        "seed": seed,
+    }
+
+
+class Evaluator:
+    """The policy runs in torch between steps, so the JAX programs do not depend on it and can be compiled early."""
+
+    def __init__(self, env: Env, episodes: int, device: torch.device, max_steps: int | None = None) -> None:
+        self._env = env
+        self._device = device
+        self._episodes = integer("episodes", episodes, minimum=1)
+        self._slots = min(self._episodes, _MAX_SLOTS)
+        max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
+        limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
+        self._unlimited = not limits
+        batched = Batched(env, self._slots, min(limits, default=_FALLBACK_STEP_LIMIT))
+
+        def step(state: BatchedState, actions: Any) -> tuple[BatchedState, Any, Any]:
+            state, t = batched.step(state, actions)
+            return state, t.obs, (t.terminated | t.truncated, t.terminated, t.episode_return, t.episode_length)
+
+        self._reset, self._step = jax.jit(batched.reset), jax.jit(step)
+        self._filmed: list[Any] = []
+
+    def compile(self) -> None:
+        """Optional. It touches only JAX, so it may run in a thread while torch trains."""
+        structs = space_structs(self._env.action_space)
+        self._step(self._start(0)[0], jax.tree.map(lambda one: np.zeros((self._slots, *one.shape), one.dtype), structs))
+
+    def run(self, policy: Callable[[Any], Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
+        """With `film`, keeps the start of the first episode for `write_gif`."""
+        if not 0 <= epsilon <= 1:
+            raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
+        state, obs = self._start(seed)
+        space = self._env.action_space
+        explorer = np.random.default_rng(seed)
+        # Each slot owes a fixed number of episodes. Taking the first ones to end would favour short episodes.
+        entry = np.arange(self._slots)
+        returns = np.zeros(self._episodes)
+        lengths = np.zeros(self._episodes, np.int64)
+        terminated = np.zeros(self._episodes, bool)
+        self._filmed = []
+        with _acting(policy, seed, self._device):
+            while (owing := entry < self._episodes).any():
+                if film and entry[0] == 0 and len(self._filmed) < _GIF_STEPS:
+                    self._filmed.append(jax.tree.map(lambda rows: np.asarray(rows)[0].copy(), state.episodes.env_state))
+                output = policy(to_torch(obs))
+                actions = checked(
+                    output.get("action", output) if hasattr(output, "get") else output, space, self._slots
+                )
+                if epsilon:
+                    randomize(actions, explorer.random(self._slots) < epsilon, space, obs, explorer)
+                state, obs, outcome = self._step(state, actions)
+                if (ended := np.asarray(outcome[0]) & owing).any():
+                    for scores, values in zip((terminated, returns, lengths), outcome[1:], strict=True):
+                        scores[entry[ended]] = np.asarray(values)[ended]
+                    entry[ended] += self._slots
+        if self._unlimited and (cut := int((~terminated & (lengths == _FALLBACK_STEP_LIMIT)).sum())):
+            message = f"{cut} episodes were cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
+            warnings.warn(message, stacklevel=3)
+        return Scores(returns=returns, lengths=lengths, terminated=terminated)
+
+    @property
+    def renders(self) -> bool:
+        return getattr(self._env.render, "__func__", None) is not Env.render
+
+    def write_gif(self, path: Path) -> None:
+        stride = -(-len(self._filmed) // _GIF_FRAMES)
+        layout, _ = jax.eval_shape(lambda: self._env.reset(jax.random.key(0, impl=self._env._key_impl)))
+        states = (jax.tree.map(_as_reset_gave_it, layout, state) for state in self._filmed[::stride])
+        media.write_gif(path, (np.asarray(self._env.render(state)) for state in states))
+
+    def _start(self, seed: int) -> tuple[BatchedState, Any]:
+        return self._reset(jax.device_put(seed_words(seed), jax_device(self._device)))
+
+
+@contextlib.contextmanager
+def _acting(policy: object, seed: int, device: torch.device) -> Iterator[None]:
+    """Eval mode, no gradients and seeded generators, all undone afterwards."""
+    modes = {module: module.training for module in policy.modules()} if isinstance(policy, nn.Module) else {}
+    try:
+        if isinstance(policy, nn.Module):
+            policy.eval()
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(seed)
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _as_reset_gave_it(layout: Any, leaf: Any) -> Any:
+    """`Batched` keeps the keys in a state as raw words."""
+    is_key = jax.dtypes.issubdtype(layout.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(leaf, dtype=layout.dtype) if is_key else leaf

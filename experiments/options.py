@@ -1,0 +1,170 @@
+"""Options: their names, types and help, read from a dataclass or from its source, and values as people type them."""
+
+import ast
+import dataclasses
+import inspect
+import math
+import numbers
+import os
+import textwrap
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from tandemrl._errors import InputError, unknown
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "dict": "a table of names and values",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """One flag, config key and keyword."""
+
+    name: str
+    kind: str
+    """int, float, bool, str or dict. Values of any other kind are passed on unchecked."""
+    default: Any = None
+    help: str = ""
+    choices: tuple[Any, ...] = ()
+    optional: bool = False
+    many: bool = False
+    """Whether the value is a tuple of `kind`."""
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def convert(self, value: Any) -> Any:
+        """`value`, from a flag, a TOML file or Python, in this option's type."""
+        if self.optional and (value is None or (isinstance(value, str) and value.lower() == "none")):
+            return None
+        if not self.many:
+            return self._convert_one(value)
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if all(isinstance(item, str) for item in items) and self.kind != "str":
+            items = " ".join(items).strip("[]() ").replace(",", " ").split()
+        if self.optional and [str(item).lower() for item in items] == ["none"]:
+            return None
+        return tuple(self._convert_one(item) for item in items)
+
+    def _convert_one(self, value: Any) -> Any:
+        if self.choices:
+            for choice in self.choices:
+                if str(choice).lower() == str(value).lower():
+                    return choice
+            raise unknown(self.name, value, map(str, self.choices))
+        if self.name == "network" and callable(value):
+            return value
+        try:
+            return _as_kind(self.kind, value)
+        except (ValueError, InvalidOperation, OverflowError):
+            raise InputError(f"{self.name} must be {_EXPECTED[self.kind]}, not {value!r}.") from None
+
+
+def _as_kind(kind: str, value: Any) -> Any:
+    numeric = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
+    if kind == "int" and numeric:
+        exact = Decimal(str(value))
+        if exact == exact.to_integral_value() and abs(exact) < 2**63:
+            return int(exact)
+    elif kind == "float" and numeric and not math.isnan(float(value)):
+        return float(value)
+    elif kind == "bool" and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    elif kind == "str" and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    elif kind == "dict" and isinstance(value, dict):
+        return {str(key).replace("-", "_"): item for key, item in value.items()}
+    elif kind not in _EXPECTED:
+        return parse_literal(value) if isinstance(value, str) else value
+    raise ValueError(value)
+
+
+def parse_literal(text: str) -> Any:
+    """The number, boolean or sequence that `text` spells, or else `text`."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def options_in_source(source: bytes) -> dict[str, Option] | None:
+    """The fields of the `Config` class in `source`, or None if only running the source can tell."""
+    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef) and node.name == "Config"]
+    if len(classes) != 1 or classes[0].bases:
+        return None
+    options = {}
+    for name, (node, help) in _fields(classes[0]).items():
+        try:
+            default = ast.literal_eval(node.value or "")
+        except (ValueError, SyntaxError):
+            return None
+        options[name] = _option(name, node.annotation, default, help)
+    return options
+
+
+def options_in_class(config: type) -> dict[str, Option]:
+    """The fields of a dataclass, inherited ones included."""
+    helps: dict[str, str] = {}
+    for base in reversed(config.__mro__[:-1]):
+        try:
+            node = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        except (OSError, TypeError):
+            continue
+        if isinstance(node, ast.ClassDef):
+            helps |= {name: help for name, (_, help) in _fields(node).items() if help}
+    options = {}
+    for field in dataclasses.fields(config):
+        if not field.init:
+            continue
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if default is dataclasses.MISSING:
+            raise InputError(f"Config.{field.name} needs a default value.")
+        text = field.type if isinstance(field.type, str) else inspect.formatannotation(field.type)
+        try:
+            annotation = ast.parse(text, mode="eval").body
+        except SyntaxError:
+            annotation = ast.Name("Any")
+        options[field.name] = _option(field.name, annotation, default, helps.get(field.name, ""))
+    return options
+
+
+def _fields(config: ast.ClassDef) -> dict[str, tuple[ast.AnnAssign, str]]:
+    """Each annotated name with the docstring under it."""
+    fields = {}
+    for node, below in zip(config.body, [*config.body[1:], None], strict=True):
+        if not (isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)):
+            continue
+        if "ClassVar" not in ast.unparse(node.annotation):
+            text = below.value.value if isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant) else ""
+            fields[node.target.id] = node, " ".join(str(text).split())
+    return fields
+
+
+def _option(name: str, annotation: ast.expr, default: Any, help: str) -> Option:
+    nodes = list(ast.walk(annotation))
+    names = [node.id for node in nodes if isinstance(node, ast.Name)]
+    names += [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    many = isinstance(default, tuple | list) or "tuple" in names or "list" in names
+    # With an alias for a type, the default shows the kind.
+    example = default[0] if many and default else default
+    kind = next((kind for kind in ("dict", "str", "float", "int", "bool") if kind in names), type(example).__name__)
+    return Option(
+        name=name,
+        kind=kind,
+        default=default,
+        help=help,
+        choices=tuple(value for value in constants if value is not None) if "Literal" in names else (),
+        optional=default is None or None in constants or "Optional" in names,
+        many=many,
+    )

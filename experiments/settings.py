@@ -1,0 +1,162 @@
+"""Resolves a run's options: the agent's defaults, then a preset, then a config file, then flags."""
+
+import os
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tandemrl._errors import InputError, unknown
+from tandemrl.experiments.catalog import BUILTIN_AGENTS, Agent, read_toml
+from tandemrl.experiments.options import Option, options_in_class
+from tandemrl.jaxenvs.registry import canonical_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options that every agent's run has."""
+
+    env_id: str = ""
+    """The environment; `tandemrl envs` lists them."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the environment."""
+    preset: str | None = None
+    """A named set of the agent's options, or "none" (default: the one tuned for the environment)."""
+    config: str | None = None
+    """A TOML file of options. A run's config.toml repeats that run."""
+    run_dir: str | None = None
+    """A new or empty folder for the run (default: runs/ENV-AGENT-SEED-TIME)."""
+    track: bool = True
+    """Log to MLflow: at MLFLOW_TRACKING_URI, or else in ./mlflow.db."""
+    device: str | None = None
+    """cpu, cuda or cuda:N (default: cuda if both torch and JAX have it)."""
+    eval_episodes: int = 100
+    """Greedy episodes in the final evaluation."""
+    threads: int | None = None
+    """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
+
+    def __post_init__(self) -> None:
+        for name in ("eval_episodes", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+
+
+RUN_OPTIONS = options_in_class(RunOptions)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every option of one run."""
+
+    agent: Agent
+    run: RunOptions
+    values: dict[str, Any]
+    """The fields of the agent's Config."""
+
+    def record(self) -> dict[str, Any]:
+        """What config.toml holds. It leaves out the two paths, so that a repeat gets a folder of its own."""
+        options = {"agent": self.agent.reference, **vars(self.run), **self.values}
+        return {name: _plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
+
+    def to_toml(self) -> str:
+        try:
+            return tomli_w.dumps(self.record())
+        except TypeError as error:
+            raise InputError(f"An option cannot be saved in config.toml: {error}") from None
+
+
+def all_options(agent: Agent) -> dict[str, Option]:
+    if clashes := sorted(agent.options.keys() & {"agent", *RUN_OPTIONS}):
+        raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
+    return RUN_OPTIONS | agent.options
+
+
+def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
+    """The settings for these flags or keywords. Ranges are checked later, by the agent's Config."""
+    options = all_options(agent)
+    chosen = convert(given, options)
+    if chosen.get("config"):
+        from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
+        env_kwargs = from_file.get("env_kwargs", {}) | chosen.get("env_kwargs", {})
+        chosen = from_file | chosen | {"env_kwargs": env_kwargs}
+    if not chosen.get("env_id"):
+        raise InputError("Name an environment, as in --env-id CartPole-v1. `tandemrl envs` lists them.")
+    chosen["env_id"] = canonical_id(chosen["env_id"])
+    chosen["env_kwargs"] = as_saved(chosen.get("env_kwargs", {}))
+    preset = chosen["preset"] = _preset_name(agent, chosen)
+
+    values = {name: option.default for name, option in agent.options.items()}
+    if preset:
+        values |= convert(agent.presets[preset], agent.options, source=f"Preset {preset}")
+    values |= {name: value for name, value in chosen.items() if name in agent.options}
+    return Settings(agent, RunOptions(**{name: chosen[name] for name in chosen if name in RUN_OPTIONS}), values)
+
+
+def convert(values: dict[str, Any], options: dict[str, Option], source: str = "") -> dict[str, Any]:
+    """`values` under their Python names and in their options' types. Errors begin with `source`."""
+    converted = {}
+    try:
+        for key, value in values.items():
+            name = key.replace("-", "_")
+            if name not in options:
+                raise unknown("option", key, options)
+            if name in converted:
+                raise InputError(f"{name} is given twice.")
+            if value is None and name in RUN_OPTIONS:
+                continue
+            converted[name] = options[name].convert(value)
+    except InputError as error:
+        raise InputError(f"{source}: {error}" if source else str(error)) from None
+    return converted
+
+
+def as_saved(env_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as they come back from config.toml, so that a repeat builds the same environment."""
+    saved = {}
+    for key, value in env_kwargs.items():
+        try:
+            saved[key] = _tuples(tomllib.loads(tomli_w.dumps({key: value}))[key])
+        except TypeError:
+            raise InputError(
+                f"env_kwargs {key}={value!r} cannot be saved in config.toml. Use numbers, text, booleans and lists, "
+                "or register an environment that sets it."
+            ) from None
+    return saved
+
+
+def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[str, Any]:
+    values = read_toml(path / "config.toml" if path.is_dir() else path)
+    written_for = str(values.pop("agent", agent.name)).lower()
+    if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
+        raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
+    chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
+    if chosen.keys() >= agent.options.keys() and chosen.get("preset") not in agent.presets:
+        chosen["preset"] = None  # The file pins every value, so it outlives its preset.
+    return chosen
+
+
+def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
+    if "preset" not in chosen:
+        return chosen["env_id"] if chosen["env_id"] in agent.presets else None
+    if chosen["preset"] is None:
+        return None
+    for name in agent.presets:
+        if name.lower() == chosen["preset"].lower():
+            return name
+    raise unknown("preset", chosen["preset"], [*agent.presets, "none"])
+
+
+def _plain(value: Any) -> Any:
+    if value is None:
+        return "none"  # TOML has no null.
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,23 @@
+"""Where MLflow keeps its data, and the settings that it must see before it is imported."""
+
+import os
+from pathlib import Path
+
+_SQLITE = "sqlite:///"
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix(_SQLITE).partition("?")[0]) if uri.startswith(_SQLITE) else None
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith("databricks") or ("://" in uri and not uri.startswith(("sqlite:", "file:")))
+
+
+def mlflow_environment() -> dict[str, str]:
+    """The environment variables for a process that imports MLflow."""
+    return {**os.environ, "MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}

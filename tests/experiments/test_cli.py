@@ -1,0 +1,94 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tandemrl.experiments import cli
+
+LIGHT = """
+import json, sys
+from tandemrl.experiments.cli import main
+for arguments in json.loads(sys.argv[1]):
+    try:
+        main(arguments.split())
+    except SystemExit as exit:
+        print("exit", exit.code)
+assert not {"torch", "jax", "mlflow", "matplotlib"} & set(sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("warnings.formatwarning", None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+
+def test_help_and_typos_import_nothing_heavy():
+    helps = [f"{command} --help" for command in ("", *cli._COMMANDS, "train dqn", "train ddpg", "train sac")]
+    typos = ["train dqm", "train dqn --env-id Cart", "train dqn --sed 1", "train dqn --env-id Doors-v0 --preset x"]
+    done = subprocess.run([sys.executable, "-c", LIGHT, json.dumps(helps + typos)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("exit 0"), done.stdout.count("exit 2")) == (len(helps), len(typos))
+    assert "--learning-rate" in done.stdout and "cleanrl" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "Did you mean 'train'?"),
+        ("train", "Name an agent"),
+        ("train dqm --env-id CartPole-v1", "Did you mean 'dqn'?"),
+        ("train missing.py --env-id CartPole-v1", "no agent file missing.py"),
+        ("train dqn", "Name an environment"),
+        ("train dqn --env-id CartPole", "Did you mean 'CartPole-v1'?"),
+        ("train dqn --env-id CartPole-v1 --preset cleanr", "Did you mean 'cleanrl'?"),
+        ("train dqn --env-id CartPole-v1 --learning-rat 1", "Did you mean '--learning-rate'?"),
+        ("train dqn --env-id CartPole-v1 --seed x", "seed must be a whole number"),
+        ("train dqn --env-id CartPole-v1 --gamma 1.5", "gamma"),
+        ("train dqn --env-id CartPole-v1 --num-envs 0", "num_envs"),
+        ("train dqn --env-id CartPole-v1 --eval-episodes 0", "eval_episodes"),
+        ("train dqn --env-id CartPole-v1 --device gpu0", "gpu0"),
+        ("train dqn --env-id CartPole-v1 --network nowhere:Net", "nowhere"),
+        ("train dqn --env-id CartPole-v1 --config missing.toml", "missing.toml"),
+        ("train dqn --env-id Doors-v0 --env-kwargs sise=9", "Did you mean 'size'?"),
+        ("train dqn --env-id Doors-v0 --env-kwargs size", "NAME=VALUE"),
+        ("train dqn --env-id Pendulum-v1", "ddpg, sac"),
+        ("train sac --env-id CartPole-v1", "dqn"),
+        ("eval nowhere", "not a run folder"),
+        ("ui", "no MLflow store"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(command, message, tmp_path, capsys):
+    with pytest.raises(SystemExit) as exit:
+        cli.main(command.split())
+    out, err = capsys.readouterr()
+    assert exit.value.code == 2
+    assert message in err and err.count("\n") == 1 and not out
+    assert not list(tmp_path.iterdir())
+
+
+def test_envs_lists_the_agents_that_fit(capsys):
+    cli.main(["envs"])
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn")
+    assert lines["Pendulum-v1"].endswith("ddpg, sac")
+
+
+def test_doctor_proves_sharing(capsys):
+    cli.main(["doctor"])
+    assert "torch to JAX shares memory, JAX to torch shares memory" in capsys.readouterr().out
+
+
+def test_ui_serves_the_training_store_on_loopback_without_telemetry(tmp_path, monkeypatch):
+    (tmp_path / "mlflow.db").touch()
+    calls = []
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    monkeypatch.setattr(os, "execve", lambda _, words, environment: calls.append((" ".join(words), environment)))
+    cli.main(["ui", "--port", "5123"])
+    [(command, environment)] = calls
+    assert "--backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port 5123" in command
+    assert environment["MLFLOW_DISABLE_TELEMETRY"] == "true"
