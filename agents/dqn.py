@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from tandemrl.agents.checks import check_options, discrete_actions
 from tandemrl.agents import learning
+from tandemrl.agents.checks import check_options, discrete_actions
 from tandemrl.agents.networks import encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.replay import ReplayBuffer

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from probes import Sampled
+from torch import nn
+from training import actions_for, finished
+
+from tandemrl.agents.networks import ActionRange, encoder
+
+IMAGE = spaces.Box(0, 1, (10, 10, 4), bool)
+GRID = spaces.MultiDiscrete([3, 3])
+
+
+class Doubler(nn.Module):
+    def __init__(self, space):
+        super().__init__()
+        self.layer = nn.Linear(space.shape[0], 2 * space.shape[0])
+
+    def forward(self, obs):
+        return self.layer(obs)
+
+
+@pytest.mark.parametrize(
+    ("space", "features"),
+    [
+        (spaces.Box(-1, 1, (2, 3)), 6),
+        (IMAGE, 16 * 8 * 8),
+        (spaces.Box(0, 255, (4, 84, 84), np.uint8), 64 * 7 * 7),
+        (spaces.Discrete(5, start=2), 4),
+        (spaces.Dict(image=IMAGE, grid=GRID), 16 * 8 * 8 + 4),
+    ],
+    ids=["vector", "grid", "Atari", "Discrete", "Dict"],
+)
+def test_the_space_chooses_the_encoder(space, features):
+    assert encoder(space)[1] == features
+
+
+def test_every_multidiscrete_value_has_features_of_its_own():
+    observations = torch.cartesian_prod(torch.arange(3), torch.arange(3))
+    assert len(encoder(GRID)[0](observations).unique(dim=0)) == 9
+
+
+def test_scaling_maps_the_bounds_and_leaves_unbounded_values():
+    space = spaces.Box(np.float32([0, -np.inf]), np.float32([4, np.inf]))
+    assert encoder(space, scale=True)[0](torch.tensor([[0.0, 7], [4, -7]])).tolist() == [[-1, 7], [1, -7]]
+    assert ActionRange(spaces.Box(2, 6, (1,)))(torch.tensor([[-1.0], [1.0]])).tolist() == [[2], [6]]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("agent", "space", "network"),
+    [
+        ("dqn", spaces.Dict(image=IMAGE, grid=GRID), None),
+        ("sac", spaces.Dict(grid=GRID, position=spaces.Box(0, 1, (2,))), None),
+        ("ddpg", spaces.Box(0, 1, (3,)), Doubler),
+    ],
+)
+def test_an_agent_trains_every_weight_of_the_encoder_compiled(agent, space, network):
+    env, options = Sampled(space, actions_for(agent)), {"network": network, "learning_starts": 32, "jit": True}
+    before, after = (finished(agent, env, total_timesteps=steps, **options).policy for steps in (32, 64))
+    assert not any(map(torch.equal, before.parameters(), after.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("space", "network", "message"),
+    [
+        (spaces.Dict(action_mask=spaces.MultiBinary(2)), None, "action_mask"),
+        (GRID, "torch.nn", '"module:Class"'),
+        (GRID, "torch.nn:Identty", "Did you mean 'Identity'"),
+        (IMAGE, "torch.nn:Identity", r"\[batch, features\]"),
+    ],
+)
+def test_what_does_not_fit_is_named(space, network, message):
+    with pytest.raises(ValueError, match=message):
+        encoder(space, network)
