@@ -16,7 +16,7 @@ _RANGES = {
 
 
 def check_options(config: Any, **ranges: str) -> None:
-    """Each keyword is a range ("positive", "non_negative" or "fraction"), and its value the options that must lie in it."""
+    """Each keyword is a range ("positive", "non_negative" or "fraction"), and lists the options that lie in it."""
     for kind, names in ranges.items():
         allowed, wording = _RANGES[kind]
         for name in names.split():

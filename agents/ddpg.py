@@ -1,6 +1,6 @@
 """Deep deterministic policy gradient. Lillicrap et al., "Continuous control with deep reinforcement learning", 2016.
 
-With continuous actions, DQN's max over a' cannot be taken, so an actor μ(s) learns to supply it. Q' and μ' trail Q and μ.
+Over continuous actions DQN's max cannot be taken, so an actor μ(s) learns to supply it. Q' and μ' trail Q and μ.
 
     y = r + γ (1 - terminated) Q'(s', μ'(s'))                                                     (1)
     critic loss = mean of (Q(s, a) - y)²                                                          (2)

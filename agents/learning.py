@@ -25,8 +25,8 @@ def updates_due(config: Any, step: int) -> int:
 def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> TensorDict:
     """Samples for many updates in one gather. `discount` is what multiplies the next state's value: 0 if terminal."""
     batches = replay.sample(shape)
-    batches["discount"] = batches.get("discount", gamma) * ~batches.pop("terminated")
-    del batches["truncated"]
+    batches["discount"] = batches.get("discount", gamma) * ~batches["terminated"]
+    del batches["terminated"], batches["truncated"]
     batches.batch_size = torch.Size(shape[:-1])
     return batches
 
@@ -83,7 +83,7 @@ class Target(nn.Module):
     @torch.no_grad()
     def follow(self, tau: float | Tensor) -> None:
         """θ' ← (1 - τ) θ' + τ θ"""
-        torch._foreach_lerp_(self._own, self._online, [tau] * len(self._own))  # type: ignore[arg-type]
+        torch._foreach_lerp_(self._own, self._online, [tau] * len(self._own))  # type: ignore[list-item]
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, value: float) -> None:

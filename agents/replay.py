@@ -46,7 +46,9 @@ class ReplayBuffer:
         if self._storage is None:
             self._storage = self._allocate(batch)
         count = batch.numel()
-        new = {key: value.reshape(count, *value.shape[batch.ndim :]) for key, value in batch.items(True, True)}
+        new: dict[Any, Any] = {
+            key: value.reshape(count, *value.shape[batch.ndim :]) for key, value in batch.items(True, True)
+        }
         stored = dict(self._storage.items(True, True))
         found, wanted = ({key: (tuple(t.shape[1:]), t.dtype) for key, t in group.items()} for group in (new, stored))
         if found != wanted:
@@ -100,7 +102,9 @@ class ReplayBuffer:
             self._storage[: len(self)] = held
 
     def _allocate(self, batch: TensorDictBase) -> TensorDictBase:
-        return batch.apply(lambda t: t.new_empty(self.capacity, *t.shape[batch.ndim :]), batch_size=[self.capacity])
+        storage = batch.apply(lambda t: t.new_empty(self.capacity, *t.shape[batch.ndim :]), batch_size=[self.capacity])
+        assert storage is not None
+        return storage
 
     def _look_ahead(self, storage: TensorDictBase, index: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Where each sample's last step lies, and its summed reward and discount."""

@@ -45,7 +45,7 @@ class Case:
         return hashlib.sha256(work.encode()).hexdigest()[:12]
 
 
-OUR_CLEANRL_DQN = {"preset": "cleanrl", **DQN_ROLLOUT}
+OUR_CLEANRL_DQN = {"preset": "cleanrl"}
 SB3_CLEANRL_DQN = {
     "total_timesteps": 500_000,
     "n_envs": 1,

@@ -142,6 +142,11 @@ def export_array(array: jax.Array) -> torch.Tensor:
     return torch.from_dlpack(array)
 
 
+def export_tree(value: Any) -> Any:
+    """`export_array` over nested dicts."""
+    return {key: export_tree(part) for key, part in value.items()} if isinstance(value, dict) else export_array(value)
+
+
 class Mirror:
     """A long-lived tensor that compiled programs read at every call, in place where that is possible.
 

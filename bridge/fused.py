@@ -12,10 +12,11 @@ from torch import Tensor
 from tandemrl._errors import LoweringError
 from tandemrl.bridge import trees
 from tandemrl.bridge.compiler import compile_for
-from tandemrl.bridge.dlpack import NARROWED, export_array, fresh, import_tensor, to_torch
+from tandemrl.bridge.dlpack import NARROWED, export_array, export_tree, fresh, import_tensor
 from tandemrl.bridge.lowering.graph import Graph
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.lowered import Cache, Lowered
+from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.policy import Policy
 from tandemrl.bridge.vector import VectorEnv, VectorState
 
@@ -38,7 +39,7 @@ class FusedRollouts:
             return [*jax.tree.leaves(self._envs._observation()), *carry, *keywords.values()]
 
         def call(tensors: list[Tensor]) -> Any:
-            structure = jax.tree.structure(self._envs._current().obs)
+            structure: Any = jax.tree.structure(self._envs._current().obs)
             obs, rest = structure.unflatten(tensors[: structure.num_leaves]), tensors[structure.num_leaves :]
             return self._policy(obs, rest[: len(carry)], dict(zip(keywords, rest[len(carry) :], strict=True)))
 
@@ -71,9 +72,9 @@ class FusedRollouts:
             )
             noise.append(import_tensor(draw.fill(tensor, generator).to(lowered.device)))
         arguments = self._arguments(lowered, carry, keywords, noise)
-        state, mutable, next_carry, entries, outputs, given_carry = program(*arguments)
+        state, packed, next_carry, entries, outputs, given_carry = program(*arguments)
         self._envs._advance(state)
-        lowered.store(mutable)
+        lowered.store(packed)
 
         def restored(arrays: Arrays, like: Any) -> list[Tensor]:
             return [export_array(array).to(model.dtype) for array, model in zip(arrays, like, strict=False)]
@@ -81,7 +82,7 @@ class FusedRollouts:
         # The outline ends with the next carry, whose place the given one takes in the batch.
         leaves = restored(outputs, lowered.graph.outputs) + restored(given_carry, carry)
         action, extras, given = trees.unflatten(lowered.recording.outline, leaves, lead=(self._steps,))
-        entries = to_torch(entries) | {"action": action.to(self._envs._actions.dtype)}
+        entries = export_tree(entries) | {"action": action.to(self._envs._actions.dtype)}
         return entries | self._policy.recorded(extras, given), restored(next_carry, carry)
 
     def _arguments(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor], noise: Arrays) -> Any:
@@ -123,7 +124,7 @@ class FusedRollouts:
         (batched, obs, mutable, carry), (entries, outputs, given) = lax.scan(step, start, noise, length=self._steps)
         episodes = state.episodes + (entries["terminated"] | entries["truncated"]).sum(0, dtype=jnp.int32)
         fault = jnp.where(state.fault == 0, envs._actions.fault(outputs[0]), state.fault)
-        return VectorState(batched, obs, episodes, fault), mutable, carry, entries, outputs, given
+        return VectorState(batched, obs, episodes, fault), Packing(graph).pack(mutable), carry, entries, outputs, given
 
 
 def _returned(lowered: Lowered) -> int:

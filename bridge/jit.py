@@ -21,6 +21,7 @@ from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.lowered import Cache, Lowered
 from tandemrl.bridge.lowering.memory import jax_dtype
+from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.lowering.recording import is_recording
 
 _MOST_ROWS = 1024
@@ -132,8 +133,8 @@ class _Loop:
             mirror.tensor[0] = value
         arguments = self._arguments(lowered, 1)
         self._program = compile_for(lowered.device, functools.partial(_repeat, graph, self.capacity), *arguments)
-        outputs, mutable = self._program(*arguments)
-        lowered.verify([export_array(array)[0] for array in outputs], [export_array(array) for array in mutable])
+        outputs, packed = self._program(*arguments)
+        lowered.verify([export_array(array)[0] for array in outputs], packed)
 
     def _arguments(self, lowered: Lowered, count: int) -> tuple[Any, ...]:
         return np.int32(count), *lowered.load(), [m.array() for m in self._inputs], [m.array() for m in self._noise]
@@ -146,8 +147,8 @@ class _Loop:
                 for draw, rows in draws:
                     draw.fill(rows[row])
         arguments = self._arguments(lowered, count)
-        outputs, mutable = self._program(*arguments)
-        lowered.store(mutable)
+        outputs, packed = self._program(*arguments)
+        lowered.store(packed)
         return [export_array(array)[:count] for array in outputs]
 
 
@@ -167,4 +168,5 @@ def _repeat(
         ], state
 
     stacked = [jnp.zeros((capacity, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
-    return lax.fori_loop(0, count, body, (stacked, list(mutable)))
+    stacked, mutable = lax.fori_loop(0, count, body, (stacked, list(mutable)))
+    return stacked, Packing(graph).pack(mutable)

@@ -1,6 +1,7 @@
 """JAX environments behind Gymnasium's vector API, with torch tensors in and out."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -14,7 +15,7 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.actions import Actions
 from tandemrl.bridge.compiler import compile_for
 from tandemrl.bridge.devices import jax_device, resolve_device
-from tandemrl.bridge.dlpack import export_array, import_tensor, to_jax, to_torch
+from tandemrl.bridge.dlpack import export_array, export_tree, import_tensor, to_jax, to_torch
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.registry import make
 from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
@@ -68,7 +69,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self._unchecked = 0
         self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
         if options:
             raise InputError(f"reset takes no options, but got {options}.")
@@ -81,22 +82,21 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         episodes = np.zeros(self.num_envs, np.int32) if self._state is None else self._state.episodes
         self._raise_fault()
         self._state, obs = self._run("reset", self._reset, words, episodes)
-        return _export(obs), {}
+        return export_tree(obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         state, tensor = self._current(), self._actions.tensor(actions, self.device)
         state, step, ended = self._run(tensor.dtype, self._step, state, import_tensor(tensor))
         # Exporting orders torch after the program, so `tensor` may be freed from here on.
-        obs, final_obs, reward, terminated, truncated, returns, lengths, info = map(_export, step)
+        obs, final_obs, reward, terminated, truncated, returns, lengths, info = map(export_tree, step)
         self._advance(state, steps=1)
         info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": export_array(ended)}
         return obs, reward, terminated, truncated, info
 
-    def render(self) -> tuple[np.ndarray, ...]:  # type: ignore[override]
+    def render(self) -> tuple[np.ndarray, ...]:
         """One RGB frame for each env."""
-        states = self._current().batched.episodes.env_state
-        leaves, structure = jax.tree.flatten(jax.device_get(states))
-        return tuple(self.env.render(structure.unflatten([x[i] for x in leaves])) for i in range(self.num_envs))
+        states = jax.device_get(self._current().batched.episodes.env_state)
+        return tuple(self.env.render(jax.tree.map(itemgetter(row), states)) for row in range(self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of every env's state and of their random stream."""
@@ -112,7 +112,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
         if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
             raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        self._state = structure.unflatten(jax.device_put(arrays, jax_device(self.device)))
+        self._state = jax.tree.unflatten(structure, jax.device_put(arrays, jax_device(self.device)))
 
     def close_extras(self, **kwargs: Any) -> None:
         self._raise_fault()
@@ -156,7 +156,3 @@ class VectorEnv(gymnasium.vector.VectorEnv):
             if self._state is not None:  # report it once
                 self._state = self._state._replace(fault=jnp.zeros_like(self._state.fault))
             raise
-
-
-def _export(value: Any) -> Any:
-    return {key: _export(part) for key, part in value.items()} if isinstance(value, dict) else export_array(value)

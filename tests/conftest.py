@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already share the cores
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 

@@ -1,7 +1,7 @@
 """Carries each parameter's `.grad` through a lowered call.
 
 A backward pass binds a new tensor to `.grad`, and a compiled program can only write into memory it knows. So each
-gradient that takes part gets one lasting tensor, which holds the incoming value before a call and the outgoing one after.
+gradient that takes part gets one lasting tensor, which holds the incoming value before a call, then the outgoing one.
 """
 
 from typing import NamedTuple

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge import clock
-from tandemrl.bridge.dlpack import Mirror, export_array
+from tandemrl.bridge.dlpack import Mirror
+from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.lowering.recording import Call, record
 from tandemrl.bridge.lowering.watch import Watch
 
@@ -39,14 +40,15 @@ class Lowered:
         self._watch, self._settings = Watch(roots), _settings()
         self.recording = recording = record(name, call, inputs, self._watch)
         self.graph = recording.graph
-        devices = {t.device for t in (*inputs, *recording.fixed, *recording.mutable, *recording.draws)} - {
-            torch.device("cpu")
-        }
+        placed: list[Any] = [*inputs, *recording.fixed, *recording.mutable, *recording.draws]
+        devices = {item.device for item in placed if item.device.type != "cpu"}
         if len(devices) > 1:
             raise LoweringError(f"Cannot lower {name}: its tensors are on {' and '.join(sorted(map(str, devices)))}.")
         self.device = devices.pop() if devices else torch.device("cpu")
         self._fixed = [Mirror(tensor, self.device) for tensor in recording.fixed]
         self._mutable = [Mirror(tensor, self.device) for tensor in recording.mutable]
+        self._packing = Packing(self.graph)
+        self._targets = self._packing.arranged(recording.mutable)
 
     def outdated_by(self) -> str | None:
         """What has changed since the recording, if anything."""
@@ -60,30 +62,31 @@ class Lowered:
         self.recording.gradients.load()
         return [mirror.array() for mirror in self._fixed], [mirror.array() for mirror in self._mutable]
 
-    def store(self, mutable: Sequence[jax.Array]) -> None:
+    def store(self, packed: Sequence[jax.Array]) -> None:
         """Writes a program's results into torch's own tensors."""
         recording = self.recording
-        if mutable:
-            torch._foreach_copy_(recording.mutable, [export_array(array) for array in mutable])
+        if packed:
+            torch._foreach_copy_(self._targets, self._packing.unpack(packed))
         recording.gradients.store()
         grew = bool(recording.steps.created)
         recording.steps.store()
         if grew:
             self._watch = Watch(self._roots)
 
-    def verify(self, outputs: Sequence[Tensor], mutable: Sequence[Tensor] | None = None) -> None:
+    def verify(self, outputs: Sequence[Tensor], packed: Sequence[jax.Array] | None = None) -> None:
         """Raises unless the program gave what torch gave while recording. Pass it the recording's inputs and noise."""
         sample = self.recording.sample
         assert sample is not None
         # Adam and RMSprop turn a gradient that is only rounding error into a whole step, in either direction.
         slack = 20 * sum(h.learning_rate() for h in self.recording.steps.hyperparameters.values())
         checks = [("a result", *pair, 0.0) for pair in zip(outputs, sample.outputs, strict=False)]
-        if mutable is not None:
-            checks += [("a tensor that it updates", *pair, slack) for pair in zip(mutable, sample.mutable, strict=True)]
+        if packed is not None:
+            pairs = zip(self._packing.unpack(packed), self._packing.arranged(sample.mutable), strict=True)
+            checks += [("a tensor that it updates", *pair, slack) for pair in pairs]
         for what, ours, theirs, extra in checks:
             if not _agree(ours.to(theirs.device).reshape(theirs.shape), theirs, extra):
                 raise LoweringError(
-                    f"Cannot lower {self._name}: {what}, of shape {tuple(theirs.shape)}, differs between torch and JAX "
+                    f"Cannot lower {self._name}: {what}, of {theirs.numel()} values, differs between torch and JAX "
                     "on the same input. It may depend on 64-bit precision; otherwise please report this as a bug."
                 )
 

@@ -174,6 +174,8 @@ class Recorder(TorchDispatchMode):
                 result = noise.sample(name, args, kwargs, self._draw)
             return self._decompose(op, name, args, kwargs) if result is NotImplemented else result
 
+        if name == "_efficientzerotensor":  # autograd's zero gradient, which has no memory
+            return self._emit_constant(torch.zeros(*args, **kwargs))
         operands = _tensors([*args, *kwargs.values()])
         if not operands or name in _TAKE_ONLY_SHAPE:
             result = op(*args, **kwargs)

@@ -61,6 +61,10 @@ def _names_in(code: types.CodeType) -> set[str]:
     return names.union(*(_names_in(const) for const in code.co_consts if isinstance(const, types.CodeType)))
 
 
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("tandemrl.bridge")
+
+
 def _cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -243,7 +247,7 @@ class Watch:
         attributes = getattr(value, "__dict__", None)
         if not isinstance(attributes, dict):
             return
-        if kind.__module__.startswith("tandemrl.bridge"):
+        if _is_ours(kind):
             self._queue.append((path, attributes.get("__wrapped__")))
             return
         # Torch's own code is not searched for names, so all attributes of its classes count.
@@ -252,7 +256,9 @@ class Watch:
         else:
             watched = attributes.keys() & (self._names | _MODULE_STATE)
         self._follow_keys(f"{path}.", attributes, watched)
-        known, names = set(attributes), self._names
+        # A method under `@jit` is bound into its instance on first use, which changes nothing.
+        known = set(attributes)
+        names = {name for name in self._names if not _is_ours(type(getattr(kind, name, None)))}
         self._probe(
             f"a new attribute of {path}",
             lambda: len(attributes) == len(known) or names.isdisjoint(attributes.keys() - known),

@@ -11,7 +11,7 @@ from jax import lax
 
 from tandemrl.bridge.lowering.rules.table import Array, Out, rule
 
-# Along an axis this short, comparing with every position fuses into the ops around it, and a gather or scatter does not.
+# Along an axis this short, comparing with every position is faster: it fuses with other ops, where a gather does not.
 _SHORT_AXIS = 32
 
 
@@ -69,10 +69,8 @@ def _index(out: Out, x: Array, indices: list[Array | None]) -> Array:
     return x.at[_subscript(indices)].get(mode="fill")
 
 
-@rule("index_put", "_index_put_impl", "_unsafe_index_put")
-def _index_put(
-    out: Out, x: Array, indices: list[Any], values: Array, accumulate: bool = False, unsafe: bool = False
-) -> Array:
+@rule("index_put", "_unsafe_index_put")
+def _index_put(out: Out, x: Array, indices: list[Any], values: Array, accumulate: bool = False) -> Array:
     *leading, mask = indices
     if mask.dtype == jnp.bool_ and all(index is None for index in leading):
         trailing = x.ndim - len(leading) - mask.ndim

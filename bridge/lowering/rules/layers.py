@@ -36,12 +36,11 @@ def _per_axis(values: Ints | int, rank: int) -> tuple[int, ...]:
 
 def _windows(x: Array, kernel: Ints, stride: Ints, dilation: Ints, size: Ints, first_axis: int) -> list[Array]:
     """For each kernel position, what it sees of `x` at every output position."""
-    return [
-        x[(slice(None),) * first_axis + tuple(
-            slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in zip(position, dilation, size, stride, strict=True)
-        )]
-        for position in itertools.product(*map(range, kernel))
-    ]  # fmt: skip
+    slices = [
+        [slice(start, start + (n - 1) * s + 1, s) for start in range(0, k * d, d)]
+        for k, d, n, s in zip(kernel, dilation, size, stride, strict=True)
+    ]
+    return [x[(slice(None),) * first_axis + window] for window in itertools.product(*slices)]
 
 
 def _convolve(
@@ -129,10 +128,8 @@ def _pool_matrices(shape: Ints, size: Ints, *geometry: Any) -> list[np.ndarray]:
     for axis, (n, m) in enumerate(zip(shape[-2:], size[-2:], strict=True)):
         steps = np.arange(m)[:, None]
         if geometry:
-            kernel, stride, padding, _, count_padding, divisor = (
-                *geometry,
-                *((), 0, False, True, None)[len(geometry) - 1 :],
-            )
+            defaults: tuple[Any, ...] = None, (), 0, False, True, None
+            kernel, stride, padding, _, count_padding, divisor = geometry + defaults[len(geometry) :]
             k, s, p = (_per_axis(v, 2)[axis] for v in (kernel, stride or kernel, padding))
             start, end = steps * s - p, np.minimum(steps * s - p + k, n + p)
         else:

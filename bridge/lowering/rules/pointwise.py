@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tandemrl.bridge.lowering.graph import Constant
@@ -43,11 +44,6 @@ def _softplus_backward(grad: Array, x: Array, beta: float, threshold: float) -> 
     return jnp.where(x * beta > threshold, grad, grad * lax.logistic(x * beta))
 
 
-def _silu_backward(grad: Array, x: Array) -> Array:
-    gate = lax.logistic(x)
-    return grad * gate * (1 + x * (1 - gate))
-
-
 def _promoting(function: Rule) -> Rule:
     """Torch computes in the dtype of the result, so `int / int` and `float * bool` work on floats."""
 
@@ -66,6 +62,7 @@ _ARITHMETIC: dict[str, Rule] = {
     **{name: getattr(jnp, name) for name in _NAMED_ALIKE.split()},
     **{name: getattr(lax, name) for name in ("digamma", "erf", "erfc", "lgamma", "neg", "rsqrt")},
     "erfinv": lax.erf_inv,
+    "polygamma": lambda order, x: lax.polygamma(jnp.asarray(order, x.dtype), x),
     "sgn": jnp.sign,
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
@@ -85,7 +82,6 @@ _ARITHMETIC: dict[str, Rule] = {
     "sigmoid": lax.logistic,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "silu": lambda x: x * lax.logistic(x),
-    "silu_backward": _silu_backward,
     "softplus": _softplus,
     "softplus_backward": _softplus_backward,
     "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
@@ -95,9 +91,9 @@ RULES.update({name: _promoting(function) for name, function in _ARITHMETIC.items
 
 def _comparing(function: Rule) -> Rule:
     def compare(out: Out, *args: Any) -> Array:
-        # JAX would wrap a Python integer into the range of a small dtype: uint8(44) == 300.
-        small = isinstance(args[-1], int) and args[0].dtype.itemsize < 4 and args[0].dtype.kind in "biu"
-        return function(args[0].astype(jnp.int32), *args[1:]) if small else function(*args)
+        if isinstance(args[-1], int) and args[0].dtype.kind in "iu" and args[0].dtype.itemsize < 4:
+            args = args[0], np.array(args[-1]).astype(args[0].dtype)  # as in torch, uint8(44) == 300
+        return function(*args)
 
     return compare
 

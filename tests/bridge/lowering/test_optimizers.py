@@ -22,7 +22,7 @@ OPTIMIZERS = {
     "RMSprop with momentum": partial(RMSprop, lr=1e-3, momentum=0.9, weight_decay=0.01),
     "SGD": SGD,
     "SGD with momentum": partial(SGD, lr=0.01, momentum=0.9),
-    "damped SGD": partial(SGD, lr=0.01, momentum=0.9, dampening=0.5, maximize=True),
+    "damped SGD": partial(SGD, momentum=0.9, dampening=0.5, maximize=True),
     "Nesterov SGD": partial(SGD, lr=0.01, momentum=0.9, nesterov=True),
 }
 

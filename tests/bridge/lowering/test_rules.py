@@ -82,7 +82,7 @@ GROUPS = {
         "addc": lambda x, y: x.addcmul(x, y, value=2) + x.addcdiv(x, y.exp(), value=-1),
         "clamps": lambda x, y: x.clamp(-0.5, 0.5) + x.clamp_min(0.1) + x.clamp_max(0.2) + x.clamp(min=y),
         "where": lambda x, y: torch.where(x > y, x, 2.0) + y.masked_fill(x > 0, -3) + x * (y > 0),
-        "bytes": lambda x, y: (index(x, 4).byte() + 44 == 300) | (index(x, 4).byte() == 2),
+        "bytes": lambda x, y: (index(x, 4).byte() + 44 == 300) | (index(x, 4).byte() == 2) | ((x > 0) == 2),
         "constant": lambda x, y: x * torch.tensor([1, 2, 3, 4, 5, 6], device=x.device) + torch.ones_like(y),
     },
     "activations": {
