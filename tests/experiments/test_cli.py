@@ -49,7 +49,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id CartPole-v1 --learning-rat 1", "Did you mean '--learning-rate'?"),
         ("train dqn --env-id CartPole-v1 --seed x", "seed must be a whole number"),
         ("train dqn --env-id CartPole-v1 --gamma 1.5", "gamma"),
-        ("train dqn --env-id CartPole-v1 --num-envs 0", "num_envs"),
+        ("train dqn --env-id CartPole-v1 --num-envs 0", "--num-envs must be above 0"),
         ("train dqn --env-id CartPole-v1 --eval-episodes 0", "eval_episodes"),
         ("train dqn --env-id CartPole-v1 --device gpu0", "gpu0"),
         ("train dqn --env-id CartPole-v1 --network nowhere:Net", "nowhere"),
