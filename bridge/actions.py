@@ -53,6 +53,7 @@ class Actions:
 
         An invalid 0 is reported as the smallest normal float.
         """
+        actions = actions.astype(jnp.int32) if actions.dtype == jnp.bool_ else actions
         valid = jnp.isfinite(actions)
         if self._whole:
             low, high = (bound.astype(np.int32) for bound in space_bounds(self._space))

@@ -46,16 +46,25 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._cache: Cache[_Loop] = Cache(function, "Keep shapes fixed, and pass values that change as tensors.")
+        self._cache: Cache[_Loop] = Cache(
+            function, "Keep shapes fixed, and pass numbers and NumPy arrays that change as tensors."
+        )
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
+        self._attribute = f"_jit_{owner.__qualname__}.{name}"  # not `name`, which would hide a subclass's override
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Jitted":
         """As a method's decorator, gives each instance a `Jitted` of its own."""
         if instance is None or not hasattr(self, "_attribute"):
             return self
-        return vars(instance).setdefault(self._attribute, Jitted(types.MethodType(self._function, instance)))
+        bound = vars(instance).get(self._attribute)
+        if bound is None or getattr(bound._function, "__self__", None) is not instance:  # a copy inherits the entry
+            bound = vars(instance)[self._attribute] = Jitted(types.MethodType(self._function, instance))
+        return bound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles leave the compiled programs behind."""
+        return Jitted, (self._function,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():
@@ -94,6 +103,8 @@ class Jitted:
 
         key = outline, tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors)
         lowered, loop = self._cache.get(key, call, lambda: [t[0] for t in tensors], trees.statics(outline), _Loop)
+        if any(map(lowered.writes_to, tensors)):
+            raise InputError("The jitted function also writes to one of its arguments by another name. Pass a clone.")
         starts = range(0, rows, loop.capacity)
         chunks = [
             loop.run(lowered, [t[i : i + loop.capacity] for t in tensors], min(loop.capacity, rows - i)) for i in starts
@@ -123,12 +134,14 @@ class _Loop:
         fitting = _STAGING_BYTES // _row_bytes(graph.inputs + graph.noise), _OUTPUT_BYTES // _row_bytes(graph.outputs)
         self.capacity = max(1, min(_MOST_ROWS, *fitting))
 
+        @torch.inference_mode(False)  # later calls may come from outside inference mode
         def staging(ref: Ref) -> Mirror:
             dtype = NARROWED.get(ref.dtype, ref.dtype)
             return Mirror(torch.empty((self.capacity, *ref.shape), dtype=dtype, device=lowered.device), lowered.device)
 
         self._inputs, self._noise = list(map(staging, graph.inputs)), list(map(staging, graph.noise))
-        self._noise_rows = [mirror.tensor.unbind() for mirror in self._noise]
+        with torch.inference_mode(False):
+            self._noise_rows = [mirror.tensor.unbind() for mirror in self._noise]
         for mirror, value in zip(self._inputs + self._noise, example + sample.noise, strict=True):
             mirror.tensor[0] = value
         arguments = self._arguments(lowered, 1)

@@ -10,6 +10,7 @@ from tandemrl.experiments.options import Option, parse_literal
 
 _METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
 _NAMED_METAVARS = {"config": "FILE", "run_dir": "DIR", "network": "MODULE:CLASS", "env_id": "ID", "preset": "NAME"}
+_OTHER_NAMES = {"--lr": "--learning-rate", "--cuda": "--device", "--env": "--env-id", "--steps": "--total-timesteps"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +25,9 @@ class Parser(argparse.ArgumentParser):
         flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
         for name in (word.partition("=")[0] for word in words if word.startswith("--") and word != "--"):
             if name not in flags and not {"-h", "--help"} & set(words):
-                raise unknown("flag", name, flags) from None
+                if (meant := _OTHER_NAMES.get(name)) in flags:
+                    raise InputError(f"Unknown flag {name!r}. Did you mean {meant!r}?")
+                raise unknown("flag", name, flags)
         return self.parse_args(words)
 
     def add_options(self, title: str, options: Iterable[Option], description: str | None = None) -> None:

@@ -84,6 +84,8 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
         timing = {name: clock.totals()[name] - before[name] for name in ("compile", "collect")}
         timing["learn"] = max(inside - sum(timing.values()), 0.0)
 
+        if not last.updates and "learning_starts" in settings.values:
+            warnings.warn("The run ended before its first update: lower learning_starts, or run longer.", stacklevel=3)
         _save_checkpoint(folder, last)
         sidecar.log_model(last.policy, int(last.step))
         seed = evaluation_seed(settings.values["seed"])

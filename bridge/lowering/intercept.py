@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from tandemrl.bridge import trees
 from tandemrl.bridge.lowering.recorder import READS_VALUE, Recorder
 
 _LEAKS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
@@ -38,6 +39,25 @@ def _gru_cell(x: Tensor, h: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b
     return candidate + (x_keep + h_keep).sigmoid() * (h - candidate)
 
 
+def _layer_by_layer(native: Callable[..., Any], decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's decompositions of LSTM and GRU leave out the dropout between layers."""
+
+    def run(x: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+        if not isinstance(options[0], bool):  # a packed sequence, whose arguments are others
+            return native(x, state, weights, *options)
+        biased, layers, dropout, training, both_ways, batch_first = options
+        x, each, finals = x.transpose(0, 1) if batch_first else x, len(weights) // layers, []
+        for layer in range(layers):
+            start = trees.map_tensors(lambda tensor, layer=layer: tensor.chunk(layers)[layer], state)  # type: ignore[misc]
+            x = F.dropout(x, dropout, training) if layer else x
+            own = weights[layer * each : (layer + 1) * each]
+            x, *final = decomposition(x, start, own, biased, 1, 0.0, training, both_ways, False)
+            finals.append(final)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
+
+    return run
+
+
 def _getitem(x: Tensor, index: Any) -> Tensor:
     """Torch reads a 0-d index on the host."""
     if isinstance(index, Tensor) and index.ndim == 0 and index.dtype in (torch.int32, torch.int64):
@@ -50,8 +70,8 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
-    torch.lstm: decomposition_table[torch.ops.aten.lstm.input],
-    torch.gru: decomposition_table[torch.ops.aten.gru.input],
+    torch.lstm: _layer_by_layer(torch.lstm, decomposition_table[torch.ops.aten.lstm.input]),
+    torch.gru: _layer_by_layer(torch.gru, decomposition_table[torch.ops.aten.gru.input]),
 }
 
 

@@ -47,6 +47,7 @@ class Lowered:
         self.device = devices.pop() if devices else torch.device("cpu")
         self._fixed = [Mirror(tensor, self.device) for tensor in recording.fixed]
         self._mutable = [Mirror(tensor, self.device) for tensor in recording.mutable]
+        self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
         self._packing = Packing(self.graph)
         self._targets = self._packing.arranged(recording.mutable)
 
@@ -55,6 +56,9 @@ class Lowered:
         if _settings() != self._settings:
             return "torch's grad, autocast or precision mode"
         return self._watch.changed() or (None if self.recording.gradients.fit() else "which parameters have a .grad")
+
+    def writes_to(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._written
 
     def load(self) -> tuple[list[jax.Array], list[jax.Array]]:
         """The graph's fixed and mutable state, as torch has it now."""

@@ -26,6 +26,11 @@ _TAKE_ONLY_SHAPE = {
 }
 
 
+def identity(generator: Any) -> int:
+    """The dispatcher hands over a generator in a new Python object."""
+    return generator._cdata
+
+
 def _tensors(values: Any) -> list[Tensor]:
     if isinstance(values, list | tuple):
         return [tensor for value in values for tensor in _tensors(value)]
@@ -41,7 +46,7 @@ def _whole(tensor: Tensor, size: int) -> Tensor:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], generators: list[torch.Generator]) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self.draws: list[noise.Draw] = []
@@ -58,7 +63,8 @@ class Recorder(TorchDispatchMode):
         self._owners: list[Tensor] = []  # kept alive, so that no later storage takes the same address
         self._sizes: list[int] = []
         self._constant: set[int] = set()
-        self._generators: dict[torch.Generator, Tensor] = {}
+        self._generators = {identity(generator): (generator, generator.get_state()) for generator in generators}
+        self._streams = {key: state for key, (_, state) in self._generators.items()}
         self._noise_refs: list[Ref] = []
         self._decomposing: list[OpOverload] = []
         self._inputs = tuple(self._ref(tensor, made_here=True) for tensor in inputs)
@@ -91,7 +97,7 @@ class Recorder(TorchDispatchMode):
     def undo(self) -> None:
         for buffer, original in self.originals.items():
             self.outside[buffer].data.copy_(original)
-        for generator, state in self._generators.items():
+        for generator, state in self._generators.values():
             generator.set_state(state)
 
     def _ref(self, tensor: Tensor, made_here: bool = False) -> Ref:
@@ -139,9 +145,12 @@ class Recorder(TorchDispatchMode):
 
     def _draw(self, draw: noise.Draw) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():
-            if draw.generator is not None and draw.generator not in self._generators:
-                self._generators[draw.generator] = draw.generator.get_state()
+            generator = draw.generator or torch.default_generator
+            _, state = self._generators.setdefault(identity(generator), (generator, generator.get_state()))
+            if not torch.equal(generator.get_state(), self._streams.get(identity(generator), state)):
+                self.refuse("a random draw", "the function seeds its generator. Seed it outside.")
             tensor = draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device))
+            self._streams[identity(generator)] = generator.get_state()
             self.draws.append(draw)
             self.noise.append(tensor.clone())
             self._noise_refs.append(self._ref(tensor, made_here=True))

@@ -1,5 +1,6 @@
 """Records one call of a function, and leaves no trace of it."""
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,18 @@ from tandemrl.bridge.lowering.graph import Graph, Node
 from tandemrl.bridge.lowering.intercept import portable_ops
 from tandemrl.bridge.lowering.noise import Draw
 from tandemrl.bridge.lowering.optimizers import Steps, StepsTaken
-from tandemrl.bridge.lowering.recorder import Recorder
+from tandemrl.bridge.lowering.recorder import Recorder, identity
 from tandemrl.bridge.lowering.watch import Watch
 
 Call = Callable[[list[Tensor]], Any]
+
+_REMEDIES = {
+    r"\.(training|requires_grad)$": "Set it outside the function, or put it back before returning.",
+    r"last_epoch|_step_count|_last_lr|param_groups": "Step schedulers, and set learning rates, between calls.",
+    r"opt\w*\.state\b": "If that is an optimizer's first step, take it eagerly.",
+    "": "Update a tensor in place (`x.copy_(...)`, `x.add_(...)`), return the value, or give a policy's memory to the "
+    "Collector as `carry=`.",
+}
 
 _lock = threading.RLock()  # recording changes process-wide torch settings for a moment
 _active = threading.local()
@@ -72,9 +81,15 @@ def record(name: str, call: Call, inputs: list[Tensor], watch: Watch) -> Recordi
                 f"Cannot lower {name}: two calls on the same input ran differently at {node.source}. A Python value "
                 "there changes by itself, as a clock or an iterator does. Pass it in as a tensor."
             )
+        if _generators(first) != _generators(second):
+            raise LoweringError(f"Cannot lower {name}: it creates a torch.Generator. Create that outside.")
         if first.outline != second.outline:
             raise LoweringError(f"Cannot lower {name}: it returns a Python value that differs from call to call.")
         return second
+
+
+def _generators(recording: Recording) -> list[int]:
+    return [identity(draw.generator) for draw in recording.draws if draw.generator]
 
 
 def _first_difference(a: Recording, b: Recording) -> Node | None:
@@ -86,7 +101,7 @@ def _first_difference(a: Recording, b: Recording) -> Node | None:
 
 def _record_once(name: str, call: Call, inputs: list[Tensor], watch: Watch, grads: Grads) -> Recording:
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
-    recorder = Recorder(inputs)
+    recorder = Recorder(inputs, watch.torch_generators)
     steps = Steps(recorder)
     actual: Grads = {parameter: parameter.grad for parameter in (*watch.parameters, *grads)}
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
@@ -133,8 +148,8 @@ def _refuse_side_effects(name: str, watch: Watch) -> None:
             "Use torch.rand, torch.randn or torch.randint."
         )
     if path := watch.changed():
+        remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, path))
         raise LoweringError(
             f"Cannot lower {name}: it rebinds or changes `{path}`, and a compiled program cannot change Python values. "
-            "Update a tensor in place (`x.copy_(...)`, `x.add_(...)`), return the value, or give a policy's memory to "
-            "the Collector as `carry=`."
+            + remedy
         )

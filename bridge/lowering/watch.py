@@ -4,25 +4,30 @@ The walk starts at the function's closure, defaults and the globals that it name
 attributes that some reachable code names, so a step counter that the function never reads does not count as a change.
 """
 
+import dis
 import enum
 import functools
 import operator
 import random
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from tandemrl._errors import LoweringError
 from tandemrl.bridge.lowering import optimizers
 from tandemrl.bridge.lowering.source import is_library
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic, enum.Enum, torch.dtype, torch.device, range, type(None))
-_CALLED_UNNAMED = {"forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__enter__", "__exit__"}
+# Python calls special methods without naming them. These few are not called by using an object that exists.
+_NOT_CALLED = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__eq__", "__hash__", "__setstate__"}
+_READ_EVERY_ATTRIBUTE = {"vars", "__dict__", "asdict", "astuple"}
 _MODULE_STATE = {
     "training",
     "_parameters",
@@ -61,6 +66,11 @@ def _names_in(code: types.CodeType) -> set[str]:
     return names.union(*(_names_in(const) for const in code.co_consts if isinstance(const, types.CodeType)))
 
 
+def _globals_in(code: types.CodeType) -> set[str]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname.endswith(("_GLOBAL", "_NAME"))}
+    return names.union(*(_globals_in(const) for const in code.co_consts if isinstance(const, types.CodeType)))
+
+
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("tandemrl.bridge")
 
@@ -89,11 +99,12 @@ class Watch:
     """The values reachable from `roots`, as they are now."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self._names = set(_CALLED_UNNAMED)
+        self._names = {"forward"}
         known = -1
         while known != len(self._names):  # each name that turns up may open attributes that were passed over
             known = len(self._names)
             self.parameters: list[torch.Tensor] = []
+            self.torch_generators = [torch.default_generator]
             self._probes: list[_Probe] = []
             self._generators: dict[str, Any] = {"random": random, "np.random": np.random}
             self._seen: dict[int, Any] = {}
@@ -154,6 +165,12 @@ class Watch:
         elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             if not isinstance(value, random.SystemRandom):
                 self._generators[path] = value
+        elif isinstance(value, torch.Generator):
+            self.torch_generators.append(value)
+        elif isinstance(value, gymnasium.Space):
+            if "sample" in self._names:
+                self._queue += [(path, value.np_random), (path, getattr(value, "spaces", None))]
+            self._visit_object(path, value)
         elif isinstance(value, TensorDictBase):
             for key, tensor in zip(
                 value.keys(),
@@ -163,6 +180,11 @@ class Watch:
                 self._queue.append((f"{path}[{key!r}]", tensor))
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             self._visit_container(path, value)
+            if not is_library(type(value).__module__):
+                self._visit_object(path, value)
+        elif isinstance(value, UserDict | UserList | ChainMap):
+            self._follow_keys(f"{path}.", vars(value), vars(value))
+            self._queue.append((path, type(value)))
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
@@ -184,10 +206,18 @@ class Watch:
             self._visit_object(path, value)
 
     def _visit_tensor(self, path: str, tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
-            self._probe(path, lambda: (tensor.data_ptr(), tensor.requires_grad))
-            if tensor.requires_grad and tensor.is_leaf:
-                self.parameters.append(tensor)
+        if nn.parameter.is_lazy(tensor):
+            raise LoweringError(f"Cannot lower `{path}`, which has no shape yet. Call its module once first.")
+        if tensor.layout == torch.strided:
+            self._probe(path, tensor.data_ptr)
+        if tensor.is_leaf and tensor.is_floating_point():
+            read = functools.partial(getattr, tensor, "requires_grad")
+            self._probe(f"{path}.requires_grad", read, functools.partial(tensor.requires_grad_, read()))
+        if tensor.requires_grad and tensor.is_leaf:
+            self.parameters.append(tensor)
+            for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                read = functools.partial(getattr, tensor, hooks)
+                self._queue.append((f"a hook of {path}", self._probe(f"a hook of {path}", read)))
 
     def _visit_container(self, path: str, items: Any) -> None:
         if len(items) > _LARGEST_CONTAINER:
@@ -208,37 +238,40 @@ class Watch:
         if is_library(function.__globals__.get("__name__")):  # a decorator's wrapper, such as torch.no_grad()'s
             self._queue.append((code.co_name, getattr(function, "__wrapped__", None)))
             return
-        names = _names_in(code)
-        self._names |= names
+        self._names |= _names_in(code)
         for name, cell in zip(code.co_freevars, cells, strict=True):
             self._follow(
                 name, functools.partial(_cell_contents, cell), functools.partial(setattr, cell, "cell_contents")
             )
-        self._follow_keys("", function.__globals__, names & function.__globals__.keys())
+        self._follow_keys("", function.__globals__, _globals_in(code) & function.__globals__.keys())
+        self._follow_keys(f"{code.co_name}.", vars(function), self._names & vars(function).keys())
         self._queue += [(f"a default of {code.co_name}", d) for d in (function.__defaults__, function.__kwdefaults__)]
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if not is_library(base.__module__):
-                for name in sorted(self._names & vars(base).keys()):
+                special = {n for n, v in vars(base).items() if n.startswith("__") and isinstance(v, types.FunctionType)}
+                for name in sorted(self._names & vars(base).keys() | special - _NOT_CALLED):
                     read = functools.partial(vars(base).get, name, _MISSING)
                     self._follow(f"{base.__name__}.{name}", read, functools.partial(setattr, base, name))
 
     def _visit_optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> None:
-        self._follow_keys(f"{path}.", vars(optimizer), ["state"])
+        self._follow_keys(
+            f"{path}.", vars(optimizer), ["state", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
+        )
         self._probe(f"{path}.param_groups", lambda: tuple(optimizer.param_groups))
         for group in optimizer.param_groups:
             self._probe(f"{path}.param_groups", functools.partial(optimizers.structure, group))
             # The lowered step follows hyperparameters by itself; a function that reads them on its own does not.
-            self._queue.append((f"{path}.param_groups", group if "param_groups" in self._names else group["params"]))
+            named = self._names & group.keys() if "param_groups" in self._names else set()
+            self._follow_keys(f"{path}.param_groups.", group, named | {"params"})
 
     def _visit_object(self, path: str, value: Any) -> None:
         kind = type(value)
         self._queue.append((path, kind))
-        for name in sorted(self._names):
-            if isinstance(getattr(kind, name, None), types.MemberDescriptorType) and not name.startswith(
-                "__"
-            ):  # a slot
+        slots = getattr(kind, "__slots__", ()) if self._names & _READ_EVERY_ATTRIBUTE else ()
+        for name in sorted(self._names.union(slots)):
+            if isinstance(getattr(kind, name, None), types.MemberDescriptorType) and not name.startswith("__"):
                 self._follow(
                     f"{path}.{name}",
                     functools.partial(getattr, value, name, _MISSING),
@@ -249,16 +282,16 @@ class Watch:
             return
         if _is_ours(kind):
             self._queue.append((path, attributes.get("__wrapped__")))
+            self._queue += [(f"{path}.{n}", v) for n, v in attributes.items() if isinstance(v, gymnasium.Space)]
             return
         # Torch's own code is not searched for names, so all attributes of its classes count.
-        if any(base.__module__.startswith("torch.") and base is not nn.Module for base in kind.__mro__):
+        from_torch = any(base.__module__.startswith("torch.") and base is not nn.Module for base in kind.__mro__)
+        if from_torch or self._names & _READ_EVERY_ATTRIBUTE:
             watched = attributes.keys() - _MODULE_PLUMBING
         else:
             watched = attributes.keys() & (self._names | _MODULE_STATE)
         self._follow_keys(f"{path}.", attributes, watched)
-        # A method under `@jit` is bound into its instance on first use, which changes nothing.
-        known = set(attributes)
-        names = {name for name in self._names if not _is_ours(type(getattr(kind, name, None)))}
+        known, names = set(attributes), self._names
         self._probe(
             f"a new attribute of {path}",
             lambda: len(attributes) == len(known) or names.isdisjoint(attributes.keys() - known),

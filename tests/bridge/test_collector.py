@@ -238,3 +238,16 @@ def test_auto_falls_back_with_one_warning_and_fused_refuses():
 def test_a_faulty_policy_is_told_what_is_wrong(mode, policy, message):
     with pytest.raises(ValueError, match=message):
         Collector(make_vec(Counter(), 2), policy, 2, mode=mode).collect()
+
+
+def test_boolean_actions_count_as_0_and_1(mode):
+    batch = Collector(make_vec(Counter(), 1), lambda obs: obs[:, 0] > 0, 3, mode=mode).collect()
+    assert batch["action"].flatten().tolist() == batch["reward"].flatten().tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sampling_the_action_space_is_never_frozen(seed):
+    envs = make_vec("CartPole-v1", 1)
+    collector = Collector(envs, lambda obs: torch.as_tensor(envs.action_space.sample()), 32, seed=seed)
+    with pytest.warns(RuntimeWarning, match="envs.action_space"):
+        assert collector.collect()["action"].unique().tolist() == [0, 1]

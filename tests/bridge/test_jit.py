@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -78,6 +80,39 @@ def test_it_decorates_methods_and_nests():
     jit(lambda x: (one.add(x), one.add.scan(x.expand(2))))(torch.ones(()))
     other.add(torch.ones(()))
     assert (one.count.item(), other.count.item()) == (3, 1)
+
+
+def test_overrides_and_copies_of_a_jitted_method_stay_their_own():
+    class Base:
+        shift = 1
+
+        @jit
+        def add(self, x):
+            return x + self.shift
+
+    class Derived(Base):
+        def add(self, x):
+            return 10 * super().add(x)
+
+    original, one = Derived(), torch.ones(())
+    assert [original.add(one).item() for _ in range(2)] == [20, 20]
+    for duplicate in (copy.copy(original), copy.deepcopy(original)):
+        duplicate.shift = 2
+        assert (duplicate.add(one).item(), original.add(one).item()) == (30, 20)
+
+
+def test_a_first_call_in_inference_mode_does_not_spoil_later_ones():
+    fast = jit(lambda x: x + 0 * torch.rand(()))
+    with torch.inference_mode():
+        fast(torch.ones(()))
+    assert fast(torch.zeros(())) == 0
+
+
+def test_an_argument_that_is_also_written_state_is_refused():
+    total = torch.ones(2)
+    with pytest.raises(ValueError, match="Pass a clone"):
+        jit(lambda x: total.add_(1) + x)(total)
+    assert total.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id CartPole", "Did you mean 'CartPole-v1'?"),
         ("train dqn --env-id CartPole-v1 --preset cleanr", "Did you mean 'cleanrl'?"),
         ("train dqn --env-id CartPole-v1 --learning-rat 1", "Did you mean '--learning-rate'?"),
+        ("train dqn --env-id CartPole-v1 --lr 1", "Did you mean '--learning-rate'?"),
         ("train dqn --env-id CartPole-v1 --seed x", "seed must be a whole number"),
         ("train dqn --env-id CartPole-v1 --gamma 1.5", "gamma"),
         ("train dqn --env-id CartPole-v1 --num-envs 0", "--num-envs must be above 0"),

@@ -241,3 +241,15 @@ def test_modules_match_torch_in_outputs_gradients_and_buffers(device, build):
         return outputs, module.state_dict(), [parameter.grad for parameter in module.parameters()]
 
     torch.testing.assert_close(outcome(jit), outcome(lambda function: function), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_stacked_recurrent_layers_keep_their_dropout(kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    module, x = kind(6, 3, 2, batch_first=True, dropout=0.5, bidirectional=True), torch.stack(operands("cpu"))
+    results = []
+    with torch.no_grad():
+        for function in (jit(module), module):
+            torch.manual_seed(0)
+            results.append(function(x))
+    torch.testing.assert_close(*results)

@@ -1,9 +1,12 @@
 """Python values that a recording would freeze are followed or refused, and a refusal changes nothing."""
 
+import collections
+import dataclasses
 import itertools
 import random
 import types
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -13,6 +16,7 @@ from tandemrl import LoweringError, jit
 
 ONE = torch.ones(2)
 GAIN = 1.0
+step = 0
 
 
 class Scaled(nn.Module):
@@ -62,6 +66,86 @@ def test_values_in_containers_and_arrays_are_followed():
     assert fast(ONE).tolist() == [2, 7]
 
 
+@dataclasses.dataclass
+class Options:
+    g: float = 1.0
+
+    def __float__(self):
+        return self.g
+
+
+class Attributes(dict):
+    g = 1.0
+
+
+def scale(x, **options):
+    return x * sum(options.values())
+
+
+@pytest.mark.parametrize(
+    ("holder", "function"),
+    [
+        (Options(), lambda holder, x: scale(x, **vars(holder))),
+        (Options(), lambda holder, x: scale(x, **dataclasses.asdict(holder))),
+        (Options(), lambda holder, x: x * float(holder)),
+        (Attributes(), lambda holder, x: x * holder.g),
+        (lambda: None, lambda holder, x: x * holder.g),
+        (collections.UserDict(), lambda holder, x: x * holder["g"]),
+    ],
+    ids=["vars", "asdict", "special method", "dict subclass", "function attribute", "UserDict"],
+)
+def test_values_read_in_roundabout_ways_are_followed(holder, function):
+    fast = jit(lambda x: function(holder, x))
+    for gain in (1.0, 5.0):
+        holder.update(g=gain) if isinstance(holder, collections.UserDict) else setattr(holder, "g", gain)
+        assert fast(ONE).tolist() == [gain, gain]
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_that_it_never_reads_cause_no_new_recording(monkeypatch):
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([weight])
+
+    @jit
+    def update():
+        optimizer.zero_grad()
+        (5 * weight).backward()
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+        optimizer.step()
+
+    for count in range(10):
+        monkeypatch.setitem(globals(), "step", count)
+        optimizer.param_groups[0]["lr"] = float(count)
+        update()
+    assert weight.item() == pytest.approx(-45)
+
+
+def test_hooks_added_later_are_followed_or_refused():
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([weight], 1.0)
+    fast = jit(lambda: (optimizer.zero_grad(), (1 * weight).backward(), optimizer.step()))
+    fast()
+    weight.register_hook(lambda grad: 10 * grad)
+    fast()
+    assert weight.item() == -11
+    optimizer.register_step_post_hook(lambda *args: None)
+    with pytest.raises(LoweringError, match="step hooks"):
+        fast()
+
+
+def test_a_flag_left_changed_is_refused_and_put_back():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(LoweringError, match=r"requires_grad`.*put it back"):
+        jit(lambda x: layer.requires_grad_(False)(x))(ONE)
+    assert layer.weight.requires_grad
+
+
+def test_a_generator_of_the_users_keeps_its_stream():
+    ours, theirs = (torch.Generator().manual_seed(5) for _ in range(2))
+    fast = jit(lambda: torch.rand(3, generator=ours))
+    assert all(torch.equal(fast(), torch.rand(3, generator=theirs)) for _ in range(2))
+
+
 def test_train_and_eval_modes_are_followed():
     dropout = nn.Dropout(0.5)
     fast, x = jit(dropout), torch.ones(1000)
@@ -107,6 +191,7 @@ def test_a_python_counter_is_refused_and_put_back():
 
 
 TICKS, GENERATOR = itertools.count(), np.random.default_rng(0)
+SPACE, LAZY = gymnasium.spaces.Discrete(1000), nn.LazyLinear(2)
 REFUSED = {
     "item": (lambda x: x * x.sum().item(), r"_local_scalar_dense at .*test_traps.py:\d+ \(`\"item\""),
     "branch": (lambda x: x if x.sum() > 0 else -x, r"test_traps.py:\d+ .*torch.where"),
@@ -118,6 +203,10 @@ REFUSED = {
     "random": (lambda x: x * random.random(), "draws from `random`"),
     "np.random": (lambda x: x * np.random.rand(), "draws from `np.random`"),
     "generator": (lambda x: x * GENERATOR.random(), "draws from `GENERATOR`"),
+    "space": (lambda x: x * int(SPACE.sample()), "draws from `SPACE`"),
+    "seeding": (lambda x: (torch.manual_seed(3), torch.rand(2))[1], "seeds its generator"),
+    "new generator": (lambda x: torch.rand(2, generator=torch.Generator()), "creates a torch.Generator"),
+    "lazy": (lambda x: LAZY(x), "Call its module once first"),
     "iterator": (lambda x: x * next(TICKS), r"ran differently at .*test_traps.py:\d+"),
 }
 
