@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.dlpack import Inbox
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 
 
@@ -31,19 +32,18 @@ class Actions:
                 f"Got actions of shape {tuple(shape)}, but {self.shape[0]} envs of {self._space} need {self.shape}."
             )
 
-    def tensor(self, actions: Any, device: torch.device) -> torch.Tensor:
-        """A 32-bit copy that JAX can share, so that the caller may overwrite `actions` at once."""
+    def take(self, actions: Any, inbox: Inbox) -> jax.Array:
+        """A 32-bit copy, so that the caller may overwrite `actions` at once."""
         if not isinstance(actions, torch.Tensor):
             try:
                 actions = torch.from_numpy(np.array(actions, order="C"))
             except (TypeError, ValueError):
                 raise InputError(f"Actions must be a tensor or an array of numbers, not {actions!r}.") from None
         self.check_shape(actions.shape)
-        actions = actions.detach()
         if actions.dtype == torch.int64:  # narrowing must not wrap an invalid action into a valid one
             actions = actions.clamp(-(2**31), 2**31 - 1)
         dtype = torch.int32 if self._whole and not actions.is_floating_point() else torch.float32
-        return actions.to(device, dtype, memory_format=torch.contiguous_format, copy=True)
+        return inbox.put("actions", actions, dtype)
 
     def cast(self, actions: jax.Array) -> jax.Array:
         return actions.astype(self._jax_dtype)

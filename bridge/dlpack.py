@@ -3,6 +3,7 @@
 Neither library's `copy=` flag is reliable, so copies are made here and sharing is checked by pointer.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -139,7 +140,8 @@ def import_tensor(tensor: torch.Tensor) -> jax.Array:
 
 def export_array(array: jax.Array) -> torch.Tensor:
     """Shares an array. On the CPU this waits for its value; on CUDA, torch's current stream does the waiting."""
-    return torch.from_dlpack(array)
+    # The CPU has no streams to agree on, and a bare capsule skips that exchange.
+    return torch.from_dlpack(array.__dlpack__() if array.platform() == "cpu" else array)
 
 
 def export_tree(value: Any) -> Any:
@@ -165,3 +167,32 @@ class Mirror:
         if self._array is not None:
             return self._array
         return import_tensor(self.tensor if self._shared else fresh(self.tensor).to(self._device))
+
+
+class Inbox:
+    """Takes small inputs into JAX by copying them into mirrors that it keeps, which costs less than importing each.
+
+    A name's array is valid until its next `put`, by when the program that read it must have had its results exported.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._mirrors: dict[Hashable, Mirror] = {}
+
+    def reserve(self, name: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Mirror:
+        """The mirror for `name`, narrowed to 32 bits, for the caller to fill."""
+        dtype, mirror = NARROWED.get(dtype, dtype), self._mirrors.get(name)
+        if mirror is None or mirror.tensor.shape != shape or mirror.tensor.dtype != dtype:
+            with torch.inference_mode(False):  # later calls may come from outside inference mode
+                mirror = self._mirrors[name] = Mirror(
+                    torch.empty(shape, dtype=dtype, device=self._device), self._device
+                )
+        return mirror
+
+    def put(self, name: Hashable, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> jax.Array:
+        """`dtype` casts without checking that the values fit."""
+        if dtype is None:
+            check_fits(tensor)
+        mirror = self.reserve(name, tensor.shape, dtype or tensor.dtype)
+        mirror.tensor.copy_(tensor.detach())
+        return mirror.array()

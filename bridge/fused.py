@@ -12,7 +12,7 @@ from torch import Tensor
 from tandemrl._errors import LoweringError
 from tandemrl.bridge import trees
 from tandemrl.bridge.compiler import compile_for
-from tandemrl.bridge.dlpack import NARROWED, export_array, export_tree, fresh, import_tensor
+from tandemrl.bridge.dlpack import Inbox, export_array, export_tree
 from tandemrl.bridge.lowering.graph import Graph
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.lowered import Cache, Lowered
@@ -23,13 +23,10 @@ from tandemrl.bridge.vector import VectorEnv, VectorState
 Rollout = tuple[dict[str, Any], list[Tensor]]  # the batch's entries, and the carry after it
 
 
-def _import(tensors: list[Tensor]) -> list[jax.Array]:
-    return [import_tensor(fresh(tensor)) for tensor in tensors]
-
-
 class FusedRollouts:
     def __init__(self, envs: VectorEnv, policy: Policy, steps: int) -> None:
         self._envs, self._policy, self._steps = envs, policy, steps
+        self._inbox = Inbox(envs.device)
         self._cache: Cache[Any] = Cache(policy.function, "Pass values that change to collect() as keywords.")
 
     def prepare(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> tuple[Lowered, Any]:
@@ -50,7 +47,7 @@ class FusedRollouts:
                 )
             assert lowered.recording.sample is not None
             noise = [x.to(lowered.device).expand(self._steps, *x.shape) for x in lowered.recording.sample.noise]
-            arguments = self._arguments(lowered, carry, keywords, _import(noise))
+            arguments = self._arguments(lowered, carry, keywords, self._put("noise", noise))
             program = compile_for(
                 lowered.device, functools.partial(self._scan, lowered.graph, _returned(lowered)), *arguments
             )
@@ -64,13 +61,13 @@ class FusedRollouts:
     def run(self, carry: list[Tensor], keywords: dict[str, Tensor], generator: torch.Generator) -> Rollout:
         lowered, program = self.prepare(carry, keywords)
         noise = []
-        for draw in lowered.recording.draws:
-            tensor = torch.empty(
-                (self._steps, *draw.shape),
-                dtype=NARROWED.get(draw.dtype, draw.dtype),
-                device=draw.generator.device if draw.generator else generator.device,
-            )
-            noise.append(import_tensor(draw.fill(tensor, generator).to(lowered.device)))
+        for index, draw in enumerate(lowered.recording.draws):
+            mirror = self._inbox.reserve(("noise", index), (self._steps, *draw.shape), draw.dtype)
+            if (source := (draw.generator or generator).device).type == lowered.device.type:
+                draw.fill(mirror.tensor, generator)
+            else:
+                mirror.tensor.copy_(draw.fill(torch.empty_like(mirror.tensor, device=source), generator))
+            noise.append(mirror.array())
         arguments = self._arguments(lowered, carry, keywords, noise)
         state, packed, next_carry, entries, outputs, given_carry = program(*arguments)
         self._envs._advance(state)
@@ -86,8 +83,11 @@ class FusedRollouts:
         return entries | self._policy.recorded(extras, given), restored(next_carry, carry)
 
     def _arguments(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor], noise: Arrays) -> Any:
-        inputs = carry, self._policy.initial_carry, list(keywords.values())
-        return self._envs._current(), *lowered.load(), *map(_import, inputs), noise
+        inputs = {"carry": carry, "initial": self._policy.initial_carry, "keywords": list(keywords.values())}
+        return self._envs._current(), *lowered.load(), *(self._put(*group) for group in inputs.items()), noise
+
+    def _put(self, name: str, tensors: list[Tensor]) -> list[jax.Array]:
+        return [self._inbox.put((name, index), tensor) for index, tensor in enumerate(tensors)]
 
     def _scan(
         self,

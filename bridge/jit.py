@@ -16,7 +16,7 @@ from torch import Tensor
 from tandemrl._errors import InputError
 from tandemrl.bridge import trees
 from tandemrl.bridge.compiler import compile_for
-from tandemrl.bridge.dlpack import NARROWED, Mirror, check_fits, export_array
+from tandemrl.bridge.dlpack import Inbox, check_fits, export_array
 from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.lowered import Cache, Lowered
@@ -134,12 +134,11 @@ class _Loop:
         fitting = _STAGING_BYTES // _row_bytes(graph.inputs + graph.noise), _OUTPUT_BYTES // _row_bytes(graph.outputs)
         self.capacity = max(1, min(_MOST_ROWS, *fitting))
 
-        @torch.inference_mode(False)  # later calls may come from outside inference mode
-        def staging(ref: Ref) -> Mirror:
-            dtype = NARROWED.get(ref.dtype, ref.dtype)
-            return Mirror(torch.empty((self.capacity, *ref.shape), dtype=dtype, device=lowered.device), lowered.device)
-
-        self._inputs, self._noise = list(map(staging, graph.inputs)), list(map(staging, graph.noise))
+        inbox = Inbox(lowered.device)
+        self._inputs, self._noise = (
+            [inbox.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in refs]
+            for refs in (graph.inputs, graph.noise)
+        )
         with torch.inference_mode(False):
             self._noise_rows = [mirror.tensor.unbind() for mirror in self._noise]
         for mirror, value in zip(self._inputs + self._noise, example + sample.noise, strict=True):

@@ -15,7 +15,7 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.actions import Actions
 from tandemrl.bridge.compiler import compile_for
 from tandemrl.bridge.devices import jax_device, resolve_device
-from tandemrl.bridge.dlpack import export_array, export_tree, import_tensor, to_jax, to_torch
+from tandemrl.bridge.dlpack import Inbox, export_tree, to_jax, to_torch
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.registry import make
 from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
@@ -66,7 +66,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self._batched, self._actions = batched, Actions(self.single_action_space, self.num_envs)
         self._state: VectorState | None = None
         self._programs: dict[Any, Callable[..., Any]] = {}
-        self._unchecked = 0
+        self._inbox, self._unchecked = Inbox(device), 0
         self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -85,12 +85,12 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         return export_tree(obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        state, tensor = self._current(), self._actions.tensor(actions, self.device)
-        state, step, ended = self._run(tensor.dtype, self._step, state, import_tensor(tensor))
-        # Exporting orders torch after the program, so `tensor` may be freed from here on.
-        obs, final_obs, reward, terminated, truncated, returns, lengths, info = map(export_tree, step)
+        state, array = self._current(), self._actions.take(actions, self._inbox)
+        state, results = self._run(array.dtype, self._step, state, array)
+        obs, final_obs, numbers, flags, lengths, info = map(export_tree, results)
+        (reward, returns), (terminated, truncated, ended) = numbers.unbind(), flags.unbind()
         self._advance(state, steps=1)
-        info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": export_array(ended)}
+        info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
         return obs, reward, terminated, truncated, info
 
     def render(self) -> tuple[np.ndarray, ...]:
@@ -121,15 +121,19 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         batched, obs = self._batched.reset(words)
         return VectorState(batched, obs, episodes + 1, jnp.zeros((), jnp.float32)), obs
 
-    def _step(self, state: VectorState, actions: jax.Array) -> tuple[VectorState, Any, jax.Array]:
+    def _step(self, state: VectorState, actions: jax.Array) -> tuple[VectorState, Any]:
         batched, step = self._batched.step(state.batched, self._actions.cast(actions))
         ended = step.terminated | step.truncated
         fault = jnp.where(state.fault == 0, self._actions.fault(actions), state.fault)
-        return VectorState(batched, step.obs, state.episodes + ended, fault), step, ended
+        # Each array costs one hand-over, so the small ones travel together.
+        numbers = jnp.stack([step.reward, step.episode_return])
+        flags = jnp.stack([step.terminated, step.truncated, ended])
+        results = step.obs, step.final_obs, numbers, flags, step.episode_length, step.info
+        return VectorState(batched, step.obs, state.episodes + ended, fault), results
 
     def _run(self, key: Any, function: Callable[..., Any], *args: Any) -> Any:
         if key not in self._programs:
-            self._programs[key] = compile_for(self.device, function, *args)
+            self._programs[key] = compile_for(self.device, function, *args, light=True)
         return self._programs[key](*args)
 
     def _current(self) -> VectorState:
