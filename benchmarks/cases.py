@@ -5,15 +5,16 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-ROWS = ("dqn", "rejax", "solved", "sac", "envs", "scaling", "throughput")
+ROWS = ("dqn", "rejax", "solved", "sac", "envs", "minatar", "scaling", "throughput")
 SEEDS = (101, 102, 103, 104, 105)
 ROUNDS = 3
 EVAL_EPISODES = 100
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 SOLVED = {CARTPOLE: 475, PENDULUM: -200}
 CLASSIC = (CARTPOLE, "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", PENDULUM)
+MINATAR = tuple(f"MinAtar/{game}-v0" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"))
 
-# Our env count and rollout length in the rows that fix the work.
+# Our env count and rollout length where a peer's settings fix the work.
 DQN_ROLLOUT = {"num_envs": 10, "num_steps": 50}
 SAC_ROLLOUT = {"num_envs": 4, "num_steps": 16}
 
@@ -169,6 +170,7 @@ OUR_REJAX_SAC = OUR_ZOO_SAC | {
 }
 
 ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
+GAME_STEPS = ENV_STEPS | {"env_ids": MINATAR, "steps": 16}
 
 
 def _scaled(steps: int, envs: int) -> dict[str, Any]:
@@ -221,6 +223,10 @@ STAGES = [
         Case("envs-gymnax", "gymnax", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
         Case("envs-envpool", "envpool", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"steps": 32}),
         Case("envs-gymnasium", "gymnasium", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"env_ids": [CARTPOLE]}),
+    ],
+    [
+        Case(f"minatar-{library}", library, "envs", {"minatar": ROUNDS}, settings=GAME_STEPS)
+        for library in ("tandemrl", "gymnax", "minatar")
     ],
     [
         Case("scaling-base", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=1, envs=1)),

@@ -28,6 +28,7 @@ PACKAGES = {
     "rejax": ("rejax", "gymnax", "jax"),
     "gymnax": ("gymnax", "jax"),
     "envpool": ("envpool",),
+    "minatar": ("minatar",),
     "gymnasium": ("gymnasium", "numpy"),
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from cases import CARTPOLE, CLASSIC, PENDULUM, SOLVED
+from cases import CARTPOLE, CLASSIC, MINATAR, PENDULUM, SOLVED
 from pages import EMPTY, fill, table
 from records import Record, Records
 
@@ -22,6 +22,13 @@ LABELS = {
     "scaling-envs": "10× the envs, the same steps for each",
 }
 LIBRARIES = {"tandemrl": "tandemrl `--jit`", "sb3": "SB3", "sbx": "SBX", "rejax": "rejax"}
+STEPPERS = {
+    "tandemrl": "tandemrl",
+    "gymnax": "gymnax",
+    "envpool": "EnvPool",
+    "gymnasium": "Gymnasium NumPy",
+    "minatar": "MinAtar in Python",
+}
 WORK_HEADER = ["Envs × rollout", "Steps", "Updates", "Peak MB"]
 NOTHING = "–"
 
@@ -114,18 +121,18 @@ def solved_table(records: Records) -> str:
     return table(["Env", "Side", "Seconds to solved", "Seeds solved", *WORK_HEADER, "Returns"], rows)
 
 
-def env_values(records: Records, library: str, env_id: str, key: str = "rate") -> list[float]:
-    return [run["envs"][env_id][key] for run in records.runs(f"envs-{library}") if env_id in run["envs"]]
+def env_values(records: Records, name: str, env_id: str, key: str = "rate") -> list[float]:
+    return [run["envs"][env_id][key] for run in records.runs(name) if env_id in run["envs"]]
 
 
-def envs_table(records: Records) -> str:
-    rows = []
-    for env_id in CLASSIC if measured(records, "envs") else ():
-        libraries = ("tandemrl", "gymnax", "envpool", "gymnasium")
-        rates = [spread([rate / 1e6 for rate in env_values(records, library, env_id)]) for library in libraries]
-        compiles = [env_values(records, library, env_id, "compile") for library in libraries[:2]]
+def envs_table(records: Records, row: str, env_ids: Sequence[str], digits: int) -> str:
+    sides, rows = list(measured(records, row)), []
+    for env_id in env_ids if sides else ():
+        rates = [spread([rate / 1e6 for rate in env_values(records, side, env_id)], digits) for side in sides]
+        compiles = [env_values(records, f"{row}-{library}", env_id, "compile") for library in ("tandemrl", "gymnax")]
         rows.append([env_id, *rates, " / ".join(number(median(c), 2) if c else NOTHING for c in compiles)])
-    return table(["Env", "tandemrl", "gymnax", "EnvPool", "Gymnasium NumPy", "Compile s, tandemrl / gymnax"], rows)
+    names = [STEPPERS[records.cases[side].library] for side in sides]
+    return table(["Env", *names, "Compile s, tandemrl / gymnax"], rows)
 
 
 def scaling_table(records: Records) -> str:
@@ -166,11 +173,15 @@ def ratios(records: Records) -> list[Ratio]:
             against = f"{label(records, fastest)}, the fastest peer" if math.isfinite(times[fastest]) else "all peers"
             found.append(Ratio(f"Launch to {SOLVED[env_id]} on {env_id}", against, value, 2, partial))
 
-    for env_id in CLASSIC:
-        mine, theirs = (env_values(records, library, env_id) for library in ("tandemrl", "gymnax"))
+    stepping = [("envs", env_id, "gymnax", 3) for env_id in CLASSIC]
+    for env_id in MINATAR:
+        stepping += [("minatar", env_id, "gymnax", 3), ("minatar", env_id, "minatar", 2 if "Seaquest" in env_id else 5)]
+    for row, env_id, peer, least in stepping:
+        names = f"{row}-tandemrl", f"{row}-{peer}"
+        mine, theirs = (env_values(records, name, env_id) for name in names)
         if mine and theirs:
-            partial = missing(records, "envs", "envs-tandemrl", "envs-gymnax")
-            found.append(Ratio(f"Env steps, {env_id}", "gymnax", median(mine) / median(theirs), 3, partial))
+            value = median(mine) / median(theirs)
+            found.append(Ratio(f"Env steps, {env_id}", STEPPERS[peer], value, least, missing(records, row, *names)))
     return found
 
 
@@ -240,7 +251,8 @@ def write(records: Records, page: Path) -> None:
         "rejax": same_work_table(records, "rejax", {"train": "Running, s", "compile": "Compile, s"}),
         "sac": same_work_table(records, "sac", whole),
         "solved": solved_table(records),
-        "envs": envs_table(records),
+        "envs": envs_table(records, "envs", CLASSIC, 1),
+        "minatar": envs_table(records, "minatar", MINATAR, 2),
         "scaling": scaling_table(records),
         "throughput": throughput(records, page),
     }

@@ -25,6 +25,12 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def probability(name: str, value: Any) -> float:
+    if not 0 <= number(name, value) <= 1:
+        raise InputError(f"{name} must be between 0 and 1, not {value!r}.")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool, if it is true, false, 1 or 0."""
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):

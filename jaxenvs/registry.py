@@ -1,8 +1,8 @@
 """Environments by id. Importing this module does not import JAX."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError, unknown
@@ -17,6 +17,17 @@ _BUILTIN = {
     "MountainCar-v0": "mountain_car:MountainCar",
     "MountainCarContinuous-v0": "mountain_car_continuous:MountainCarContinuous",
     "Pendulum-v1": "pendulum:Pendulum",
+    **{
+        f"MinAtar/{game}-{version}": f"minatar.{module}:{game}.{version}"
+        for module, game in [
+            ("asterix", "Asterix"),
+            ("breakout", "Breakout"),
+            ("freeway", "Freeway"),
+            ("seaquest", "Seaquest"),
+            ("space_invaders", "SpaceInvaders"),
+        ]
+        for version in ("v0", "v1")
+    },
 }
 _registered: dict[str, Callable[..., "Env"]] = {}
 
@@ -60,11 +71,7 @@ def register(id: str, factory: Callable[..., "Env"]) -> None:
 def make(id: str, **kwargs: Any) -> "Env":
     """Builds the environment `id`, with `kwargs` as its parameters."""
     id = canonical_id(id)
-    if id in _BUILTIN:
-        module, name = _BUILTIN[id].split(":")
-        factory = getattr(import_module(f"tandemrl.jaxenvs.{module}"), name)
-    else:
-        factory = _registered[id]
+    factory = pkgutil.resolve_name(f"tandemrl.jaxenvs.{_BUILTIN[id]}") if id in _BUILTIN else _registered[id]
     _check_keywords(id, factory, kwargs)
     env = factory(**kwargs)
 

@@ -16,11 +16,15 @@ Rollout = tuple[Callable[[], None], float]
 
 
 def draw_actions(env_id: str, steps: int, num_envs: int, seed: int) -> np.ndarray:
-    space: Any = gymnasium.make(env_id).action_space
+    space: Any = gymnasium.spaces.Discrete(6) if env_id.startswith("MinAtar/") else gymnasium.make(env_id).action_space
     rng = np.random.default_rng(seed)
     if isinstance(space, gymnasium.spaces.Discrete):
         return rng.integers(space.n, size=(steps, num_envs), dtype=np.int32)
     return rng.uniform(space.low, space.high, (steps, num_envs, *space.shape)).astype(np.float32)
+
+
+def game(env_id: str) -> str:
+    return env_id.removeprefix("MinAtar/").removesuffix("-v0")
 
 
 def scanned(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Rollout:
@@ -64,7 +68,10 @@ def with_gymnax(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     import gymnax
     import jax
 
-    env, params = gymnax.make(env_id)
+    if env_id.startswith("MinAtar/"):
+        env, params = gymnax.make(f"{game(env_id)}-MinAtar", use_minimal_action_set=False)
+    else:
+        env, params = gymnax.make(env_id)
     keys = jax.random.split(jax.random.key(seed), (len(actions) + 1, actions.shape[1]))
 
     def step(state: Any, inputs: Any) -> Any:
@@ -89,8 +96,26 @@ def with_gymnasium(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     return looped(envs, actions)
 
 
+def with_minatar(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    """One game takes all the actions in turn, which is its fastest way."""
+    import minatar
+
+    env = minatar.Environment(game(env_id).replace("SpaceInvaders", "space_invaders").lower())
+    env.seed(seed)
+    moves = actions.ravel().tolist()
+
+    def rollout() -> None:
+        for action in moves:
+            if env.act(action)[1]:
+                env.reset()
+            env.state()
+
+    return rollout, 0.0
+
+
 def main(library: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
-    build = {"tandemrl": with_tandemrl, "gymnax": with_gymnax, "envpool": with_envpool, "gymnasium": with_gymnasium}
+    sides = with_tandemrl, with_gymnax, with_envpool, with_gymnasium, with_minatar
+    build = {side.__name__.removeprefix("with_"): side for side in sides}
     steps, num_envs, results = settings["steps"], settings["num_envs"], {}
     for env_id in settings["env_ids"]:
         rollout, compile_seconds = build[library](env_id, draw_actions(env_id, steps, num_envs, seed), seed)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Step as Step
     from tandemrl.jaxenvs.registry import make as make
     from tandemrl.jaxenvs.registry import register as register
+    from tandemrl.jaxenvs.sticky import StickyActions as StickyActions
 
 _HOMES = {
     "Collector": "bridge.collector",
@@ -33,6 +34,7 @@ _HOMES = {
     "Progress": "agents.progress",
     "ReplayBuffer": "agents.replay",
     "Step": "jaxenvs.core",
+    "StickyActions": "jaxenvs.sticky",
     "check_env": "jaxenvs.checker",
     "evaluate": "experiments.evaluation",
     "jit": "bridge.jit",

@@ -1,5 +1,7 @@
 """What holds for every built-in env."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import pytest
 import tandemrl
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 
-every_env = pytest.mark.parametrize("env_id", [env_id for env_id in env_ids() if is_builtin(env_id)])
+IDS = [env_id for env_id in env_ids() if is_builtin(env_id) and not re.fullmatch("MinAtar/(?!Breakout).*-v1", env_id)]
+every_env = pytest.mark.parametrize("env_id", IDS)
 
 
 @every_env
@@ -21,9 +24,13 @@ def test_takes_both_kinds_of_ordinary_key_and_draws_its_state(env_id):
     state, obs = env.reset(jax.random.key(0))
     np.testing.assert_array_equal(obs, env.reset(jax.random.PRNGKey(0))[1])
 
-    frames = [env.render(state), *(env.render(env.reset(jax.random.key(seed))[0]) for seed in (1, 2))]
+    frames, step = [env.render(state)], jax.jit(env.step)
+    env.action_space.seed(0)
+    for seed in range(15):
+        state = step(jax.random.key(seed), state, env.action_space.sample()).state
+    frames.append(env.render(state))
     assert all(240 <= side <= 320 for side in frames[0].shape[:2])
-    assert any((frame != frames[0]).any() for frame in frames[1:])
+    assert (frames[0] != frames[1]).any()
 
 
 @every_env

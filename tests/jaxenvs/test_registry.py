@@ -23,7 +23,7 @@ def test_ids_match_in_any_case_and_a_registration_replaces_the_last():
     register("mine-v0", lambda: Mine(1))
     register("Mine-v0", Mine)
     assert make("MINE-v0", width=5).width == 5
-    assert registry.env_ids()[-2:] == ["Pendulum-v1", "Mine-v0"]
+    assert [env_id for env_id in registry.env_ids() if not registry.is_builtin(env_id)] == ["Mine-v0"]
     assert registry.is_builtin("doors-v0") and not registry.is_builtin("Mine-v0")
 
 

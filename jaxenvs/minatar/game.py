@@ -1,0 +1,101 @@
+"""What the games share: their actions, parameters and pictures."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from tandemrl.jaxenvs import drawing
+from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.fusion import materialize
+from tandemrl.jaxenvs.keys import FAST_IMPL
+from tandemrl.jaxenvs.minatar import board
+from tandemrl.jaxenvs.parameters import flag, probability, step_limit
+from tandemrl.jaxenvs.sticky import StickyActions
+
+NOOP, LEFT, UP, RIGHT, DOWN, FIRE = range(6)
+Outcome = tuple[Any, jax.Array, jax.Array]
+"""The next state, the reward, and whether the game is over."""
+
+_CELL_PIXELS = 24
+
+
+class Game(Env):
+    """A game is a deterministic core, `start` and `advance`, fed by `draw`. Tests give the original the same draws."""
+
+    _key_impl = FAST_IMPL
+    channels: ClassVar[dict[str, drawing.Color]]
+    """The observation's channels, in order. A picture shows a cell in the colour of the last one that is set."""
+    minimal_actions: ClassVar[tuple[int, ...]]
+
+    def __init__(self, *, minimal: bool = False, ramping: bool = True, max_episode_steps: int | None = None) -> None:
+        self.actions = self.minimal_actions if minimal else tuple(range(6))
+        self.ramping, self.max_episode_steps = ramping, max_episode_steps
+        self.observation_space = spaces.Box(0, 1, (board.SIZE, board.SIZE, len(self.channels)), bool)
+        self.action_space = spaces.Discrete(len(self.actions))
+
+    def draw(self, key: jax.Array) -> Any:
+        """All the random numbers that one start or one step may need."""
+        return ()
+
+    def start(self, draws: Any) -> Any:
+        raise NotImplementedError
+
+    def advance(self, state: Any, action: jax.Array, draws: Any) -> Outcome:
+        """`action` is one of the full six."""
+        raise NotImplementedError
+
+    def planes(self, state: Any) -> list[jax.Array]:
+        """One for each channel."""
+        raise NotImplementedError
+
+    def observe(self, state: Any) -> jax.Array:
+        return board.unpack(materialize(board.stack(self.planes(state))))
+
+    def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
+        state = jax.tree.map(jnp.asarray, self.start(materialize(self.draw(key))))
+        return state, self.observe(state)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> Step:
+        inputs = materialize((jnp.asarray(self.actions)[action], self.draw(key)))
+        state, reward, over = materialize(self.advance(state, *inputs))
+        return Step(state, self.observe(state), reward, over)
+
+    def render(self, state: Any) -> np.ndarray:
+        cells = np.full((board.SIZE, board.SIZE, 3), drawing.PAPER, np.uint8)
+        obs = np.asarray(self.observe(state))
+        for channel, colour in enumerate(self.channels.values()):
+            cells[obs[..., channel]] = colour
+        return cells.repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
+
+    @classmethod
+    def v0(
+        cls, *, sticky_action_prob: float = 0.1, difficulty_ramping: bool = True, max_episode_steps: int | None = None
+    ) -> Env:
+        return cls._build(False, sticky_action_prob, difficulty_ramping, max_episode_steps)
+
+    @classmethod
+    def v1(
+        cls, *, sticky_action_prob: float = 0.1, difficulty_ramping: bool = True, max_episode_steps: int | None = None
+    ) -> Env:
+        return cls._build(True, sticky_action_prob, difficulty_ramping, max_episode_steps)
+
+    @classmethod
+    def _build(cls, minimal: bool, sticky: float, ramping: bool, limit: int | None) -> Env:
+        game = cls(minimal=minimal, ramping=flag("difficulty_ramping", ramping), max_episode_steps=step_limit(limit))
+        return StickyActions(game, sticky) if probability("sticky_action_prob", sticky) else game
+
+
+def below(words: jax.Array, limit: int) -> jax.Array:
+    """Uniform integers in [0, limit) from random uint32 words, with a bias under limit / 2³²."""
+    return (words % limit).astype(jnp.int32)
+
+
+def steer(position: jax.Array, action: jax.Array, back: int, forward: int, low: int = 0, high: int = 9) -> jax.Array:
+    return jnp.clip(position + (action == forward) - (action == back), low, high)
+
+
+def count_down(timer: jax.Array) -> jax.Array:
+    return jnp.maximum(timer - 1, 0)
