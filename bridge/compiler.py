@@ -10,21 +10,20 @@ import torch
 from tandemrl.bridge import clock
 from tandemrl.bridge.devices import jax_device
 
-# This schedule reuses buffers, which chains the ops and so keeps XLA from handing each one to another thread.
-_IN_SEQUENCE: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""For ops too short to be worth waking a thread for. It reuses buffers, which chains the ops on one thread."""
+IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
+"""For loops that update weights. Without it, each turn first copies them."""
 
 
 def compile_for(
-    device: torch.device, function: Callable[..., Any], *args: Any, light: bool = False
+    device: torch.device, function: Callable[..., Any], *args: Any, cpu_options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`function`, compiled for arguments shaped like `args`. Its results lie on `device`.
-
-    `light` says that its ops are too short to be worth waking a thread for.
-    """
+    """`function`, compiled for arguments shaped like `args`. Its results lie on `device`."""
     target = jax_device(device)
     with clock.section("compile"), jax.default_device(target):
         lowered = jax.jit(function, out_shardings=jax.sharding.SingleDeviceSharding(target)).lower(*args)
-        if light and device.type == "cpu":
+        if cpu_options and device.type == "cpu":
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options change between releases
-                return lowered.compile(_IN_SEQUENCE)
+                return lowered.compile(cpu_options)
         return lowered.compile()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.bridge import trees
-from tandemrl.bridge.compiler import compile_for
+from tandemrl.bridge.compiler import IN_PLACE, compile_for
 from tandemrl.bridge.dlpack import Inbox, check_fits, export_array
 from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
@@ -144,7 +144,8 @@ class _Loop:
         for mirror, value in zip(self._inputs + self._noise, example + sample.noise, strict=True):
             mirror.tensor[0] = value
         arguments = self._arguments(lowered, 1)
-        self._program = compile_for(lowered.device, functools.partial(_repeat, graph, self.capacity), *arguments)
+        loop = functools.partial(_repeat, graph, self.capacity)
+        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=IN_PLACE)
         outputs, packed = self._program(*arguments)
         lowered.verify([export_array(array)[0] for array in outputs], packed)
 

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.actions import Actions
-from tandemrl.bridge.compiler import compile_for
+from tandemrl.bridge.compiler import IN_SEQUENCE, compile_for
 from tandemrl.bridge.devices import jax_device, resolve_device
 from tandemrl.bridge.dlpack import Inbox, export_tree, to_jax, to_torch
 from tandemrl.jaxenvs.core import Env
@@ -133,7 +133,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def _run(self, key: Any, function: Callable[..., Any], *args: Any) -> Any:
         if key not in self._programs:
-            self._programs[key] = compile_for(self.device, function, *args, light=True)
+            self._programs[key] = compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE)
         return self._programs[key](*args)
 
     def _current(self) -> VectorState:

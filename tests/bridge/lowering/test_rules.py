@@ -243,6 +243,27 @@ def test_modules_match_torch_in_outputs_gradients_and_buffers(device, build):
     torch.testing.assert_close(outcome(jit), outcome(lambda function: function), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(4, 16, 3), (5, 4, 10, 10)),
+        (lambda: nn.Conv2d(3, 2, (2, 5), padding=(1, 2)), (2, 3, 5, 12)),
+        (lambda: nn.ConvTranspose2d(3, 2, 3), (2, 3, 3, 4)),
+        (lambda: nn.Linear(512, 12), (3, 512)),
+    ],
+    ids=["tiled", "tiled and padded", "tiled and transposed", "wide layer"],
+)
+def test_the_shapes_with_a_faster_form_match_torch(device, layer, shape):
+    module, x = layer().to(device), torch.randn(shape, device=device)
+
+    def run(x):
+        x = x.clone().requires_grad_()
+        y = module(x)
+        return y.detach(), torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
+
+    torch.testing.assert_close(jit(run)(x), run(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_stacked_recurrent_layers_keep_their_dropout(kind, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
