@@ -15,7 +15,7 @@ endif
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-gpu scores bench
+.PHONY: demo setup test lint test-gpu scores minatar bench
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -39,6 +39,9 @@ test-gpu: $(SETUP)
 
 scores: $(SETUP)
 	$(PYTHON) benchmarks/scores.py
+
+minatar: $(SETUP)
+	$(PYTHON) benchmarks/minatar_scores.py
 
 bench: $(SETUP)
 	$(PYTHON) benchmarks/compare.py

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_options, discrete_actions
-from tandemrl.agents.networks import encoder, mlp
+from tandemrl.agents.networks import Greedy, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.collector import Collector
@@ -49,6 +49,8 @@ class Config:
     """Widths of the layers between the features and the Q-values."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
     """The hidden layers' activation."""
+    layer_norm: bool = False
+    """Put a LayerNorm before each of those activations."""
     scale_obs: bool = False
     """Map bounded observations to [-1, 1]."""
     dueling: bool = False
@@ -105,7 +107,7 @@ class QNetwork(nn.Module):
         super().__init__()
         self.dueling = config.dueling
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
-        self.head = mlp(features, config.hidden_sizes, actions + config.dueling, config.activation)
+        self.head = mlp(features, config.hidden_sizes, actions + config.dueling, config.activation, config.layer_norm)
 
     def forward(self, obs: Any) -> Tensor:
         output = self.head(self.encoder(obs))
@@ -113,20 +115,6 @@ class QNetwork(nn.Module):
             return output
         value, advantage = output[:, :1], output[:, 1:]
         return value + advantage - advantage.mean(1, keepdim=True)  # (4)
-
-
-class Greedy(nn.Module):
-    def __init__(self, q: QNetwork, first_action: int) -> None:
-        super().__init__()
-        self.q, self.first_action = q, first_action
-
-    def forward(self, obs: Any) -> Tensor:
-        return self.q(obs).argmax(1) + self.first_action
-
-
-def epsilon_at(config: Config, step: int) -> float:
-    span = config.exploration_fraction * config.total_timesteps
-    return config.end_e if step >= span else config.start_e + (config.end_e - config.start_e) * step / span
 
 
 def target_rates(config: Config, first: int, count: int) -> Tensor:
@@ -187,7 +175,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=greedy, state_dict=state_dict)
     while step < config.total_timesteps:
-        epsilon = epsilon_at(config, step)
+        epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
             learning.set_learning_rate(optimizer, config.learning_rate * (1 - step / config.total_timesteps))
         q.eval()

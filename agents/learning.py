@@ -22,12 +22,29 @@ def updates_due(config: Any, step: int) -> int:
     return max(0, rounds) * config.gradient_steps
 
 
+def epsilon_at(config: Any, step: int) -> float:
+    """The share of random actions: `start_e`, falling linearly to `end_e`."""
+    span = config.exploration_fraction * config.total_timesteps
+    return config.end_e if step >= span else config.start_e + (config.end_e - config.start_e) * step / span
+
+
 def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> TensorDict:
     """Samples for many updates in one gather. `discount` is what multiplies the next state's value: 0 if terminal."""
     batches = replay.sample(shape)
     batches["discount"] = batches.get("discount", gamma) * ~batches["terminated"]
     del batches["terminated"], batches["truncated"]
     batches.batch_size = torch.Size(shape[:-1])
+    return batches
+
+
+def shuffled_batches(rollout: TensorDict, epochs: int, minibatches: int) -> TensorDict:
+    """One row for each update: `epochs` passes over the rollout, each in a new order and cut into `minibatches`."""
+    count, rows = rollout.numel(), epochs * minibatches
+    order = torch.cat([torch.randperm(count, device=rollout.device) for _ in range(epochs)])
+    batches = rollout.apply(
+        lambda t: t.flatten(0, 1).index_select(0, order).unflatten(0, (rows, -1)), batch_size=[rows]
+    )
+    assert batches is not None
     return batches
 
 

@@ -19,10 +19,12 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 _UNBOUNDED = 1e6  # envs write "no bound" as a huge number as often as infinity
 
 
-def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str, layer_norm: bool = False
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for before, after in itertools.pairwise((inputs, *hidden_sizes)):
-        layers += [nn.Linear(before, after), _ACTIVATIONS[activation]()]
+        layers += [nn.Linear(before, after), *([nn.LayerNorm(after)] if layer_norm else []), _ACTIVATIONS[activation]()]
     return nn.Sequential(*layers, nn.Linear((inputs, *hidden_sizes)[-1], outputs))
 
 
@@ -141,7 +143,9 @@ class Image(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         obs = obs.float() * self.gain
-        return self.layers(obs if self.channels_first else obs.permute(0, 3, 1, 2)).flatten(1)
+        if self.channels_first:
+            return self.layers(obs).flatten(1)
+        return self.layers(obs.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)  # neither permute moves memory
 
 
 class Joined(nn.Module):
@@ -153,6 +157,17 @@ class Joined(nn.Module):
 
     def forward(self, obs: Any) -> Tensor:
         return torch.cat([part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)], 1)
+
+
+class Greedy(nn.Module):
+    """The action with the highest value."""
+
+    def __init__(self, q: nn.Module, first_action: int) -> None:
+        super().__init__()
+        self.q, self.first_action = q, first_action
+
+    def forward(self, obs: Any) -> Tensor:
+        return self.q(obs).argmax(1) + self.first_action
 
 
 class ActionRange(nn.Module):

@@ -1,6 +1,6 @@
-"""Write Markdown tables into the marked regions of a page."""
+"""Write Markdown tables and pictures into the marked regions of a page."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 EMPTY = "Not measured yet."
@@ -10,6 +10,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return EMPTY
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def image(page: Path, name: str, caption: str, draw: Callable[[Path], None]) -> str:
+    (page.parent / "img").mkdir(exist_ok=True)
+    draw(page.parent / "img" / name)
+    return f"![{caption}](img/{name})"
 
 
 def fill(page: Path, region: str, text: str) -> None:

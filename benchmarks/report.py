@@ -1,13 +1,13 @@
 """Turn the records, complete or not, into the tables and plots of the benchmarks page."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from cases import CARTPOLE, CLASSIC, MINATAR, PENDULUM, SOLVED
-from pages import EMPTY, fill, table
+from pages import EMPTY, fill, image, table
 from records import Record, Records
 
 LABELS = {
@@ -206,12 +206,6 @@ def plot(found: list[Ratio], path: Path) -> None:
     axes.set_xlabel("Times faster than the peer (black mark: target; orange: missed)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
-
-
-def image(page: Path, name: str, caption: str, draw: Callable[[Path], None]) -> str:
-    (page.parent / "img").mkdir(exist_ok=True)
-    draw(page.parent / "img" / name)
-    return f"![{caption}](img/{name})"
 
 
 def summary(records: Records, page: Path) -> str:

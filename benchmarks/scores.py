@@ -1,26 +1,21 @@
 """Train every default preset on five held-out seeds, and write the table of scores in docs/agents.md."""
 
 import argparse
-import hashlib
 import json
-import multiprocessing
-import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from cases import EVAL_EPISODES, SEEDS
 from environments import PEERS, ROOT
 from pages import fill, table
+from pool import Record, Run, options_digest, recorded, train_all
 
 RECORDS = PEERS / "scores.jsonl"
 PAGE = ROOT / "docs" / "agents.md"
 MODES = {"eager": "plain", "jit": "`--jit`"}
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,35 +42,9 @@ TARGETS = [
 DIGITS = {"return": 1, "% at the goal": 0, "reward a step": 3}
 
 
-@dataclass(frozen=True)
-class Run:
-    agent: str
-    env_id: str
-    mode: str
-    seed: int
-    preset: str
-    """A digest of the options that the run resolves to."""
-
-
-def preset_digest(agent: str, env_id: str) -> str:
-    from tandemrl.experiments.catalog import find_agent
-    from tandemrl.experiments.settings import resolve
-
-    options = resolve(find_agent(agent), {"env_id": env_id}).values
-    return hashlib.sha256(json.dumps(options, sort_keys=True, default=str).encode()).hexdigest()[:12]
-
-
 def runs(target: Target, mode: str) -> list[Run]:
-    digest = preset_digest(target.agent, target.env_id)
+    digest = options_digest(target.agent, target.env_id)
     return [Run(target.agent, target.env_id, mode, seed, digest) for seed in SEEDS]
-
-
-def pin(cores: "multiprocessing.SimpleQueue[int]") -> None:
-    """Keep this worker to one core. torch and JAX, imported later, size their thread pools to match."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {cores.get()})
-    os.environ["OMP_NUM_THREADS"] = "1"
-    sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
 
 
 def train(run: Run) -> Record:
@@ -87,41 +56,11 @@ def train(run: Run) -> Record:
         summary = json.loads((Path(result.run_dir) / "result.json").read_text())
     scores = result.eval
     return {
-        "run": asdict(run),
         **{key: summary[key] for key in ("steps", "updates", "seconds")},
         "return": float(scores.mean),
         "% at the goal": 100 * int(scores.terminated.sum()) / len(scores.terminated),
         "reward a step": float(scores.returns.sum()) / float(scores.lengths.sum()),
     }
-
-
-def recorded() -> dict[Run, Record]:
-    lines = RECORDS.read_text().splitlines() if RECORDS.exists() else []
-    return {Run(**record["run"]): record for record in map(json.loads, lines)}
-
-
-def train_all(pending: list[Run], jobs: int) -> None:
-    context = multiprocessing.get_context("spawn")
-    available = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
-    cores = context.SimpleQueue()
-    for job in range(jobs):
-        cores.put(available[job % len(available)])
-    RECORDS.parent.mkdir(exist_ok=True)
-    pool = ProcessPoolExecutor(jobs, context, initializer=pin, initargs=(cores,))
-    try:
-        futures = {pool.submit(train, run): run for run in pending}
-        for count, future in enumerate(as_completed(futures), 1):
-            run = futures[future]
-            label = f"[{count}/{len(pending)}] {run.agent} {run.env_id} {run.mode} seed {run.seed}"
-            if error := future.exception():
-                print(f"{label}: FAILED, {error.__cause__ or repr(error)}", flush=True)
-                continue
-            record = future.result()
-            with RECORDS.open("a") as file:
-                file.write(json.dumps(record) + "\n")
-            print(f"{label}: return {record['return']:.1f} in {record['seconds']:.0f} s", flush=True)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def judge(target: Target, mode: str, records: dict[Run, Record]) -> tuple[list[str], bool]:
@@ -158,12 +97,12 @@ def main() -> int:
         parser.error("--jobs must be at least 1")
     chosen = [(t, mode) for mode in args.modes for t in TARGETS if not args.only or names[t] & set(args.only)]
 
-    skipped = {} if args.redo else recorded()
+    skipped = {} if args.redo else recorded(RECORDS)
     pending = list(dict.fromkeys(run for row in chosen for run in runs(*row) if run not in skipped))
     if pending and not args.report:
-        train_all(pending, args.jobs)
+        train_all(train, pending, args.jobs, RECORDS)
 
-    records = recorded()
+    records = recorded(RECORDS)
     judged = {(target, mode): judge(target, mode, records) for target in TARGETS for mode in MODES}
     header = ["Agent", "Env", "Updates run", "Median", "Seeds 101 to 105", "Steps", "Updates", "Target", "Result"]
     text = table(header, [cells for cells, _ in judged.values()])

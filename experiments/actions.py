@@ -28,6 +28,14 @@ def checked(output: Any, space: Space, count: int) -> Any:
     return actions.astype(struct.dtype)
 
 
+def placeholders(space: Space, count: int) -> Any:
+    """`count` valid actions, as near to zero as the space allows."""
+    if isinstance(space, spaces.Dict):
+        return {name: placeholders(part, count) for name, part in space.spaces.items()}
+    struct = space_structs(space)
+    return np.zeros((count, *struct.shape)).clip(*space_bounds(space)).astype(struct.dtype)
+
+
 def randomize(actions: Any, rows: np.ndarray, space: Space, obs: Any, generator: np.random.Generator) -> None:
     """Replaces the actions where `rows` is true by uniformly random ones that any action mask allows."""
     if isinstance(space, spaces.Dict):
@@ -38,7 +46,7 @@ def randomize(actions: Any, rows: np.ndarray, space: Space, obs: Any, generator:
     random: np.ndarray
     if isinstance(space, spaces.Box):
         if not space.is_bounded():
-            raise InputError(f"epsilon needs a bounded action space, not {space}.")
+            raise InputError(f"Random actions need a bounded action space, not {space}.")
         random = generator.uniform(low, high, actions.shape)
     elif isinstance(space, spaces.Discrete) and isinstance(obs, dict) and "action_mask" in obs:
         allowed = np.asarray(obs["action_mask"]).astype(bool)

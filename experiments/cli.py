@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import os
 import sys
 import warnings
@@ -12,20 +11,11 @@ from typing import Any
 
 from tandemrl import __version__
 from tandemrl._errors import InputError, LoweringError, unknown
-from tandemrl.experiments import store
+from tandemrl.experiments import eval_command, store
 from tandemrl.experiments.arguments import Parser
 from tandemrl.experiments.catalog import BUILTIN_AGENTS, agents_for, allow_imports_from, find_agent
-from tandemrl.experiments.display import describe_scores
-from tandemrl.experiments.options import Option
-from tandemrl.experiments.settings import RUN_OPTIONS, all_options, convert, resolve
+from tandemrl.experiments.settings import RUN_OPTIONS, all_options, resolve
 from tandemrl.jaxenvs import registry
-
-_EVAL_OPTIONS = [
-    Option(name="episodes", kind="int", help="How many (default: as in the run's own evaluation)."),
-    Option(name="seed", kind="int", help="Seeds the episodes (default: as in the run's own evaluation)."),
-    Option(name="max_steps", kind="int", help="Cut episodes off after this many steps."),
-    RUN_OPTIONS["device"],
-]
 
 
 def _train(parser: Parser, arguments: list[str]) -> None:
@@ -51,36 +41,9 @@ def _train(parser: Parser, arguments: list[str]) -> None:
 
 
 def _eval(parser: Parser, arguments: list[str]) -> None:
-    """Score a saved run's greedy policy."""
-    parser.add_argument("run_dir", metavar="DIR", type=Path, help="A run folder.")
-    parser.add_argument("--gif", metavar="FILE", type=Path, help="Save the first episode as an animation.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument("--trust-code", action="store_true", help="Run the agent file or network that the run names.")
-    parser.add_options("evaluation", _EVAL_OPTIONS)
-    args = parser.read(arguments)
-    options = {option.name: option for option in _EVAL_OPTIONS}
-    given = convert({name: value for name, value in vars(args).items() if name in options}, options)
-    if args.gif and (args.gif.is_dir() or not args.gif.parent.is_dir()):
-        raise InputError(f"--gif needs the name of a file in an existing folder, not {args.gif}.")
-
-    from tandemrl.experiments.loading import open_run
-    from tandemrl.experiments.training import evaluation_seed
-
-    saved = open_run(args.run_dir, given.get("device"), args.trust_code)
-
-    from tandemrl.bridge.devices import use_compilation_cache
-    from tandemrl.experiments.evaluation import Evaluator, summarize
-
-    use_compilation_cache()
-    episodes = given.get("episodes", saved.options.eval_episodes)
-    evaluator = Evaluator(saved.env, episodes, saved.device, given.get("max_steps"))
-    if args.gif and not evaluator.renders:
-        raise InputError(f"{saved.options.env_id} has no render(state), so there can be no GIF.")
-    seed = given.get("seed", evaluation_seed(saved.seed))
-    summary = summarize(evaluator.run(saved.policy, seed, film=bool(args.gif)), seed)
-    if args.gif:
-        evaluator.write_gif(args.gif)
-    print(json.dumps(summary) if args.json else f"{saved.options.env_id}: {describe_scores(summary)}")
+    """Score a saved run's policy, or random play."""
+    eval_command.add_arguments(parser)
+    eval_command.run(parser.read(arguments))
 
 
 def _envs(parser: Parser, arguments: list[str]) -> None:

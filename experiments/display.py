@@ -49,9 +49,12 @@ class ProgressBar:
 
 
 def describe_scores(summary: dict[str, Any]) -> str:
+    epsilon = summary["epsilon"]
+    episodes = {0: "greedy episodes", 1: "episodes of random play"}.get(epsilon, f"episodes at epsilon {epsilon:g}")
+    capped = f"; {summary['capped']} cut off at {summary['max_steps']:,} steps" if summary["capped"] else ""
     return (
-        f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {summary['episodes']} greedy episodes "
-        f"(mean length {summary['mean_length']:.1f}, {summary['terminated']:.0%} terminated)"
+        f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {summary['episodes']} {episodes} "
+        f"(mean length {summary['mean_length']:.1f}, {summary['terminated']:.0%} terminated{capped})"
     )
 
 

@@ -16,11 +16,10 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.devices import jax_device, resolve_device
 from tandemrl.bridge.dlpack import to_torch
 from tandemrl.experiments import media
-from tandemrl.experiments.actions import checked, randomize
+from tandemrl.experiments.actions import checked, placeholders, randomize
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.registry import make
-from tandemrl.jaxenvs.spaces import space_structs
 from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
 
 _MAX_SLOTS = 1024
@@ -76,19 +75,12 @@ def evaluate(
     env = env_id if isinstance(env_id, Env) else make(env_id, **(env_kwargs or {}))
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
-    return Evaluator(env, episodes, resolve_device(device), max_steps).run(policy, seed, epsilon)
-
-
-def summarize(scores: Scores, seed: int) -> dict[str, Any]:
-    """The `eval` object of result.json."""
-    return {
-        "episodes": len(scores.returns),
-        "mean": scores.mean,
-        "std": scores.std,
-        "mean_length": float(scores.lengths.mean()),
-        "terminated": float(scores.terminated.mean()),
-        "seed": seed,
-    }
+    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps)
+    scores = evaluator.run(policy, seed, epsilon)
+    if max_steps is None and (cut := evaluator.capped(scores)):
+        message = f"{cut} episodes were cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
+        warnings.warn(message, stacklevel=2)
+    return scores
 
 
 class Evaluator:
@@ -101,8 +93,8 @@ class Evaluator:
         self._slots = min(self._episodes, _MAX_SLOTS)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
-        self._unlimited = not limits
-        batched = Batched(env, self._slots, min(limits, default=_FALLBACK_STEP_LIMIT))
+        self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
+        batched = Batched(env, self._slots, self._limit)
 
         def step(state: BatchedState, actions: Any) -> tuple[BatchedState, Any, Any]:
             state, t = batched.step(state, actions)
@@ -113,8 +105,7 @@ class Evaluator:
 
     def compile(self) -> None:
         """Optional. It touches only JAX, so it may run in a thread while torch trains."""
-        structs = space_structs(self._env.action_space)
-        self._step(self._start(0)[0], jax.tree.map(lambda one: np.zeros((self._slots, *one.shape), one.dtype), structs))
+        self._step(self._start(0)[0], placeholders(self._env.action_space, self._slots))
 
     def run(self, policy: Callable[[Any], Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
         """With `film`, keeps the start of the first episode for `write_gif`."""
@@ -144,17 +135,39 @@ class Evaluator:
                     for scores, values in zip((terminated, returns, lengths), outcome[1:], strict=True):
                         scores[entry[ended]] = np.asarray(values)[ended]
                     entry[ended] += self._slots
-        if self._unlimited and (cut := int((~terminated & (lengths == _FALLBACK_STEP_LIMIT)).sum())):
-            message = f"{cut} episodes were cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
-            warnings.warn(message, stacklevel=3)
         return Scores(returns=returns, lengths=lengths, terminated=terminated)
+
+    def capped(self, scores: Scores) -> int:
+        """How many episodes were cut off by a limit that is not the env's own."""
+        if self._limit == self._env.max_episode_steps:
+            return 0
+        return int((~scores.terminated & (scores.lengths == self._limit)).sum())
+
+    def summarize(self, scores: Scores, seed: int, epsilon: float = 0.0) -> dict[str, Any]:
+        """The `eval` object of result.json."""
+        return {
+            "episodes": len(scores.returns),
+            "mean": scores.mean,
+            "std": scores.std,
+            "mean_length": float(scores.lengths.mean()),
+            "terminated": float(scores.terminated.mean()),
+            "capped": self.capped(scores),
+            "max_steps": self._limit,
+            "epsilon": epsilon,
+            "seed": seed,
+        }
+
+    def play_randomly(self, seed: int, *, film: bool = False) -> Scores:
+        """Uniformly random actions, among those that any action mask allows."""
+        space = self._env.action_space
+        return self.run(lambda obs: placeholders(space, self._slots), seed, 1.0, film=film)
 
     @property
     def renders(self) -> bool:
         return getattr(self._env.render, "__func__", None) is not Env.render
 
     def write_gif(self, path: Path) -> None:
-        stride = -(-len(self._filmed) // _GIF_FRAMES)
+        stride = 1 if self._env._film_every_step else -(-len(self._filmed) // _GIF_FRAMES)
         layout, _ = jax.eval_shape(lambda: self._env.reset(jax.random.key(0, impl=self._env._key_impl)))
         states = (jax.tree.map(_as_reset_gave_it, layout, state) for state in self._filmed[::stride])
         media.write_gif(path, (np.asarray(self._env.render(state)) for state in states))

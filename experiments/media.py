@@ -35,7 +35,7 @@ def write_gif(path: Path, frames: Iterable[Any]) -> None:
     from PIL import Image
 
     images = [Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE) for frame in frames]
-    milliseconds = min(max(4000 // len(images), 40), 200)
+    milliseconds = min(max(4000 // len(images), 60), 200)
     with replacing(path) as scratch:
         images[0].save(
             scratch, "GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0, optimize=False

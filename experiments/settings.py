@@ -3,6 +3,7 @@
 import os
 import tomllib
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -139,7 +140,8 @@ def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[s
 
 def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
     if "preset" not in chosen:
-        return chosen["env_id"] if chosen["env_id"] in agent.presets else None
+        fitting = [name for name in agent.presets if fnmatchcase(chosen["env_id"], name)]
+        return max(fitting, key=lambda name: len(name.replace("*", "")), default=None)
     if chosen["preset"] is None:
         return None
     for name in agent.presets:

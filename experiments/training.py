@@ -67,7 +67,7 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
         sidecar = stack.enter_context(Sidecar(track=settings.run.track))
         with _collector_paused(freeze=own_process):
             from tandemrl.bridge import clock
-            from tandemrl.experiments.evaluation import Evaluator, summarize
+            from tandemrl.experiments.evaluation import Evaluator
 
             envs, loop, first = _build(settings)
         stack.callback(getattr(loop, "close", lambda: None))
@@ -90,7 +90,7 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
         sidecar.log_model(last.policy, int(last.step))
         seed = evaluation_seed(settings.values["seed"])
         scores = evaluator.run(last.policy, seed, film=evaluator.renders)
-        summary = summarize(scores, seed)
+        summary = evaluator.summarize(scores, seed)
         log.flush({f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")})
         sidecar.draw_curve()
         result = {

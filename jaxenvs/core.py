@@ -42,6 +42,8 @@ class Env:
 
     # An env that is known not to need Threefry keys may name a faster generator; see `keys.py`.
     _key_impl: str = "threefry2x32"
+    # Where things move a whole cell in a step, an animation that skips steps cannot be followed.
+    _film_every_step: bool = False
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """Starts an episode, and returns its first state and observation."""

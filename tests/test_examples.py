@@ -16,3 +16,7 @@ def test_the_readmes_example_is_the_tested_one_and_runs_fused():
 
 def test_the_plain_dqn_learns():
     assert runpy.run_path(str(ROOT / "examples" / "own_learner.py"))["scores"].mean > 200
+
+
+def test_the_scripted_paddle_breaks_many_more_bricks_than_the_half_of_random_play():
+    assert runpy.run_path(str(ROOT / "examples" / "breakout_paddle.py"))["scores"].mean > 10

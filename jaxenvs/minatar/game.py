@@ -1,5 +1,6 @@
 """What the games share: their actions, parameters and pictures."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -26,6 +27,7 @@ class Game(Env):
     """A game is a deterministic core, `start` and `advance`, fed by `draw`. Tests give the original the same draws."""
 
     _key_impl = FAST_IMPL
+    _film_every_step = True
     channels: ClassVar[dict[str, drawing.Color]]
     """The observation's channels, in order. A picture shows a cell in the colour of the last one that is set."""
     minimal_actions: ClassVar[tuple[int, ...]]
@@ -65,7 +67,7 @@ class Game(Env):
 
     def render(self, state: Any) -> np.ndarray:
         cells = np.full((board.SIZE, board.SIZE, 3), drawing.PAPER, np.uint8)
-        obs = np.asarray(self.observe(state))
+        obs = np.asarray(_observe(self, state))
         for channel, colour in enumerate(self.channels.values()):
             cells[obs[..., channel]] = colour
         return cells.repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)
@@ -86,6 +88,11 @@ class Game(Env):
     def _build(cls, minimal: bool, sticky: float, ramping: bool, limit: int | None) -> Env:
         game = cls(minimal=minimal, ramping=flag("difficulty_ramping", ramping), max_episode_steps=step_limit(limit))
         return StickyActions(game, sticky) if probability("sticky_action_prob", sticky) else game
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _observe(game: Game, state: Any) -> jax.Array:
+    return game.observe(state)
 
 
 def below(words: jax.Array, limit: int) -> jax.Array:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from probes import Constant, Delayed
-from training import AGENTS, actions_for, finished
+from training import REPLAY_AGENTS, actions_for, finished
 
 import tandemrl
 
@@ -15,7 +15,7 @@ QUICK = {
 VALUE = {"dqn": "losses/q_values", "ddpg": "losses/qf1_values", "sac": "losses/qf1_values"}
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", REPLAY_AGENTS)
 @pytest.mark.parametrize(("terminates", "value"), [(True, 1.0), (False, 2.0)], ids=["terminated", "truncated"])
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, agent, terminates, value):
     env = Constant(actions_for(agent), terminates)
@@ -26,7 +26,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, age
 @pytest.mark.parametrize(
     ("agent", "options"),
     [
-        *((agent, {"jit": jit}) for agent in AGENTS for jit in (False, True)),
+        *((agent, {"jit": jit}) for agent in REPLAY_AGENTS for jit in (False, True)),
         ("dqn", {"double": True, "dueling": True, "n_step": 2, "loss": "huber", "optimizer": "rmsprop"}),
         ("ddpg", {"noise": "ou"}),
         ("sac", {"autotune": True, "policy_frequency": 2, "jit": True}),
@@ -52,7 +52,12 @@ def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("agent", "env_id", "score"),
-    [("dqn", "CartPole-v1", 400), ("ddpg", "Pendulum-v1", -250), ("sac", "Pendulum-v1", -250)],
+    [
+        ("pqn", "CartPole-v1", 400),
+        ("dqn", "CartPole-v1", 400),
+        ("ddpg", "Pendulum-v1", -250),
+        ("sac", "Pendulum-v1", -250),
+    ],
 )
 def test_the_presets_learn_on_a_gpu(agent, env_id, score, tmp_path):
     result = tandemrl.train(agent, env_id, device="cuda:0", jit=True, track=False, run_dir=tmp_path / "run")

@@ -5,21 +5,11 @@ import io
 import pytest
 import torch
 from probes import Counter
-from training import AGENTS, actions_for, finished, loop
+from training import REPLAY_AGENTS, actions_for, finished, learned, loop
 
 from tandemrl.agents import learning
 
 ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "sac": "Pendulum-v1"}
-
-
-def learned(progress):
-    """The networks and optimizer states."""
-    state = progress.state_dict()
-    return {
-        name: part["state"] if "optimizer" in name else part
-        for name, part in state.items()
-        if isinstance(part, dict) and name not in ("collector", "replay")
-    }
 
 
 @pytest.mark.parametrize(
@@ -59,7 +49,7 @@ def test_the_env_count_changes_no_schedule(monkeypatch, num_envs, agent, options
     assert sum(moves) == target_moves
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", REPLAY_AGENTS)
 @pytest.mark.parametrize("jit", [False, True])
 def test_the_same_seed_and_a_saved_state_each_give_the_same_run(agent, jit):
     options = {"total_timesteps": 192, "learning_starts": 40, "anneal_lr": True, "n_step": 2, "jit": jit}
@@ -75,7 +65,7 @@ def test_the_same_seed_and_a_saved_state_each_give_the_same_run(agent, jit):
 
 
 @pytest.mark.parametrize(
-    ("agent", "options"), [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("sac", {})], ids=AGENTS
+    ("agent", "options"), [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("sac", {})], ids=REPLAY_AGENTS
 )
 def test_exploration_is_independent_across_envs_and_steps(agent, options):
     env = Counter(1, action_space=actions_for(agent))  # one observation, so the noise is all that varies

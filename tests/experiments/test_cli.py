@@ -28,7 +28,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def test_help_and_typos_import_nothing_heavy():
-    helps = [f"{command} --help" for command in ("", *cli._COMMANDS, "train dqn", "train ddpg", "train sac")]
+    helps = [f"{command} --help" for command in ("", *cli._COMMANDS, *(f"train {a}" for a in cli.BUILTIN_AGENTS))]
     typos = ["train dqm", "train dqn --env-id Cart", "train dqn --sed 1", "train dqn --env-id Doors-v0 --preset x"]
     done = subprocess.run([sys.executable, "-c", LIGHT, json.dumps(helps + typos)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -60,6 +60,13 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id Pendulum-v1", "ddpg, sac"),
         ("train sac --env-id CartPole-v1", "dqn"),
         ("eval nowhere", "not a run folder"),
+        ("eval", "Name a run folder"),
+        ("eval --random", "--env-id"),
+        ("eval --random --env-id Breakout", "Did you mean 'MinAtar/Breakout-v"),
+        ("eval --random --env-id Doors-v0 --epsilon 0.1", "takes no --epsilon"),
+        ("eval run --env-id Doors-v0", "its own env"),
+        ("eval run --epsilon 1.5", "between 0 and 1"),
+        ("train pqn --env-id CartPole-v1 --num-minibatches 7", "must divide the 1024 transitions"),
         ("ui", "no MLflow store"),
     ],
 )
@@ -75,8 +82,28 @@ def test_bad_input_gets_one_message_and_leaves_nothing(command, message, tmp_pat
 def test_envs_lists_the_agents_that_fit(capsys):
     cli.main(["envs"])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn")
+    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, pqn")
     assert lines["Pendulum-v1"].endswith("ddpg, sac")
+
+
+def test_random_play_scores_as_on_the_original_breakout(tmp_path, capsys):
+    """The original's random policy scores 0.513, with a standard deviation of 0.76."""
+    cli._dispatch(["eval", "--random", "--env-id", "minatar/breakout-v0", "--episodes=4000", "--json", "--gif=a.gif"])
+    assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(0.513, abs=0.045)
+    assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF")
+
+
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [
+        ("--env-id MinAtar/Freeway-v0 --max-steps 9", "0% terminated; 3 cut off at 9 steps)"),
+        ("--env-id Pendulum-v1 --env-kwargs max_episode_steps=9", "(mean length 9.0, 0% terminated)"),
+    ],
+)
+def test_eval_notes_the_episodes_that_it_cut_off_itself(flags, ending, capsys):
+    cli._dispatch(["eval", "--random", "--episodes", "3", *flags.split()])
+    out = capsys.readouterr().out
+    assert "3 episodes of random play" in out and out.rstrip().endswith(ending)
 
 
 def test_doctor_proves_sharing(capsys):

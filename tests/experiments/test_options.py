@@ -54,6 +54,13 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_the_defaults(set
     assert got.run.env_kwargs == {"a": 1, "b": (0, 5), "c": True, "d": "text"}
 
 
+def test_the_closest_pattern_names_an_envs_preset(settings, tmp_path):
+    (tmp_path / "presets" / "mine.toml").write_text('["MinAtar/Freeway-*"]\n["MinAtar/*"]\n["MinAtar/Freeway-v1"]\n')
+    ids = "MinAtar/Asterix-v0", "minatar/freeway-v0", "MinAtar/Freeway-v1", "Doors-v0"
+    presets = [settings(f"--env-id {env_id}").run.preset for env_id in ids]
+    assert presets == ["MinAtar/*", "MinAtar/Freeway-*", "MinAtar/Freeway-v1", None]
+
+
 @pytest.mark.parametrize(("flags", "num_envs"), [("--preset Other", 9), ("--preset none", 1), ("", 2)])
 def test_a_named_preset_replaces_the_tuned_one(settings, flags, num_envs):
     assert settings(f"--env-id CartPole-v1 {flags}").values["num_envs"] == num_envs

@@ -114,6 +114,13 @@ def test_eval_repeats_the_runs_own_score(run, tmp_path, capsys):
     assert (tmp_path / "a.gif").read_bytes() == (run.run_dir / "policy.gif").read_bytes()
 
 
+def test_a_policy_at_epsilon_1_is_the_random_baseline(run, capsys):
+    for flags in ("--epsilon=1", "--random", "--epsilon=0"):
+        cli._dispatch(["eval", str(run.run_dir), "--json", "--device=cpu", flags])
+    explorer, random, greedy = map(json.loads, capsys.readouterr().out.splitlines())
+    assert explorer == random and random["mean"] != greedy["mean"] == run.eval.mean
+
+
 class TouchesOnLoad:
     def __init__(self, path):
         self.path = path

@@ -8,19 +8,30 @@ from probes import UNIT
 
 from tandemrl import make_vec
 
-AGENTS = ["dqn", "ddpg", "sac"]
+REPLAY_AGENTS = ["dqn", "ddpg", "sac"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
+SMALL_PQN = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
 
 
 def actions_for(agent):
-    return spaces.Discrete(2) if agent == "dqn" else UNIT
+    return spaces.Discrete(2) if agent in ("dqn", "pqn") else UNIT
 
 
 def loop(agent, env, device="cpu", state=None, **options):
     module = importlib.import_module(f"tandemrl.agents.{agent}")
-    config = module.Config(**SMALL | options)
+    config = module.Config(**(SMALL_PQN if agent == "pqn" else SMALL) | options)
     return module.train(config, make_vec(env, config.num_envs, device=device), state)
 
 
 def finished(*args, **kwargs):
     return deque(loop(*args, **kwargs), maxlen=1)[0]
+
+
+def learned(progress):
+    """The networks and optimizer states."""
+    state = progress.state_dict()
+    return {
+        name: part["state"] if "optimizer" in name else part
+        for name, part in state.items()
+        if isinstance(part, dict) and name not in ("collector", "replay")
+    }

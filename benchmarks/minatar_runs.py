@@ -1,0 +1,87 @@
+"""The MinAtar runs: which there are, and what is recorded of each."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from cases import EVAL_EPISODES, MINATAR, SEEDS
+from environments import PEERS
+from measure import machine
+from pool import Record, Run, options_digest
+
+FOLDERS = PEERS / "minatar"
+RECORDS = PEERS / "minatar.jsonl"
+BREAKOUT = "MinAtar/Breakout-v0"
+EPSILON = 0.1
+CURVE_POINTS = 50
+
+
+@dataclass(frozen=True)
+class Part:
+    agent: str
+    env_ids: tuple[str, ...]
+    seeds: tuple[int, ...]
+    preset: str = "default"
+
+    def runs(self, env_id: str | None = None) -> list[Run]:
+        return [
+            Run(self.agent, name, self.preset, seed, options_digest(self.agent, name, **_flags(self.preset)))
+            for name in ([env_id] if env_id else self.env_ids)
+            for seed in self.seeds
+        ]
+
+
+PARTS = {
+    "pqn": Part("pqn", MINATAR, SEEDS[:3]),
+    "dqn": Part("dqn", (BREAKOUT,), SEEDS[:3]),
+    "replication": Part("dqn", (BREAKOUT,), SEEDS[:2], preset="minatar"),
+}
+
+
+def _flags(preset: str) -> dict[str, str]:
+    return {} if preset == "default" else {"preset": preset}
+
+
+def game(env_id: str) -> str:
+    return env_id.removeprefix("MinAtar/").removesuffix("-v0")
+
+
+def folder(run: Run) -> Path:
+    return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.mode}-{run.seed}"
+
+
+def curve(rows: list[Record], steps: int) -> list[tuple[int, float]]:
+    """The mean return of the episodes that ended in each equal share of the run, at that share's last step."""
+    shares: dict[int, list[Record]] = {}
+    for row in rows:
+        if row.get("charts/episodes"):
+            shares.setdefault((row["step"] - 1) * CURVE_POINTS // steps, []).append(row)
+
+    def mean(share: list[Record]) -> float:
+        total = sum(row["charts/episodes"] * row["charts/episodic_return"] for row in share)
+        return total / sum(row["charts/episodes"] for row in share)
+
+    return [(share[-1]["step"], mean(share)) for share in shares.values()]
+
+
+def train(run: Run) -> Record:
+    import tandemrl
+    from tandemrl.experiments.metrics import read_rows
+
+    run_dir = folder(run)
+    shutil.rmtree(run_dir, ignore_errors=True)
+    options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}
+    policy = tandemrl.train(run.agent, run.env_id, run_dir=run_dir, **options).policy
+    result = json.loads((run_dir / "result.json").read_text())
+    exploring = tandemrl.evaluate(
+        policy, run.env_id, episodes=EVAL_EPISODES, seed=result["eval"]["seed"], epsilon=EPSILON
+    )
+    return {
+        **{key: result[key] for key in ("steps", "updates", "seconds", "timing")},
+        "return": result["eval"]["mean"],
+        "capped": result["eval"]["capped"],
+        "exploring": exploring.mean,
+        "curve": curve(read_rows(run_dir / "metrics.jsonl"), result["steps"]),
+        "machine": machine(),
+    }
