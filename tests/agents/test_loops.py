@@ -15,7 +15,7 @@ ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "sac": "Pendulum-v1"}
 @pytest.mark.parametrize(
     ("agent", "options"),
     [
-        ("dqn", {"target_network_frequency": 7}),
+        ("dqn", {"target_network_frequency": 7, "layer_norm": True}),
         ("dqn", {"double": True, "dueling": True, "loss": "huber", "optimizer": "rmsprop", "max_grad_norm": 0.5}),
         ("ddpg", {"policy_frequency": 2}),
         ("sac", {"policy_frequency": 2, "target_network_frequency": 3}),
