@@ -12,7 +12,7 @@ from tandemrl.bridge import jit as jit_module
 @pytest.fixture
 def compilations(monkeypatch):
     calls, real = [], jit_module.compile_for
-    monkeypatch.setattr(jit_module, "compile_for", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(jit_module, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     return calls
 
 
