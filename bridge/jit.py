@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.bridge import trees
-from tandemrl.bridge.compiler import IN_PLACE, compile_for
+from tandemrl.bridge.compiler import IN_PLACE, IN_SEQUENCE, compile_for
 from tandemrl.bridge.dlpack import Inbox, check_fits, export_array
 from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.interpret import Arrays, interpret
@@ -27,6 +27,7 @@ from tandemrl.bridge.lowering.recording import is_recording
 _MOST_ROWS = 1024
 _STAGING_BYTES = 32 << 20
 _OUTPUT_BYTES = 256 << 10  # outputs are allocated at full capacity on every call
+_SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
 
 
 def jit(function: Callable[..., Any]) -> "Jitted":
@@ -145,7 +146,8 @@ class _Loop:
             mirror.tensor[0] = value
         arguments = self._arguments(lowered, 1)
         loop = functools.partial(_repeat, graph, self.capacity)
-        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=IN_PLACE)
+        options = IN_PLACE | IN_SEQUENCE if max(graph.sizes, default=0) <= _SMALL_TENSOR else IN_PLACE
+        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=options)
         outputs, packed = self._program(*arguments)
         lowered.verify([export_array(array)[0] for array in outputs], packed)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.lowering.graph import Graph, Ref
+from tandemrl.bridge.lowering.graph import Graph, Node, Ref
 from tandemrl.bridge.lowering.memory import Memory, jax_dtype
 from tandemrl.bridge.lowering.rules import RULES
 
@@ -37,7 +37,7 @@ def interpret(
             try:
                 kwargs = {name: load(arg) for name, arg in node.kwargs.items()}
                 first = next(ref for ref in node.outputs if ref)
-                results = RULES[node.op](
+                results = RULES[rule_name(node)](
                     jax.ShapeDtypeStruct(first.shape, jax_dtype(first.dtype)), *map(load, node.args), **kwargs
                 )
                 for output, result in zip(
@@ -48,6 +48,12 @@ def interpret(
             except Exception as error:
                 raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
     return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]
+
+
+def rule_name(node: Node) -> str:
+    """Rules see no strides, so a choice that depends on them is made here."""
+    transposed = node.op == "mm" and node.args[0].layout.stride[0] == 1 and min(node.args[0].shape) > 1
+    return "mm_transposed" if transposed else node.op
 
 
 def _conform(result: Any, ref: Ref) -> jax.Array:

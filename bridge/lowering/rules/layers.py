@@ -19,6 +19,21 @@ def _matmul(out: Out, x: Array, y: Array) -> Array:
     return jnp.matmul(x, y)
 
 
+@rule("mm_transposed")
+def _transposed_matmul(out: Out, x: Array, y: Array) -> Array:
+    """`mm` of a transposed `x`, as in a weight's gradient.
+
+    XLA would fold the transpose into the product, which its fast CPU kernel then declines. Copying the smaller operand
+    into that kernel's layout costs less.
+    """
+
+    def on_cpu(x: Array, y: Array) -> Array:
+        keep = lax.optimization_barrier
+        return keep(keep(y.T) @ x.T).T if y.size < x.size else keep(x) @ y
+
+    return lax.platform_dependent(x, y, cpu=on_cpu, default=jnp.matmul)
+
+
 @rule("addmm", "baddbmm", "addmv")
 def _addmm(out: Out, bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
     if x.ndim == y.ndim == 2 and len(y) >= _WIDE_LAYER and 4 * len(x) <= y.shape[1]:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from tandemrl import jit
+from tandemrl.bridge.lowering.interpret import rule_name
 from tandemrl.bridge.lowering.recording import record
 from tandemrl.bridge.lowering.rules import RULES
 from tandemrl.bridge.lowering.watch import Watch
@@ -210,7 +211,7 @@ def test_rules_match_torch(device, group):
 def test_the_cases_reach_every_rule():
     function = with_gradients({(group, name): case for group in GROUPS for name, case in GROUPS[group].items()})
     graph = record("cases", lambda inputs: function(*inputs), operands("cpu"), Watch({})).graph
-    assert RULES.keys() - {node.op for node in graph.nodes} == set()
+    assert RULES.keys() - set(map(rule_name, graph.nodes)) == set()
 
 
 @pytest.mark.parametrize(
