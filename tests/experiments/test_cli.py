@@ -66,7 +66,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("eval --random --env-id Doors-v0 --epsilon 0.1", "takes no --epsilon"),
         ("eval run --env-id Doors-v0", "its own env"),
         ("eval run --epsilon 1.5", "between 0 and 1"),
-        ("train pqn --env-id CartPole-v1 --num-minibatches 7", "must divide the 1024 transitions"),
+        ("train pqn --env-id CartPole-v1 --num-minibatches 7", "must divide the 2048 transitions"),
         ("ui", "no MLflow store"),
     ],
 )
