@@ -15,7 +15,7 @@ endif
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-gpu scores minatar bench
+.PHONY: demo setup test lint test-extras test-gpu scores minatar bench
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -31,6 +31,15 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	PYTHONPATH=src $(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+# Each overlay holds the packages of one group of tests, whose pins conflict with another's or with .venv's.
+with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q
+
+test-extras: $(SETUP)
+	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
+	$(call with_overlay,brax) tests/jaxenvs/adapters/test_physics.py -k brax
+	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
+	$(call with_overlay,gymnasium-users) tests/bridge/test_gymnasium_envs.py tests/bridge/test_host.py -k "video or stable or mujoco"
 
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest -q -m gpu

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError, unknown
 from tandemrl.bridge import clock, trees
-from tandemrl.bridge.dlpack import export_array
+from tandemrl.bridge.base import VectorEnv
+from tandemrl.bridge.compiled import JaxVectorEnv
 from tandemrl.bridge.fused import FusedRollouts, Rollout
 from tandemrl.bridge.policy import Policy
-from tandemrl.bridge.vector import VectorEnv
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.wrappers import seed_words
 
@@ -54,13 +54,17 @@ class Collector:
             raise unknown("mode", mode, _MODES)
         self._envs, self._steps = envs, integer("steps", steps, minimum=1)
         self._policy = Policy(policy, envs._actions, carry, envs.device)
-        self._fused = None if mode == "stepwise" else FusedRollouts(envs, self._policy, self._steps)
+        self._fused = None
+        if isinstance(envs, JaxVectorEnv) and mode != "stepwise":
+            self._fused = FusedRollouts(envs, self._policy, self._steps)
+        elif mode == "fused":
+            raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
         self._may_fall_back, self._tried = mode == "auto", mode != "auto"
-        if seed is not None or envs._state is None:
+        if seed is not None or not envs._started():
             envs.reset(seed=seed)
         self._generator = torch.Generator(envs.device)
         self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_words(seed)[0]))
-        self._carry, self._episodes = self._policy.initial_carry, self._episode_counts()
+        self._carry, self._episodes = self._policy.initial_carry, self._envs._episode_counts()
 
     @property
     def mode(self) -> str:
@@ -76,14 +80,14 @@ class Collector:
         with clock.section("collect"):
             keywords, carry = self._policy.keywords(kwargs), self._carry
             if carry:
-                carry = self._restarted(carry, self._episode_counts() != self._episodes)
+                carry = self._restarted(carry, self._envs._episode_counts() != self._episodes)
             rollout = None
             if self._fused:
                 with self._falling_back():
                     rollout = self._fused.run(carry, keywords, self._generator)
             entries, self._carry = rollout or self._run_stepwise(carry, keywords)
             if carry:
-                self._episodes = self._episode_counts()
+                self._episodes = self._envs._episode_counts()
             return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,9 +106,6 @@ class Collector:
         self._carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
         self._episodes = state["episodes"].to(self._envs.device, copy=True)
         self._generator.set_state(state["generator"].cpu())
-
-    def _episode_counts(self) -> Tensor:
-        return export_array(self._envs._current().episodes)
 
     def _restarted(self, carry: list[Tensor], ended: Tensor) -> list[Tensor]:
         pairs = zip(self._policy.initial_carry, carry, strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge import trees
+from tandemrl.bridge.compiled import JaxVectorEnv, VectorState
 from tandemrl.bridge.compiler import compile_for
 from tandemrl.bridge.dlpack import Inbox, export_array, export_tree
 from tandemrl.bridge.lowering.graph import Graph
@@ -18,13 +19,12 @@ from tandemrl.bridge.lowering.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.lowered import Cache, Lowered
 from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.policy import Policy
-from tandemrl.bridge.vector import VectorEnv, VectorState
 
 Rollout = tuple[dict[str, Any], list[Tensor]]  # the batch's entries, and the carry after it
 
 
 class FusedRollouts:
-    def __init__(self, envs: VectorEnv, policy: Policy, steps: int) -> None:
+    def __init__(self, envs: JaxVectorEnv, policy: Policy, steps: int) -> None:
         self._envs, self._policy, self._steps = envs, policy, steps
         self._inbox = Inbox(envs.device)
         self._cache: Cache[Any] = Cache(policy.function, "Pass values that change to collect() as keywords.")

@@ -1,26 +1,20 @@
-"""JAX environments behind Gymnasium's vector API, with torch tensors in and out."""
+"""`make_vec`: any env behind Gymnasium's vector API, with torch tensors in and out."""
 
-from collections.abc import Callable
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-import gymnasium
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
-from gymnasium.vector.utils import batch_space
 
-from tandemrl._errors import InputError
-from tandemrl.bridge.actions import Actions
-from tandemrl.bridge.compiler import IN_SEQUENCE, compile_for
-from tandemrl.bridge.devices import jax_device, resolve_device
-from tandemrl.bridge.dlpack import Inbox, export_tree, to_jax, to_torch
+from tandemrl.bridge.base import VectorEnv
+from tandemrl.bridge.compiled import JaxVectorEnv
+from tandemrl.bridge.devices import resolve_device
+from tandemrl.bridge.host import HostVectorEnv
+from tandemrl.bridge.slots import HostSlots
+from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.registry import make
-from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+from tandemrl.jaxenvs.registry import as_env
+from tandemrl.jaxenvs.wrappers import Batched
 
-_GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
+__all__ = ["VectorEnv", "make_vec"]
 
 
 def make_vec(
@@ -30,133 +24,10 @@ def make_vec(
     device: str | torch.device | None = None,
     max_episode_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
-) -> "VectorEnv":
-    """`num_envs` copies of an env, given by its id or as an `Env`, that step together and reset themselves."""
-    if isinstance(env, str):
-        env = make(env, **(env_kwargs or {}))
-    elif not isinstance(env, Env):
-        raise InputError(f"make_vec takes an env id or an instance of tandemrl.Env, not {env!r}.")
-    elif env_kwargs:
-        raise InputError("env_kwargs go with an env id. Pass them to the Env's constructor instead.")
-    return VectorEnv(Batched(env, num_envs, max_episode_steps), resolve_device(device))
-
-
-class VectorState(NamedTuple):
-    """Its arrays are never handed out, so nothing that a user writes can reach them."""
-
-    batched: BatchedState
-    obs: Any
-    episodes: jax.Array
-    """How many episodes each env has left behind, by which a collector sees that one ended while it was away."""
-    fault: jax.Array
-    """An invalid action that has not been reported yet; see `Actions.fault`."""
-
-
-class VectorEnv(gymnasium.vector.VectorEnv):
-    """What `make_vec` returns. An env resets in the step that ends its episode."""
-
-    def __init__(self, batched: Batched, device: torch.device) -> None:
-        self.env, self.device = batched.env, device
-        self.num_envs, self.max_episode_steps = batched.num_envs, batched.max_episode_steps
-        self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
-        self.render_mode = "rgb_array"
-        self.single_observation_space, self.single_action_space = self.env.observation_space, self.env.action_space
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._batched, self._actions = batched, Actions(self.single_action_space, self.num_envs)
-        self._state: VectorState | None = None
-        self._programs: dict[Any, Callable[..., Any]] = {}
-        self._inbox, self._unchecked = Inbox(device), 0
-        self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
-        if options:
-            raise InputError(f"reset takes no options, but got {options}.")
-        if seed is not None:
-            words: Any = seed_words(seed)
-            self.action_space.seed(int(seed))
-            self.single_action_space.seed(int(seed))
-        else:
-            words = seed_words(np.random.SeedSequence().entropy) if self._state is None else self._state.batched.stream  # type: ignore[arg-type]
-        episodes = np.zeros(self.num_envs, np.int32) if self._state is None else self._state.episodes
-        self._raise_fault()
-        self._state, obs = self._run("reset", self._reset, words, episodes)
-        return export_tree(obs), {}
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        state, array = self._current(), self._actions.take(actions, self._inbox)
-        state, results = self._run(array.dtype, self._step, state, array)
-        obs, final_obs, numbers, flags, lengths, info = map(export_tree, results)
-        (reward, returns), (terminated, truncated, ended) = numbers.unbind(), flags.unbind()
-        self._advance(state, steps=1)
-        info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
-        return obs, reward, terminated, truncated, info
-
-    def render(self) -> tuple[np.ndarray, ...]:
-        """One RGB frame for each env."""
-        states = jax.device_get(self._current().batched.episodes.env_state)
-        return tuple(self.env.render(jax.tree.map(itemgetter(row), states)) for row in range(self.num_envs))
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of every env's state and of their random stream."""
-        self._raise_fault()
-        return {"arrays": to_torch(jax.tree.leaves(self._state), copy=True)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not state["arrays"]:
-            self._state = None
-            return
-        outline, _ = jax.eval_shape(self._reset, seed_words(0), np.zeros(self.num_envs, np.int32))
-        expected, structure = jax.tree.flatten(outline)
-        arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
-        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
-            raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        self._state = jax.tree.unflatten(structure, jax.device_put(arrays, jax_device(self.device)))
-
-    def close_extras(self, **kwargs: Any) -> None:
-        self._raise_fault()
-
-    def _reset(self, words: jax.Array, episodes: jax.Array) -> tuple[VectorState, Any]:
-        batched, obs = self._batched.reset(words)
-        return VectorState(batched, obs, episodes + 1, jnp.zeros((), jnp.float32)), obs
-
-    def _step(self, state: VectorState, actions: jax.Array) -> tuple[VectorState, Any]:
-        batched, step = self._batched.step(state.batched, self._actions.cast(actions))
-        ended = step.terminated | step.truncated
-        fault = jnp.where(state.fault == 0, self._actions.fault(actions), state.fault)
-        # Each array costs one hand-over, so the small ones travel together.
-        numbers = jnp.stack([step.reward, step.episode_return])
-        flags = jnp.stack([step.terminated, step.truncated, ended])
-        results = step.obs, step.final_obs, numbers, flags, step.episode_length, step.info
-        return VectorState(batched, step.obs, state.episodes + ended, fault), results
-
-    def _run(self, key: Any, function: Callable[..., Any], *args: Any) -> Any:
-        if key not in self._programs:
-            self._programs[key] = compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE)
-        return self._programs[key](*args)
-
-    def _current(self) -> VectorState:
-        if self._state is None:
-            raise gymnasium.error.ResetNeeded("Call envs.reset() first.")
-        return self._state
-
-    def _observation(self) -> Any:
-        return to_torch(self._current().obs, copy=True)
-
-    def _advance(self, state: VectorState, steps: int | None = None) -> None:
-        """Moves on to `state`, unless it is time for a check (always, without `steps`) and an action was invalid."""
-        self._unchecked += steps or self._check_every
-        if self._unchecked >= self._check_every:
-            self._raise_fault(state)
-        self._state = state
-
-    def _raise_fault(self, state: VectorState | None = None) -> None:
-        self._unchecked = 0
-        try:
-            if state := state or self._state:
-                self._actions.raise_for(state.fault)
-        except InputError:
-            if self._state is not None:  # report it once
-                self._state = self._state._replace(fault=jnp.zeros_like(self._state.fault))
-            raise
+) -> VectorEnv:
+    """`num_envs` copies of an env, given as an id, an `Env` or a `FuncEnv`, that step together and reset themselves."""
+    env = as_env(env, env_kwargs)
+    if isinstance(env, HostEnv):
+        limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
+        return HostVectorEnv(HostSlots(env, num_envs, limit), resolve_device(device))
+    return JaxVectorEnv(Batched(env, num_envs, max_episode_steps), resolve_device(device))

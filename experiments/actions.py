@@ -49,7 +49,7 @@ def randomize(actions: Any, rows: np.ndarray, space: Space, obs: Any, generator:
             raise InputError(f"Random actions need a bounded action space, not {space}.")
         random = generator.uniform(low, high, actions.shape)
     elif isinstance(space, spaces.Discrete) and isinstance(obs, dict) and "action_mask" in obs:
-        allowed = np.asarray(obs["action_mask"]).astype(bool)
+        allowed = obs["action_mask"].numpy(force=True).astype(bool)
         random = low + np.where(allowed, generator.random(allowed.shape), -1).argmax(axis=1)
     else:
         random = generator.integers(low, high, actions.shape, endpoint=True)

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from torch import nn
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.devices import jax_device, resolve_device
-from tandemrl.bridge.dlpack import to_torch
+from tandemrl.bridge.devices import resolve_device
 from tandemrl.experiments import media
 from tandemrl.experiments.actions import checked, placeholders, randomize
+from tandemrl.experiments.players import HostPlayer, JaxPlayer
+from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.registry import make
-from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+from tandemrl.jaxenvs.registry import as_env
 
 _MAX_SLOTS = 1024
+_MAX_HOST_SLOTS = 10
 _FALLBACK_STEP_LIMIT = 10_000
 _GIF_FRAMES = 60
 _GIF_STEPS = 240
@@ -64,15 +64,13 @@ def evaluate(
 
     Args:
         policy: Any callable from a batch of observations to actions, or to a dict with "action".
-        env_id: An id, or an `Env`.
+        env_id: An id, an `Env` or a `FuncEnv`.
         seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
         epsilon: The chance of a random action at each step.
         max_steps: Cuts episodes off earlier than the env's own limit. Without either, the limit is 10,000 steps.
         device: Where observations arrive. By default, the device of the policy's weights.
     """
-    if isinstance(env_id, Env) and env_kwargs:
-        raise InputError("env_kwargs needs an environment id: this Env is already built.")
-    env = env_id if isinstance(env_id, Env) else make(env_id, **(env_kwargs or {}))
+    env = as_env(env_id, env_kwargs)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
     evaluator = Evaluator(env, episodes, resolve_device(device), max_steps)
@@ -90,28 +88,22 @@ class Evaluator:
         self._env = env
         self._device = device
         self._episodes = integer("episodes", episodes, minimum=1)
-        self._slots = min(self._episodes, _MAX_SLOTS)
+        self._slots = min(self._episodes, _MAX_HOST_SLOTS if isinstance(env, HostEnv) else _MAX_SLOTS)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
         self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
-        batched = Batched(env, self._slots, self._limit)
-
-        def step(state: BatchedState, actions: Any) -> tuple[BatchedState, Any, Any]:
-            state, t = batched.step(state, actions)
-            return state, t.obs, (t.terminated | t.truncated, t.terminated, t.episode_return, t.episode_length)
-
-        self._reset, self._step = jax.jit(batched.reset), jax.jit(step)
+        arguments = self._slots, self._limit, device
+        self._player = HostPlayer(env, *arguments) if isinstance(env, HostEnv) else JaxPlayer(env, *arguments)
         self._filmed: list[Any] = []
 
     def compile(self) -> None:
         """Optional. It touches only JAX, so it may run in a thread while torch trains."""
-        self._step(self._start(0)[0], placeholders(self._env.action_space, self._slots))
+        self._player.compile()
 
     def run(self, policy: Callable[[Any], Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
         """With `film`, keeps the start of the first episode for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
-        state, obs = self._start(seed)
         space = self._env.action_space
         explorer = np.random.default_rng(seed)
         # Each slot owes a fixed number of episodes. Taking the first ones to end would favour short episodes.
@@ -120,17 +112,17 @@ class Evaluator:
         lengths = np.zeros(self._episodes, np.int64)
         terminated = np.zeros(self._episodes, bool)
         self._filmed = []
-        with _acting(policy, seed, self._device):
+        with self._player.started(seed, film) as obs, _acting(policy, seed, self._device):
             while (owing := entry < self._episodes).any():
                 if film and entry[0] == 0 and len(self._filmed) < _GIF_STEPS:
-                    self._filmed.append(jax.tree.map(lambda rows: np.asarray(rows)[0].copy(), state.episodes.env_state))
-                output = policy(to_torch(obs))
+                    self._filmed.append(self._player.snapshot())
+                output = policy(obs)
                 actions = checked(
                     output.get("action", output) if hasattr(output, "get") else output, space, self._slots
                 )
                 if epsilon:
                     randomize(actions, explorer.random(self._slots) < epsilon, space, obs, explorer)
-                state, obs, outcome = self._step(state, actions)
+                obs, outcome = self._player.step(actions)
                 if (ended := np.asarray(outcome[0]) & owing).any():
                     for scores, values in zip((terminated, returns, lengths), outcome[1:], strict=True):
                         scores[entry[ended]] = np.asarray(values)[ended]
@@ -164,16 +156,16 @@ class Evaluator:
 
     @property
     def renders(self) -> bool:
-        return getattr(self._env.render, "__func__", None) is not Env.render
+        return self._player.renders
+
+    def check_rendering(self) -> None:
+        """Draws one frame, so that a missing package shows before a long run."""
+        with self._player.started(0, film=True):
+            next(self._player.frames([self._player.snapshot()]))
 
     def write_gif(self, path: Path) -> None:
         stride = 1 if self._env._film_every_step else -(-len(self._filmed) // _GIF_FRAMES)
-        layout, _ = jax.eval_shape(lambda: self._env.reset(jax.random.key(0, impl=self._env._key_impl)))
-        states = (jax.tree.map(_as_reset_gave_it, layout, state) for state in self._filmed[::stride])
-        media.write_gif(path, (np.asarray(self._env.render(state)) for state in states))
-
-    def _start(self, seed: int) -> tuple[BatchedState, Any]:
-        return self._reset(jax.device_put(seed_words(seed), jax_device(self._device)))
+        media.write_gif(path, self._player.frames(self._filmed[::stride]))
 
 
 @contextlib.contextmanager
@@ -192,9 +184,3 @@ def _acting(policy: object, seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-def _as_reset_gave_it(layout: Any, leaf: Any) -> Any:
-    """`Batched` keeps the keys in a state as raw words."""
-    is_key = jax.dtypes.issubdtype(layout.dtype, jax.dtypes.prng_key)
-    return jax.random.wrap_key_data(leaf, dtype=layout.dtype) if is_key else leaf

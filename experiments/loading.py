@@ -9,7 +9,7 @@ from tandemrl._errors import InputError
 from tandemrl.experiments import run_folder
 from tandemrl.experiments.catalog import BUILTIN_AGENTS, allow_imports_from, find_agent, read_toml
 from tandemrl.experiments.settings import RUN_OPTIONS, RunOptions, as_saved, convert
-from tandemrl.jaxenvs.registry import canonical_id
+from tandemrl.jaxenvs.registry import canonical_id, names_code
 
 if TYPE_CHECKING:
     import torch
@@ -32,8 +32,8 @@ def load(
 ) -> "nn.Module":
     """The run's final policy, in eval mode: observations in, greedy actions out.
 
-    A run made with an agent file or a `network` needs `trust_code=True`, because loading it runs that code. An
-    environment of your own must be registered first.
+    A run made with an agent file, a `network` or a `module:Class` env needs `trust_code=True`, because loading it runs
+    that code. An env that was registered under an id must be registered first.
     """
     return open_run(Path(run_dir).expanduser(), device, trust_code).policy
 
@@ -81,6 +81,8 @@ def _code_named(agent: str, saved: dict[str, Any]) -> str | None:
         return f"its agent file, a copy of {agent}"
     if str(saved.get("network", "none")).lower() != "none":
         return f"the network {saved['network']}"
+    if names_code(str(saved["env_id"])):
+        return f"the env {saved['env_id']}"
     return None
 
 

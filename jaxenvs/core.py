@@ -44,6 +44,8 @@ class Env:
     _key_impl: str = "threefry2x32"
     # Where things move a whole cell in a step, an animation that skips steps cannot be followed.
     _film_every_step: bool = False
+    # Auto-reset computes a fresh start on every step, unless that costs more than asking whether any env needs one.
+    _costly_reset: bool = False
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """Starts an episode, and returns its first state and observation."""

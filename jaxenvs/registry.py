@@ -2,6 +2,8 @@
 
 import inspect
 import pkgutil
+import re
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,13 @@ _BUILTIN = {
         for version in ("v0", "v1")
     },
 }
+_SOURCES = {
+    "gymnax": "gymnax:make",
+    "brax": "physics:brax",
+    "playground": "physics:playground",
+    "gymnasium": "host:HostEnv",
+}
+"""An id's prefix, and what in `adapters` builds its envs."""
 _registered: dict[str, Callable[..., "Env"]] = {}
 
 
@@ -38,11 +47,37 @@ def env_ids() -> list[str]:
 
 
 def canonical_id(id: str) -> str:
-    """The registered spelling of `id`, which may be in any letter case."""
-    found = _find(id, env_ids())
-    if found is None:
-        raise unknown("environment", id, env_ids())
-    return found
+    """The registered spelling of `id`, which may be in any letter case. Other packages check their own ids later."""
+    if found := _find(id, env_ids()):
+        return found
+    source, _, name = str(id).partition(":")
+    if name and source.lower() in _SOURCES:
+        return f"{source.lower()}:{name}"
+    if re.fullmatch(r"[\w.]+:[\w.]+", str(id)):
+        return id
+    if name:
+        raise InputError(f"{unknown('source of environments', source, _SOURCES)} Or name your own as module:Class.")
+
+    import gymnasium
+
+    for ours in _BUILTIN:
+        if gymnasium_id(ours).lower() == str(id).lower():
+            return ours
+    if found := _find(id, list(gymnasium.registry)):
+        warnings.warn(f"{found} has no JAX version here, so it runs as gymnasium:{found}, on the host.", stacklevel=2)
+        return f"gymnasium:{found}"
+    raise unknown("environment", id, env_ids())
+
+
+def gymnasium_id(id: str) -> str:
+    """A built-in env's id in Gymnasium's registry, which allows one slash."""
+    return "tandemrl/" + id.replace("/", "-")
+
+
+def names_code(id: str) -> bool:
+    """Whether making `id` imports a module that the id itself names."""
+    source, _, name = id.partition(":")
+    return _find(id, env_ids()) is None and (":" in name if source.lower() in _SOURCES else bool(name))
 
 
 def is_builtin(id: str) -> bool:
@@ -71,15 +106,51 @@ def register(id: str, factory: Callable[..., "Env"]) -> None:
 def make(id: str, **kwargs: Any) -> "Env":
     """Builds the environment `id`, with `kwargs` as its parameters."""
     id = canonical_id(id)
-    factory = pkgutil.resolve_name(f"tandemrl.jaxenvs.{_BUILTIN[id]}") if id in _BUILTIN else _registered[id]
+    source, _, name = id.partition(":")
+    if id in _BUILTIN:
+        factory = pkgutil.resolve_name(f"tandemrl.jaxenvs.{_BUILTIN[id]}")
+    elif id in _registered:
+        factory = _registered[id]
+    elif source in _SOURCES:
+        return pkgutil.resolve_name(f"tandemrl.jaxenvs.adapters.{_SOURCES[source]}")(name, **kwargs)
+    else:
+        factory = _imported(source, name)
     _check_keywords(id, factory, kwargs)
-    env = factory(**kwargs)
+    made = factory(**kwargs)
+    if (env := _adapted(made)) is None:
+        raise InputError(f"The factory of {id!r} returned {type(made).__name__}, which is not a tandemrl.Env.")
+    return env
 
+
+def as_env(given: Any, env_kwargs: dict[str, Any] | None = None) -> "Env":
+    """The `Env` for an id, for an `Env`, or for one of Gymnasium's functional envs."""
+    if isinstance(given, str):
+        return make(given, **(env_kwargs or {}))
+    if (env := _adapted(given)) is None:
+        raise InputError(f"Give an env id, or an instance of tandemrl.Env or of Gymnasium's FuncEnv, not {given!r}.")
+    if env_kwargs:
+        raise InputError("env_kwargs go with an env id. Pass them to the Env's constructor instead.")
+    return env
+
+
+def _adapted(env: Any) -> "Env | None":
+    from gymnasium.experimental.functional import FuncEnv
+
+    from tandemrl.jaxenvs.adapters.functional import Functional
     from tandemrl.jaxenvs.core import Env
 
-    if not isinstance(env, Env):
-        raise InputError(f"The factory of {id!r} returned {type(env).__name__}, which is not a tandemrl.Env.")
-    return env
+    return env if isinstance(env, Env) else Functional(env) if isinstance(env, FuncEnv) else None
+
+
+def _imported(module: str, name: str) -> Any:
+    try:
+        factory = pkgutil.resolve_name(f"{module}:{name}")
+    except (ModuleNotFoundError, AttributeError, ValueError) as error:
+        sources = ", ".join(f"{source}:" for source in _SOURCES)
+        raise InputError(f"Cannot import the env {module}:{name}: {error}. The other prefixes are {sources}") from None
+    if not callable(factory):
+        raise InputError(f"{module}:{name} must be an Env class, or a function that returns an Env.")
+    return factory
 
 
 def _find(id: str, ids: list[str]) -> str | None:

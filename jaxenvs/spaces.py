@@ -40,6 +40,13 @@ def space_bounds(space: gymnasium.Space) -> tuple[np.ndarray, np.ndarray]:
     raise InputError(f"The space {space!r} has no single pair of bounds.")
 
 
+def unbounded(example: Any) -> gymnasium.Space:
+    """The space of all float32 arrays, or dicts of them, that are shaped like `example`."""
+    if isinstance(example, Mapping):
+        return spaces.Dict({name: unbounded(part) for name, part in example.items()})
+    return spaces.Box(-np.inf, np.inf, example.shape)
+
+
 def conform(value: Any, structs: Any, name: str) -> Any:
     """Casts `value` to the dtypes of `structs`. Other keys or shapes raise an error that calls the value `name`."""
     if isinstance(structs, dict):

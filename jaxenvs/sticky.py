@@ -30,7 +30,7 @@ class StickyActions(Env):
         self.env, self.probability = env, parameters.probability("probability", probability)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.max_episode_steps, self._key_impl = env.max_episode_steps, env._key_impl
-        self._film_every_step = env._film_every_step
+        self._film_every_step, self._costly_reset = env._film_every_step, env._costly_reset
         self.render = self._render if type(env).render is not Env.render else self.render  # type: ignore[method-assign]
         self._idle = np.clip(0, *space_bounds(env.action_space)).astype(space_structs(env.action_space).dtype)
 

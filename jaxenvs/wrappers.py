@@ -77,11 +77,25 @@ class TimeLimit:
         return replace(step, truncated=step.truncated | (step.state.episode_length >= self.limit))
 
 
-class AutoReset:
-    """Starts the next episode in the step that ends one, and reports the observations on both sides of the reset."""
+def episodic(env: Env, limit: int | None) -> EpisodeStatistics | TimeLimit:
+    """`env` with fixed types, its episode's totals, and any time limit."""
+    counted = EpisodeStatistics(Strict(env))
+    return counted if limit is None else TimeLimit(counted, limit)
 
-    def __init__(self, env: EpisodeStatistics | TimeLimit) -> None:
-        self.env = env
+
+def restart_if(condition: jax.Array, env: Steppable, key: jax.Array, running: tuple[Any, Any]) -> tuple[Any, Any]:
+    """A fresh state and observation if `condition` holds, and otherwise the running ones."""
+    return jax.tree.map(lambda fresh, old: jax.lax.select(condition, fresh, old), env.reset(key), running)
+
+
+class AutoReset:
+    """Starts the next episode in the step that ends one, and reports the observations on both sides of the reset.
+
+    Given the name of its `vmap` axis, it skips the reset on steps where no env along that axis ends.
+    """
+
+    def __init__(self, env: EpisodeStatistics | TimeLimit, axis_name: str | None = None) -> None:
+        self.env, self.axis_name = env, axis_name
 
     def reset(self, key: jax.Array) -> tuple[Episode, Any]:
         return self.env.reset(key)
@@ -90,11 +104,15 @@ class AutoReset:
         step = self.env.step(key, state, action)
         terminated, truncated = jnp.asarray(step.terminated), jnp.asarray(step.truncated)
         done = terminated | truncated
-        state, obs = jax.tree.map(
-            lambda fresh, running: jax.lax.select(done, fresh, running),
-            self.env.reset(reset_key),
-            (step.state, step.obs),
-        )
+
+        def restarted() -> Any:
+            return restart_if(done, self.env, reset_key, (step.state, step.obs))
+
+        if self.axis_name is None:
+            state, obs = restarted()
+        else:
+            anyone = jax.lax.psum(done.astype(jnp.int32), self.axis_name) > 0
+            state, obs = jax.lax.cond(anyone, restarted, lambda: (step.state, step.obs))
         return state, Transition(
             obs=obs,
             final_obs=step.obs,
@@ -117,8 +135,7 @@ class Batched:
         self.env = env
         self.num_envs = integer("num_envs", num_envs, minimum=1)
         self.max_episode_steps = step_limit(env.max_episode_steps if max_episode_steps is None else max_episode_steps)
-        counted = EpisodeStatistics(Strict(env))
-        self._one = AutoReset(counted if self.max_episode_steps is None else TimeLimit(counted, self.max_episode_steps))
+        self._one = AutoReset(episodic(env, self.max_episode_steps), "envs" if env._costly_reset else None)
 
     def reset(self, seed_words: Any) -> tuple[BatchedState, Any]:
         """Starts every env, from the two uint32 words that `seed_words(seed)` gives."""
@@ -130,7 +147,7 @@ class Batched:
         """Steps every env by its row of `actions`."""
         stream, keys = self._keys(state.stream)
         stream, reset_keys = self._keys(stream)
-        episodes, transition = jax.vmap(self._one.step)(keys, reset_keys, state.episodes, actions)
+        episodes, transition = jax.vmap(self._one.step, axis_name="envs")(keys, reset_keys, state.episodes, actions)
         return BatchedState(episodes, stream), transition
 
     def _keys(self, stream: jax.Array) -> tuple[jax.Array, jax.Array]:

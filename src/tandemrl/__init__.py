@@ -1,10 +1,13 @@
 """Reinforcement learning in PyTorch, on environments that run as compiled JAX programs.
 
-Public names are imported on first use, so `import tandemrl` loads neither torch nor JAX.
+Public names are imported on first use, so `import tandemrl` loads neither torch nor JAX. It does enter the built-in
+envs in Gymnasium's registry.
 """
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
+
+from tandemrl.jaxenvs.gymnasium_ids import register_all as _register_with_gymnasium
 
 __version__ = "0.1.0"
 
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
     from tandemrl._errors import LoweringError as LoweringError
     from tandemrl.agents.progress import Progress as Progress
     from tandemrl.agents.replay import ReplayBuffer as ReplayBuffer
+    from tandemrl.bridge.cleanrl import make_cleanrl_vec as make_cleanrl_vec
     from tandemrl.bridge.collector import Collector as Collector
     from tandemrl.bridge.dlpack import to_jax as to_jax
     from tandemrl.bridge.dlpack import to_torch as to_torch
@@ -40,6 +44,7 @@ _HOMES = {
     "jit": "bridge.jit",
     "load": "experiments.loading",
     "make": "jaxenvs.registry",
+    "make_cleanrl_vec": "bridge.cleanrl",
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
     "to_jax": "bridge.dlpack",
@@ -47,6 +52,8 @@ _HOMES = {
     "train": "experiments.training",
 }
 __all__ = list(_HOMES)
+
+_register_with_gymnasium()
 
 
 def __getattr__(name: str) -> Any:

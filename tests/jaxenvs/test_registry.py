@@ -30,7 +30,7 @@ def test_ids_match_in_any_case_and_a_registration_replaces_the_last():
 @pytest.mark.parametrize(
     ("env_id", "kwargs", "message"),
     [
-        ("CartPole-v0", {}, "Did you mean 'CartPole-v1'"),
+        ("CartPole-v2", {}, "Did you mean 'CartPole-v1'"),
         ("Doors-v0", {"sise": 9}, "Unknown Doors-v0 parameter 'sise'. Did you mean 'size'"),
         ("Doors-v0", {"size": 2}, "size must be an integer of at least 3, not 2"),
         ("Doors-v0", {"size": 9.5}, "size must be an integer"),

@@ -1,0 +1,28 @@
+"""Enters the built-in envs in Gymnasium's registry, without importing them."""
+
+import gymnasium
+
+from tandemrl.jaxenvs.registry import env_ids, gymnasium_id
+
+# Gymnasium applies the time limit itself, and wants it before an env is built.
+_LIMITS_AND_THRESHOLDS = {
+    "Acrobot-v1": (500, -100.0),
+    "CartPole-v1": (500, 475.0),
+    "Doors-v0": (35, None),
+    "MountainCar-v0": (200, -110.0),
+    "MountainCarContinuous-v0": (999, 90.0),
+    "Pendulum-v1": (200, None),
+}
+
+
+def register_all() -> None:
+    for env_id in env_ids():
+        limit, threshold = _LIMITS_AND_THRESHOLDS.get(env_id, (None, None))
+        gymnasium.register(
+            gymnasium_id(env_id),
+            entry_point="tandemrl.bridge.gymnasium_envs:SingleEnv",
+            vector_entry_point="tandemrl.bridge.gymnasium_envs:NumpyVectorEnv",
+            max_episode_steps=limit,
+            reward_threshold=threshold,
+            kwargs={"env_id": env_id},
+        )

@@ -1,0 +1,56 @@
+"""Against the installed gymnax: five values from `step` in .venv, and six under `make test-extras`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import tandemrl
+
+gymnax = pytest.importorskip("gymnax")
+
+
+@pytest.mark.parametrize(
+    "name", ["Catch-bsuite", "Pendulum-v1", "MemoryChain-bsuite", "FourRooms-misc", "Breakout-MinAtar"]
+)
+def test_steps_equal_the_packages_own(name):
+    ours, (theirs, params) = tandemrl.make(f"gymnax:{name.lower()}"), gymnax.make(name)
+    state, _ = ours.reset(jax.random.key(0))
+    step = jax.jit(ours.step)
+    ours.action_space.seed(0)
+    for key in jax.random.split(jax.random.key(1), 30):
+        action = jnp.asarray(ours.action_space.sample())
+        got = step(jax.random.split(key)[0], state, action)  # gymnax keeps the second half for its reset
+        obs, state, reward, terminated, *_ = theirs.step(key, state, action, params)
+        assert (got.terminated, got.reward) == (terminated, pytest.approx(float(reward.sum()), abs=1e-5))
+        assert got.obs.shape == ours.observation_space.shape
+        if not terminated:
+            np.testing.assert_allclose(got.obs, obs, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Breakout-MinAtar"])
+def test_the_limit_truncates_and_keeps_the_last_observation(name):
+    envs = tandemrl.make_vec(f"gymnax:{name}", 2, env_kwargs={"max_steps_in_episode": 3})
+    batch = tandemrl.Collector(envs, lambda obs: torch.zeros(2, dtype=torch.int64), 6, seed=0).collect()
+    assert batch["truncated"][:, 0].tolist() == [False, False, True] * 2 and not batch["terminated"].any()
+    assert torch.equal(batch["next_obs"][1], batch["obs"][2]) and not torch.equal(batch["next_obs"][2], batch["obs"][3])
+
+
+def test_a_true_end_on_the_last_step_terminates_and_starts_are_fresh():
+    envs = tandemrl.make_vec("gymnax:Catch-bsuite", env_kwargs={"rows": 4, "max_steps_in_episode": 3})
+    batch = tandemrl.Collector(envs, lambda obs: torch.ones(1, dtype=torch.int64), 90, seed=0).collect()
+    assert batch["terminated"][:, 0].tolist() == [False, False, True] * 30
+    assert len(batch["obs"][::3].unique(dim=0)) == 5
+
+
+def test_dqn_solves_catch(tmp_path):
+    assert tandemrl.train("dqn", "gymnax:Catch-bsuite", jit=True, track=False, run_dir=tmp_path / "run").eval.mean == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"), [("Catch", {}, "Did you mean 'Catch-bsuite'"), ("Catch-bsuite", {"row": 3}, "'row'")]
+)
+def test_bad_input(name, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        tandemrl.make(f"gymnax:{name}", **kwargs)

@@ -1,0 +1,62 @@
+"""Against Brax and MuJoCo Playground, which `make test-extras` installs."""
+
+import importlib.metadata
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import tandemrl
+
+
+def collect(env_id, steps, action, **kwargs):
+    envs = tandemrl.make_vec(env_id, 3, device="cpu", env_kwargs=kwargs)
+    return tandemrl.Collector(envs, lambda obs: torch.full((3, 1), action), steps, seed=0, mode="fused").collect()
+
+
+def test_brax_rows_obey_its_dynamics_from_fresh_starts_to_the_true_last_observation():
+    env = pytest.importorskip("brax.envs").get_environment("inverted_pendulum")
+    batch = collect("brax:inverted_pendulum", 40, 0.3)
+    blank = jax.jit(env.reset)(jax.random.key(0))
+
+    def step(obs):
+        state = env.step(blank.replace(pipeline_state=env.pipeline_init(obs[:2], obs[2:])), jnp.array([0.3]))
+        return state.obs, state.done
+
+    obs, done = jax.jit(jax.vmap(step))(batch["obs"].flatten(0, 1).numpy())
+    np.testing.assert_allclose(batch["next_obs"].flatten(0, 1), obs, atol=1e-3)
+    assert batch["terminated"].flatten().tolist() == (done > 0).tolist() and not batch["truncated"].any()
+    starts = batch["obs"][batch["episode_length"] == 1]
+    assert len(starts.unique(dim=0)) == len(starts) > 6 and starts.abs().max() <= 0.01
+
+
+def test_brax_truncates_at_its_episode_length():
+    pytest.importorskip("brax")
+    batch = collect("brax:inverted_pendulum", 4, 0.0, episode_length=4, action_repeat=2)
+    assert batch["truncated"][:, 0].tolist() == [False, True] * 2 and not batch["terminated"].any()
+    assert (batch["reward"] == 2).all()
+
+
+def test_brax_refuses_a_mujoco_that_it_cannot_use(monkeypatch):
+    pytest.importorskip("brax.envs")
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.0.0")
+    with pytest.raises(ValueError, match=r"mujoco below 4.*pip install"):
+        tandemrl.make("brax:hopper")
+
+
+def test_playground_rows_obey_its_dynamics_from_fresh_starts_to_the_true_last_observation():
+    env = pytest.importorskip("mujoco_playground").registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    batch = collect("playground:CartpoleBalance", 9, 0.5, episode_length=3)
+    blank = jax.jit(env.reset)(jax.random.key(0))
+
+    def step(obs):
+        data = blank.data.replace(qpos=jnp.array([obs[0], jnp.arctan2(obs[2], obs[1])]), qvel=obs[3:])
+        return env.step(jax.tree.map(jnp.asarray, blank).replace(data=data), jnp.array([0.5])).obs
+
+    first = batch[batch["episode_length"] == 1]
+    np.testing.assert_allclose(first["next_obs"], jax.jit(jax.vmap(step))(first["obs"].numpy()), atol=1e-4)
+    assert len(first["obs"].unique(dim=0)) == 9
+    assert batch["truncated"][:, 0].tolist() == [False, False, True] * 3 and not batch["terminated"].any()
+    assert (batch["next_obs"][..., 3] > batch["obs"][..., 3]).all()  # the cart speeds up on the last step too
