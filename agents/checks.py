@@ -31,6 +31,16 @@ def check_options(config: Any, **ranges: str) -> None:
             raise unknown(f"--{name.replace('_', '-')}", getattr(config, name), get_args(hint))
 
 
+def check_minibatches(config: Any, smallest: int = 1) -> None:
+    rollout = config.num_envs * config.num_steps
+    if rollout % config.num_minibatches or rollout < smallest * config.num_minibatches:
+        parts = f" into parts of {smallest} or more" if smallest > 1 else ""
+        raise InputError(
+            f"--num-minibatches must divide the {rollout} transitions of a rollout (--num-envs × --num-steps){parts}, "
+            f"which {config.num_minibatches} does not."
+        )
+
+
 def discrete_actions(agent: str, space: gymnasium.Space) -> spaces.Discrete:
     if not isinstance(space, spaces.Discrete):
         raise InputError(f"{agent} needs a Discrete action space, but the env's is {space}.")

@@ -88,7 +88,7 @@ class Target(nn.Module):
 
     def __init__(self, online: nn.Module) -> None:
         super().__init__()
-        self.network = copy.deepcopy(online).requires_grad_(False).eval()
+        self.network: Any = copy.deepcopy(online).requires_grad_(False).eval()
         # Buffers trail too, since a batch norm's statistics belong to its weights. Constants stay what they are.
         self._own, self._online = (
             [t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()] for net in (self.network, online)

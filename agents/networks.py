@@ -196,3 +196,12 @@ class Critic(nn.Module):
 
     def forward(self, obs: Any, action: Tensor) -> Tensor:
         return self.head(torch.cat([self.encoder(obs), action.flatten(1)], 1)).squeeze(1)
+
+
+class TwinCritics(nn.Module):
+    def __init__(self, config: Any, space: gymnasium.Space, action_size: int) -> None:
+        super().__init__()
+        self.first, self.second = (Critic(config, space, action_size) for _ in range(2))
+
+    def forward(self, obs: Any, action: Tensor) -> tuple[Tensor, Tensor]:
+        return self.first(obs, action), self.second(obs, action)

@@ -19,9 +19,8 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from tandemrl._errors import InputError
 from tandemrl.agents import learning
-from tandemrl.agents.checks import check_options, discrete_actions
+from tandemrl.agents.checks import check_minibatches, check_options, discrete_actions
 from tandemrl.agents.networks import Greedy, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.bridge.collector import Collector
@@ -76,11 +75,7 @@ class Config:
             non_negative="seed max_grad_norm",
             fraction="gamma q_lambda start_e end_e exploration_fraction",
         )
-        if (rollout := self.num_envs * self.num_steps) % self.num_minibatches:
-            raise InputError(
-                f"--num-minibatches must divide the {rollout} transitions of a rollout (--num-envs × --num-steps), "
-                f"which {self.num_minibatches} does not."
-            )
+        check_minibatches(self)
 
 
 @torch.no_grad()

@@ -1,11 +1,11 @@
 """What an agent's loop yields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDict
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +35,11 @@ def episode_metrics(batch: TensorDict) -> dict[str, float]:
         "charts/episodic_return": float(batch["episode_return"][ended].sum()) / count,
         "charts/episodic_length": float(batch["episode_length"][ended].sum()) / count,
     }
+
+
+def twin_metrics(values: Sequence[Tensor], losses: Sequence[Tensor]) -> dict[str, Tensor]:
+    """What CleanRL reports of two critics."""
+    metrics = {"losses/qf_loss": (losses[0] + losses[1]).detach() / 2}
+    for number, (value, loss) in enumerate(zip(values, losses, strict=True), 1):
+        metrics |= {f"losses/qf{number}_values": value.detach().mean(), f"losses/qf{number}_loss": loss.detach()}
+    return metrics

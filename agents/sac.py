@@ -24,8 +24,8 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
-from tandemrl.agents.networks import ActionRange, Critic, encoder, mlp
-from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.networks import ActionRange, TwinCritics, encoder, mlp
+from tandemrl.agents.progress import Progress, episode_metrics, twin_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
@@ -119,20 +119,11 @@ class Actor(nn.Module):
         return self.range(self.head(self.encoder(obs))[:, : self.range.size].tanh())
 
 
-class TwinCritics(nn.Module):
-    def __init__(self, config: Config, envs: VectorEnv, action_size: int) -> None:
-        super().__init__()
-        self.first, self.second = (Critic(config, envs.single_observation_space, action_size) for _ in range(2))
-
-    def forward(self, obs: Any, action: Tensor) -> tuple[Tensor, Tensor]:
-        return self.first(obs, action), self.second(obs, action)
-
-
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     device = envs.device
     torch.manual_seed(config.seed)
     actor = Actor(config, envs).to(device)
-    critics = TwinCritics(config, envs, actor.range.size).to(device)
+    critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(device)
     targets, entropy = learning.Target(critics), nn.ParameterDict({"log_alpha": torch.zeros((), device=device)})
     actor_parameters, critic_parameters = learning.trainable(actor), learning.trainable(critics)
     log_alpha = entropy["log_alpha"]
@@ -154,20 +145,22 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             next_action, next_log_prob = actor.sample(batch["next_obs"])
             next_value = torch.minimum(*targets(batch["next_obs"], next_action)) - alpha() * next_log_prob
             y = torch.addcmul(batch["reward"], batch["discount"], next_value)  # (2)
-        first, second = critics(batch["obs"], batch["action"])
-        loss = F.mse_loss(first, y) + F.mse_loss(second, y)  # (3)
-        learning.descend(critic_optimizer, loss, critic_parameters, config.max_grad_norm)
+        values = critics(batch["obs"], batch["action"])
+        losses = [F.mse_loss(value, y) for value in values]  # (3)
+        learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)
         targets.follow(batch["tau"])
-        return {"losses/qf_loss": loss.detach() / 2, "losses/qf1_values": first.detach().mean()}
+        return twin_metrics(values, losses)
 
     def update_actor(batch: TensorDict) -> dict[str, Tensor]:
         action, log_prob = actor.sample(batch["obs"])
         loss = (alpha() * log_prob - torch.minimum(*critics(batch["obs"], action))).mean()  # (4)
         learning.descend(actor_optimizer, loss, actor_parameters, config.max_grad_norm)
+        metrics = {"losses/actor_loss": loss.detach()}
         if config.autotune:
             alpha_loss = -log_alpha.exp() * (log_prob.detach().mean() - actor.range.size)  # (5)
             learning.descend(alpha_optimizer, alpha_loss, [log_alpha])
-        return {"losses/actor_loss": loss.detach(), "losses/alpha": alpha()}
+            metrics["losses/alpha_loss"] = alpha_loss.detach()
+        return metrics | {"losses/alpha": alpha()}
 
     def update(batches: TensorDict) -> dict[str, Tensor]:
         """A critic update on each of `policy_frequency` batches, then an actor update on each."""

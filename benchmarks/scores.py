@@ -10,6 +10,7 @@ from statistics import median
 
 from cases import EVAL_EPISODES, SEEDS
 from environments import PEERS, ROOT
+from overlays import overlay
 from pages import fill, table
 from pool import Record, Run, options_digest, recorded, train_all
 
@@ -26,6 +27,7 @@ class Target:
     at_least: float
     seeds: int = 3
     """How many of the five must reach it. Three is the same as the median reaching it."""
+    modes: tuple[str, ...] = tuple(MODES)
 
 
 TARGETS = [
@@ -36,8 +38,14 @@ TARGETS = [
     Target("dqn", "Doors-v0", "reward a step", 0.75),
     Target("ddpg", "Pendulum-v1", "return", -170),
     Target("ddpg", "MountainCarContinuous-v0", "return", 90),
+    Target("td3", "Pendulum-v1", "return", -170, modes=("jit",)),
+    Target("td3", "MountainCarContinuous-v0", "return", 90, modes=("jit",)),
     Target("sac", "Pendulum-v1", "return", -170),
     Target("sac", "MountainCarContinuous-v0", "return", 90),
+    Target("ppo", "CartPole-v1", "return", 475, modes=("jit",)),
+    Target("ppo", "Pendulum-v1", "return", -200, modes=("jit",)),
+    Target("dqn", "gymnax:Catch-bsuite", "return", 1, modes=("jit",)),
+    Target("sac", "brax:inverted_pendulum", "return", 950, modes=("jit",)),
 ]
 DIGITS = {"return": 1, "% at the goal": 0, "reward a step": 3}
 
@@ -95,15 +103,18 @@ def main() -> int:
         parser.error(f"--only {min(unknown)} matches none of {', '.join(sorted(set().union(*names.values())))}")
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
-    chosen = [(t, mode) for mode in args.modes for t in TARGETS if not args.only or names[t] & set(args.only)]
+    wanted = [target for target in TARGETS if not args.only or names[target] & set(args.only)]
+    chosen = [(target, mode) for mode in args.modes for target in wanted if mode in target.modes]
 
     skipped = {} if args.redo else recorded(RECORDS)
     pending = list(dict.fromkeys(run for row in chosen for run in runs(*row) if run not in skipped))
     if pending and not args.report:
+        if any(run.env_id.startswith("brax:") for run in pending):
+            sys.path.insert(0, str(overlay("brax")))  # the workers inherit it
         train_all(train, pending, args.jobs, RECORDS)
 
     records = recorded(RECORDS)
-    judged = {(target, mode): judge(target, mode, records) for target in TARGETS for mode in MODES}
+    judged = {(target, mode): judge(target, mode, records) for target in TARGETS for mode in target.modes}
     header = ["Agent", "Env", "Updates run", "Median", "Seeds 101 to 105", "Steps", "Updates", "Target", "Result"]
     text = table(header, [cells for cells, _ in judged.values()])
     print(text)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.options import Option, parse_literal
+from tandemrl.experiments.options import Option, parse_literal, replaced_option
 
 _METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
 _NAMED_METAVARS = {"config": "FILE", "run_dir": "DIR", "network": "MODULE:CLASS", "env_id": "ID", "preset": "NAME"}
@@ -27,8 +27,8 @@ class Parser(argparse.ArgumentParser):
             if name not in flags and not {"-h", "--help"} & set(words):
                 if (meant := _OTHER_NAMES.get(name)) in flags:
                     raise InputError(f"Unknown flag {name!r}. Did you mean {meant!r}?")
-                raise unknown("flag", name, flags)
-        return self.parse_args(words)
+                raise replaced_option(name[2:].replace("-", "_")) or unknown("flag", name, flags)
+        return self.parse_args(_switches(words, flags))
 
     def add_options(self, title: str, options: Iterable[Option], description: str | None = None) -> None:
         """Adds a flag for each option. Values stay as text, and a flag that is not given stays out of the result."""
@@ -64,6 +64,19 @@ def _help(option: Option) -> str:
     if isinstance(default, bool):
         default = "on" if default else "off"
     return f"{option.help} (default: {default})"
+
+
+def _switches(words: list[str], flags: list[str]) -> list[str]:
+    """Reads `--track True` and `--cuda=False`, as CleanRL's older scripts take them."""
+    read: list[str] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        for part in (name, value) if equals and f"--no-{name[2:]}" in flags else (word,):
+            if not (part.lower() in ("true", "false") and read and f"--no-{read[-1][2:]}" in flags):
+                read.append(part)
+            elif part.lower() == "false":
+                read[-1] = f"--no-{read[-1][2:]}"
+    return read
 
 
 def _normalize(arguments: list[str]) -> list[str]:

@@ -17,7 +17,14 @@ import tandemrl.agents
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.options import Option, options_in_class, options_in_source
 
-BUILTIN_AGENTS = {"dqn": ("Discrete",), "pqn": ("Discrete",), "ddpg": ("Box",), "sac": ("Box",)}
+BUILTIN_AGENTS = {
+    "dqn": ("Discrete",),
+    "pqn": ("Discrete",),
+    "ppo": ("Discrete", "Box"),
+    "ddpg": ("Box",),
+    "td3": ("Box",),
+    "sac": ("Box",),
+}
 """The kinds of action space that each agent takes."""
 
 

@@ -41,7 +41,7 @@ def _train(parser: Parser, arguments: list[str]) -> None:
 
 
 def _eval(parser: Parser, arguments: list[str]) -> None:
-    """Score a saved run's policy, or random play."""
+    """Score a saved run's policy, a model that CleanRL saved, or random play."""
     eval_command.add_arguments(parser)
     eval_command.run(parser.read(arguments))
 

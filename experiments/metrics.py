@@ -17,9 +17,10 @@ _LINES = 200
 class MetricsLog:
     """Lines fall on steps, never on the clock, so that a seed always gives the same file but for `charts/SPS`."""
 
-    def __init__(self, path: Path, total_steps: int) -> None:
+    def __init__(self, path: Path, total_steps: int, board: Any = None) -> None:
+        """`board` is a TensorBoard writer that gets each line too."""
         self.latest_return: float | None = None
-        self._path = path
+        self._path, self._board = path, board
         self._total_steps = total_steps
         self._interval = max(1, math.ceil(total_steps / _LINES))
         self._due = self._interval
@@ -53,6 +54,9 @@ class MetricsLog:
         finite = {name: value if math.isfinite(value) else None for name, value in (row | (extra or {})).items()}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": int(self._step), **finite}) + "\n")
+        if self._board is not None:
+            for name, value in (row | (extra or {})).items():
+                self._board.add_scalar(name, value, self._step)
         self._written_step = self._step
         self._sums.clear()
         self._weights.clear()

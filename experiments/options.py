@@ -21,6 +21,15 @@ _EXPECTED = {
     "str": "text",
     "dict": "a table of names and values",
 }
+_TO_MLFLOW = "Runs are tracked in MLflow, not Weights & Biases:"
+_NO_HUB = "Nothing is uploaded to the Hugging Face Hub. --save-model writes the file, and MLflow stores the policy."
+_REPLACED = {
+    "wandb_project_name": f"{_TO_MLFLOW} set MLFLOW_EXPERIMENT_NAME to name the experiment.",
+    "wandb_entity": f"{_TO_MLFLOW} set MLFLOW_TRACKING_URI to choose your team's server.",
+    "upload_model": _NO_HUB,
+    "hf_entity": _NO_HUB,
+    **dict.fromkeys(("minibatch_size", "num_iterations"), "It follows from the other flags, as it does in CleanRL."),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +94,12 @@ def _as_kind(kind: str, value: Any) -> Any:
     elif kind not in _EXPECTED:
         return parse_literal(value) if isinstance(value, str) else value
     raise ValueError(value)
+
+
+def replaced_option(name: str) -> InputError | None:
+    """The error for an option that CleanRL has and tandemrl does without."""
+    advice = _REPLACED.get(name.removeprefix("no_"))
+    return InputError(f"Leave out CleanRL's --{name.replace('_', '-')}. {advice}") if advice else None
 
 
 def parse_literal(text: str) -> Any:

@@ -21,6 +21,7 @@ CURVE = "curve.png"
 GIF = "policy.gif"
 METRICS = "metrics.jsonl"
 RESULT = "result.json"
+VIDEOS = "videos"
 
 
 def check_free(folder: Path) -> None:
@@ -34,9 +35,13 @@ def create(folder: Path | None, name: str, config: str) -> Path:
         if not _claim(folder, config):
             raise _taken(folder)
         return folder.absolute()
-    stem = re.sub(r"[^\w.-]+", "_", name) + time.strftime("-%Y%m%d-%H%M%S")
+    stem = file_name(name) + time.strftime("-%Y%m%d-%H%M%S")
     candidates = (Path("runs", stem if count == 1 else f"{stem}-{count}") for count in itertools.count(1))
     return next(path for path in candidates if _claim(path, config)).absolute()
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)
 
 
 @contextmanager

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from gymnasium.spaces import Box
 
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.catalog import BUILTIN_AGENTS, Agent, read_toml
-from tandemrl.experiments.options import Option, options_in_class
-from tandemrl.jaxenvs.registry import canonical_id
+from tandemrl.experiments.options import Option, options_in_class, replaced_option
+from tandemrl.jaxenvs.registry import canonical_id, make
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,18 @@ class RunOptions:
     """Log to MLflow: at MLFLOW_TRACKING_URI, or else in ./mlflow.db."""
     device: str | None = None
     """cpu, cuda or cuda:N (default: cuda if both torch and JAX have it)."""
+    cuda: bool = True
+    """Use a GPU if there is one. --no-cuda is --device cpu."""
+    torch_deterministic: bool = True
+    """Keep cuDNN to its deterministic algorithms."""
+    exp_name: str | None = None
+    """Stands for the agent's name in the default run folder and MLflow run, and in a saved model."""
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard events, in the run folder."""
+    capture_video: bool = False
+    """Film the greedy policy at each fifth of the run, in the run folder's videos/."""
+    save_model: bool = False
+    """Also save the networks as CleanRL does, for DQN, DDPG and TD3. checkpoint.pt is always saved."""
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
     threads: int | None = None
@@ -42,6 +55,8 @@ class RunOptions:
         for name in ("eval_episodes", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
+        if not self.cuda and self.device not in (None, "cpu"):
+            raise InputError(f"--no-cuda and --device {self.device} contradict each other.")
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
@@ -82,6 +97,8 @@ def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
         from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
         env_kwargs = from_file.get("env_kwargs", {}) | chosen.get("env_kwargs", {})
         chosen = from_file | chosen | {"env_kwargs": env_kwargs}
+    if not chosen.get("env_id") and chosen.get("preset"):
+        chosen["env_id"] = agent.presets.get(_preset_name(agent, chosen) or "", {}).get("env_id")
     if not chosen.get("env_id"):
         raise InputError("Name an environment, as in --env-id CartPole-v1. `tandemrl envs` lists them.")
     chosen["env_id"] = canonical_id(chosen["env_id"])
@@ -90,7 +107,7 @@ def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
 
     values = {name: option.default for name, option in agent.options.items()}
     if preset:
-        values |= convert(agent.presets[preset], agent.options, source=f"Preset {preset}")
+        values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
     return Settings(agent, RunOptions(**{name: chosen[name] for name in chosen if name in RUN_OPTIONS}), values)
 
@@ -102,7 +119,7 @@ def convert(values: dict[str, Any], options: dict[str, Option], source: str = ""
         for key, value in values.items():
             name = key.replace("-", "_")
             if name not in options:
-                raise unknown("option", key, options)
+                raise replaced_option(name) or unknown("option", key, options)
             if name in converted:
                 raise InputError(f"{name} is given twice.")
             if value is None and name in RUN_OPTIONS:
@@ -140,7 +157,8 @@ def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[s
 
 def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
     if "preset" not in chosen:
-        fitting = [name for name in agent.presets if fnmatchcase(chosen["env_id"], name)]
+        ids = chosen["env_id"].lower(), chosen["env_id"].lower().removeprefix("gymnasium:")
+        fitting = [name for name in agent.presets if any(fnmatchcase(env_id, name.lower()) for env_id in ids)]
         return max(fitting, key=lambda name: len(name.replace("*", "")), default=None)
     if chosen["preset"] is None:
         return None
@@ -148,6 +166,14 @@ def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
         if name.lower() == chosen["preset"].lower():
             return name
     raise unknown("preset", chosen["preset"], [*agent.presets, "none"])
+
+
+def _preset_values(preset: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A preset's own `continuous` table overrides it for a Box action space. Only that needs the env to be built."""
+    values = {name: value for name, value in preset.items() if name not in ("env_id", "continuous")}
+    if "continuous" in preset and isinstance(make(chosen["env_id"], **chosen["env_kwargs"]).action_space, Box):
+        values |= preset["continuous"]
+    return values
 
 
 def _plain(value: Any) -> Any:

@@ -18,6 +18,7 @@ from tandemrl._errors import InputError
 from tandemrl.experiments import run_folder
 from tandemrl.experiments.catalog import agents_for, find_agent
 from tandemrl.experiments.display import ProgressBar, describe_result
+from tandemrl.experiments.extras import Extras
 from tandemrl.experiments.metrics import MetricsLog
 from tandemrl.experiments.settings import Settings, resolve
 from tandemrl.experiments.sidecar import Sidecar
@@ -70,17 +71,19 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
             from tandemrl.experiments.evaluation import Evaluator
 
             envs, loop, first = _build(settings)
+        stack.callback(envs.close)
         stack.callback(getattr(loop, "close", lambda: None))
         threads = stack.enter_context(_torch_threads(settings.run.threads or _default_threads(settings, envs, first)))
         settings = replace(settings, run=replace(settings.run, device=str(envs.device), threads=threads))
         evaluator = Evaluator(envs.env, settings.run.eval_episodes, envs.device)
+        extras = stack.enter_context(Extras(settings, envs))
 
         folder = _open_folder(settings, requested)
         sidecar.start(folder, settings.record())
-        log = MetricsLog(folder / run_folder.METRICS, settings.values["total_timesteps"])
+        log = MetricsLog(folder / run_folder.METRICS, settings.values["total_timesteps"], extras.open(folder))
         stack.callback(log.flush)
         before = clock.totals()
-        last, inside = _follow(loop, first, log, settings.values["total_timesteps"], evaluator)
+        last, inside = _follow(loop, first, log, settings.values["total_timesteps"], evaluator, extras)
         timing = {name: clock.totals()[name] - before[name] for name in ("compile", "collect")}
         timing["learn"] = max(inside - sum(timing.values()), 0.0)
 
@@ -89,7 +92,9 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
         _save_checkpoint(folder, last)
         sidecar.log_model(last.policy, int(last.step))
         seed = evaluation_seed(settings.values["seed"])
-        scores = evaluator.run(last.policy, seed, film=evaluator.renders)
+        film = evaluator.renders and (settings.run.capture_video or not extras.on_host)
+        scores = evaluator.run(last.policy, seed, film=film)
+        extras.finish(last, scores)
         summary = evaluator.summarize(scores, seed)
         log.flush({f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")})
         sidecar.draw_curve()
@@ -106,7 +111,8 @@ def run(settings: Settings, *, own_process: bool = False) -> Result:
             "mlflow_run_id": None,
         }
         run_folder.write_result(folder, result)
-        _save_gif(folder, evaluator)
+        if film:
+            _save_gif(folder, evaluator)
     result |= {"seconds": round(time.perf_counter() - started, 3), "mlflow_run_id": sidecar.run_id}
     run_folder.write_result(folder, result)
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
@@ -122,7 +128,8 @@ def _build(settings: Settings) -> tuple[Any, Iterator["Progress"], "Progress"]:
     use_compilation_cache()
     agent, options = settings.agent, settings.run
     config = agent.module.Config(**settings.values)
-    envs = make_vec(options.env_id, config.num_envs, device=options.device, env_kwargs=options.env_kwargs)
+    device = options.device if options.cuda else "cpu"
+    envs = make_vec(options.env_id, config.num_envs, device=device, env_kwargs=options.env_kwargs)
     space = envs.single_action_space
     fitting = agents_for(space)
     try:
@@ -139,7 +146,9 @@ def _build(settings: Settings) -> tuple[Any, Iterator["Progress"], "Progress"]:
 
 def _open_folder(settings: Settings, requested: Path | None) -> Path:
     agent, options, seed = settings.agent, settings.run, settings.values["seed"]
-    folder = run_folder.create(requested, f"{options.env_id}-{agent.name}-{seed}", settings.to_toml())
+    folder = run_folder.create(
+        requested, f"{options.env_id}-{options.exp_name or agent.name}-{seed}", settings.to_toml()
+    )
     if not agent.builtin:
         shutil.copyfile(agent.path, folder / run_folder.AGENT)
     preset = f"preset {options.preset}" if options.preset else "no preset"
@@ -149,7 +158,12 @@ def _open_folder(settings: Settings, requested: Path | None) -> Path:
 
 
 def _follow(
-    loop: Iterator["Progress"], progress: "Progress", log: MetricsLog, total_steps: int, evaluator: "Evaluator"
+    loop: Iterator["Progress"],
+    progress: "Progress",
+    log: MetricsLog,
+    total_steps: int,
+    evaluator: "Evaluator",
+    extras: Extras,
 ) -> tuple["Progress", float]:
     """Runs the loop to its end. Returns its last report, and the seconds spent inside it."""
     bar = ProgressBar(total_steps)
@@ -159,6 +173,7 @@ def _follow(
         while True:
             log.add(progress.step, progress.metrics)
             bar.update(progress.step, log.latest_return)
+            extras.follow(progress)
             if progress.updates and compiler.ident is None:  # The agent's own compiling is over, so a core is free.
                 compiler.start()
             entered = time.perf_counter()
@@ -189,8 +204,6 @@ def _save_checkpoint(folder: Path, progress: "Progress") -> None:
 
 
 def _save_gif(folder: Path, evaluator: "Evaluator") -> None:
-    if not evaluator.renders:
-        return
     try:
         evaluator.write_gif(folder / run_folder.GIF)
     except Exception as error:  # A fault in an env's drawing must not fail a finished run.

@@ -10,9 +10,9 @@ import tandemrl
 QUICK = {
     "dqn": {"learning_rate": 0.01, "target_network_frequency": 20},
     "ddpg": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
+    "td3": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
     "sac": {"policy_lr": 0.01, "q_lr": 0.01, "tau": 0.2, "autotune": False, "alpha": 0.0},
 }
-VALUE = {"dqn": "losses/q_values", "ddpg": "losses/qf1_values", "sac": "losses/qf1_values"}
 
 
 @pytest.mark.parametrize("agent", REPLAY_AGENTS)
@@ -20,7 +20,7 @@ VALUE = {"dqn": "losses/q_values", "ddpg": "losses/qf1_values", "sac": "losses/q
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, agent, terminates, value):
     env = Constant(actions_for(agent), terminates)
     last = finished(agent, env, device, gamma=0.5, total_timesteps=480, learning_starts=32, **QUICK[agent])
-    assert last.metrics[VALUE[agent]] == pytest.approx(value, abs=0.03)
+    assert last.metrics["losses/q_values" if agent == "dqn" else "losses/qf1_values"] == pytest.approx(value, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,9 @@ def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
         ("pqn", "CartPole-v1", 400),
         ("dqn", "CartPole-v1", 400),
         ("ddpg", "Pendulum-v1", -250),
+        ("td3", "Pendulum-v1", -250),
         ("sac", "Pendulum-v1", -250),
+        ("ppo", "Pendulum-v1", -250),
     ],
 )
 def test_the_presets_learn_on_a_gpu(agent, env_id, score, tmp_path):

@@ -9,7 +9,7 @@ from training import REPLAY_AGENTS, actions_for, finished, learned, loop
 
 from tandemrl.agents import learning
 
-ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "sac": "Pendulum-v1"}
+ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac": "Pendulum-v1"}
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,7 @@ ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "sac": "Pendulum-v1"}
         ("dqn", {"target_network_frequency": 7, "layer_norm": True}),
         ("dqn", {"double": True, "dueling": True, "loss": "huber", "optimizer": "rmsprop", "max_grad_norm": 0.5}),
         ("ddpg", {"policy_frequency": 2}),
+        ("td3", {"policy_frequency": 2}),
         ("sac", {"policy_frequency": 2, "target_network_frequency": 3}),
     ],
     ids=str,
@@ -35,6 +36,7 @@ def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, agent, option
     [
         ("dqn", {"train_frequency": 4, "target_network_frequency": 24}, {"optimizer": 50}, 9),
         ("ddpg", {"train_frequency": 4, "policy_frequency": 2}, {"critic_optimizer": 50, "actor_optimizer": 25}, 50),
+        ("td3", {"train_frequency": 4, "policy_frequency": 2}, {"critic_optimizer": 50, "actor_optimizer": 25}, 50),
         ("sac", {"train_frequency": 4, "target_network_frequency": 5}, {"actor_optimizer": 50}, 10),
     ],
 )
@@ -65,7 +67,9 @@ def test_the_same_seed_and_a_saved_state_each_give_the_same_run(agent, jit):
 
 
 @pytest.mark.parametrize(
-    ("agent", "options"), [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("sac", {})], ids=REPLAY_AGENTS
+    ("agent", "options"),
+    [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("td3", {}), ("sac", {})],
+    ids=REPLAY_AGENTS,
 )
 def test_exploration_is_independent_across_envs_and_steps(agent, options):
     env = Counter(1, action_space=actions_for(agent))  # one observation, so the noise is all that varies

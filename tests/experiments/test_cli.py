@@ -57,7 +57,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id CartPole-v1 --config missing.toml", "missing.toml"),
         ("train dqn --env-id Doors-v0 --env-kwargs sise=9", "Did you mean 'size'?"),
         ("train dqn --env-id Doors-v0 --env-kwargs size", "NAME=VALUE"),
-        ("train dqn --env-id Pendulum-v1", "ddpg, sac"),
+        ("train dqn --env-id Pendulum-v1", "ppo, ddpg, td3, sac"),
         ("train sac --env-id CartPole-v1", "dqn"),
         ("eval nowhere", "not a run folder"),
         ("eval", "Name a run folder"),
@@ -67,6 +67,13 @@ def test_help_and_typos_import_nothing_heavy():
         ("eval run --env-id Doors-v0", "its own env"),
         ("eval run --epsilon 1.5", "between 0 and 1"),
         ("train pqn --env-id CartPole-v1 --num-minibatches 7", "must divide the 2048 transitions"),
+        ("train dqn --preset cleanrl --wandb_project_name x", "MLFLOW_EXPERIMENT_NAME"),
+        ("train dqn --preset cleanrl --upload-model", "--save-model"),
+        ("train dqn --preset cleanrl --no-cuda --device cuda", "contradict"),
+        ("train dqn --env-id probes:Counter --capture-video", "nothing to film"),
+        ("train ppo --env-id CartPole-v1 --target-kl 0", "--target-kl must be above 0"),
+        ("eval missing.cleanrl_model", "no model file"),
+        ("eval run --agent dqn", "goes with a .cleanrl_model"),
         ("ui", "no MLflow store"),
     ],
 )
@@ -82,8 +89,8 @@ def test_bad_input_gets_one_message_and_leaves_nothing(command, message, tmp_pat
 def test_envs_lists_the_agents_that_fit(capsys):
     cli.main(["envs"])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, pqn")
-    assert lines["Pendulum-v1"].endswith("ddpg, sac")
+    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, pqn, ppo")
+    assert lines["Pendulum-v1"].endswith("ppo, ddpg, td3, sac")
 
 
 def test_random_play_scores_as_on_the_original_breakout(tmp_path, capsys):

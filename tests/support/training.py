@@ -8,9 +8,9 @@ from probes import UNIT
 
 from tandemrl import make_vec
 
-REPLAY_AGENTS = ["dqn", "ddpg", "sac"]
+REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
-SMALL_PQN = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
+ON_POLICY = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
 
 
 def actions_for(agent):
@@ -19,7 +19,7 @@ def actions_for(agent):
 
 def loop(agent, env, device="cpu", state=None, **options):
     module = importlib.import_module(f"tandemrl.agents.{agent}")
-    config = module.Config(**(SMALL_PQN if agent == "pqn" else SMALL) | options)
+    config = module.Config(**(SMALL if agent in REPLAY_AGENTS else ON_POLICY) | options)
     return module.train(config, make_vec(env, config.num_envs, device=device), state)
 
 

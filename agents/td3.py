@@ -1,0 +1,189 @@
+"""Twin delayed DDPG. Fujimoto et al., "Addressing function approximation error in actor-critic methods", 2018.
+
+DDPG's actor climbs its critic's errors as readily as true value. TD3 makes three changes against that: the target takes
+the lower of two critics, noise on the target's action smooths narrow peaks, and the actor is updated less often.
+
+    a' = clip(μ'(s') + clip(σ' N(0, 1), -c, c), -1, 1)                                            (1)
+    y = r + γ (1 - terminated) min_i Q'_i(s', a')                                                 (2)
+    critic loss = Σ_i mean of (Q_i(s, a) - y)²                                                    (3)
+    actor loss = -mean of Q_1(s, μ(s))                                                            (4)
+
+Actions and noise are in units of half the action range. Exploration is as in DDPG. A time limit is not a terminal
+state, so (2) bootstraps through `truncated`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from tandemrl.agents import learning
+from tandemrl.agents.checks import bounded_actions, check_options
+from tandemrl.agents.networks import ActionRange, TwinCritics, encoder, mlp
+from tandemrl.agents.progress import Progress, episode_metrics, twin_metrics
+from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.bridge.collector import Collector
+from tandemrl.bridge.vector import VectorEnv
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    seed: int = 1
+    """Seeds the networks, the envs and the exploration."""
+    total_timesteps: int = 1_000_000
+    """Transitions to collect, summed over envs."""
+    num_envs: int = 4
+    """Envs that step together."""
+    num_steps: int = 16
+    """Steps of each env in one rollout."""
+    jit: bool = False
+    """Compile the update with tandemrl.jit."""
+    network: str | None = None
+    """module:Class of your own feature network, built as Class(observation_space)."""
+    hidden_sizes: tuple[int, ...] = (256, 256)
+    """Widths of the hidden layers, in actor and critics."""
+    activation: Literal["relu", "tanh", "silu"] = "relu"
+    """The hidden layers' activation."""
+    scale_obs: bool = False
+    """Map bounded observations to [-1, 1]."""
+    n_step: int = 1
+    """Rewards summed before bootstrapping."""
+    gamma: float = 0.99
+    """The discount."""
+    tau: float = 0.005
+    """How far a target network moves each time."""
+    learning_rate: float = 3e-4
+    """Adam's step size, for actor and critics."""
+    anneal_lr: bool = False
+    """Lower learning rates linearly to 0 over the run."""
+    max_grad_norm: float = 0.0
+    """Clip gradients to this norm; 0 is off."""
+    buffer_size: int = 1_000_000
+    """Transitions in the replay memory."""
+    batch_size: int = 256
+    """Transitions in one update."""
+    learning_starts: int = 5_000
+    """Transitions of random play before the first update."""
+    train_frequency: int = 1
+    """Transitions between rounds of updates."""
+    gradient_steps: int = 1
+    """Critic updates in one round."""
+    policy_frequency: int = 2
+    """Critic updates for each update of the actor and the targets."""
+    policy_noise: float = 0.2
+    """σ': the noise on the target's action, as a share of half the action range."""
+    noise_clip: float = 0.5
+    """c: the bound on that noise."""
+    noise: Literal["gaussian", "ou"] = "gaussian"
+    """The exploration noise: independent at each step, or Ornstein-Uhlenbeck."""
+    exploration_noise: float = 0.1
+    """The exploration noise's sigma, as a share of half the action range."""
+    ou_theta: float = 0.15
+    """How fast Ornstein-Uhlenbeck noise returns to 0."""
+
+    def __post_init__(self) -> None:
+        check_options(
+            self,
+            positive="total_timesteps num_envs num_steps hidden_sizes n_step tau learning_rate buffer_size batch_size "
+            "train_frequency gradient_steps policy_frequency",
+            non_negative="seed max_grad_norm learning_starts policy_noise noise_clip exploration_noise",
+            fraction="gamma tau ou_theta",
+        )
+
+
+class Actor(nn.Module):
+    def __init__(self, config: Config, envs: VectorEnv) -> None:
+        super().__init__()
+        self.range = ActionRange(bounded_actions("TD3", envs.single_action_space))
+        self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
+        self.head = mlp(features, config.hidden_sizes, self.range.size, config.activation)
+
+    def unit(self, obs: Any) -> Tensor:
+        """μ(s), in [-1, 1]."""
+        return self.head(self.encoder(obs)).tanh()
+
+    def forward(self, obs: Any) -> Tensor:
+        return self.range(self.unit(obs))
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    device = envs.device
+    torch.manual_seed(config.seed)
+    actor = Actor(config, envs).to(device)
+    critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(device)
+    target_actor, target_critics = learning.Target(actor), learning.Target(critics)
+    actor_parameters, critic_parameters = learning.trainable(actor), learning.trainable(critics)
+    actor_optimizer = torch.optim.Adam(actor_parameters, config.learning_rate, fused=True)
+    critic_optimizer = torch.optim.Adam(critic_parameters, config.learning_rate, fused=True)
+    persistence = 1 - config.ou_theta if config.noise == "ou" else 0.0
+
+    def policy(obs: Any, carry: Tensor, warming_up: Tensor) -> dict[str, Tensor]:
+        noise = persistence * carry + config.exploration_noise * torch.randn_like(carry)
+        # Uniform actions cancel out from step to step, so a warm-up with Ornstein-Uhlenbeck noise plays the noise.
+        aimless = noise if config.noise == "ou" else 2 * torch.rand_like(noise) - 1
+        unit = torch.where(warming_up, aimless, actor.unit(obs) + noise).clamp(-1, 1)
+        return {"action": actor.range(unit), "carry": noise}
+
+    def update(batches: TensorDict) -> dict[str, Tensor]:
+        """A critic update on each of `policy_frequency` batches, then an actor update on the last."""
+        for batch in batches.unbind(0):
+            with torch.no_grad():
+                unit = target_actor.network.unit(batch["next_obs"])
+                blur = (config.policy_noise * torch.randn_like(unit)).clamp(-config.noise_clip, config.noise_clip)
+                next_action = actor.range((unit + blur).clamp(-1, 1))  # (1)
+                next_value = torch.minimum(*target_critics(batch["next_obs"], next_action))
+                y = torch.addcmul(batch["reward"], batch["discount"], next_value)  # (2)
+            values = critics(batch["obs"], batch["action"])
+            losses = [F.mse_loss(value, y) for value in values]  # (3)
+            learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)
+        actor_loss = -critics.first(batch["obs"], actor(batch["obs"])).mean()  # (4)
+        learning.descend(actor_optimizer, actor_loss, actor_parameters, config.max_grad_norm)
+        target_actor.follow(config.tau)
+        target_critics.follow(config.tau)
+        return twin_metrics(values, losses) | {"losses/actor_loss": actor_loss.detach()}
+
+    learn = learning.learner(update, config.jit)
+    collector = Collector(
+        envs, policy, config.num_steps, seed=config.seed, carry=torch.zeros(envs.num_envs, actor.range.size)
+    )
+    replay = ReplayBuffer(config.buffer_size, n_step=config.n_step, gamma=config.gamma)
+    parts = {
+        "actor": actor,
+        "critics": critics,
+        "target_actor": target_actor,
+        "target_critics": target_critics,
+        "actor_optimizer": actor_optimizer,
+        "critic_optimizer": critic_optimizer,
+        "collector": collector,
+        "replay": replay,
+    }
+    step = updates = 0
+    if state is not None:
+        learning.load_parts(parts, device, state)
+        step, updates = state["step"], state["updates"]
+
+    def state_dict() -> dict[str, Any]:
+        return learning.save_parts(parts, device, step=step, updates=updates)
+
+    yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
+    while step < config.total_timesteps:
+        if config.anneal_lr:
+            for optimizer in (actor_optimizer, critic_optimizer):
+                learning.set_learning_rate(optimizer, config.learning_rate * (1 - step / config.total_timesteps))
+        actor.eval()
+        rollout = collector.collect(warming_up=step < config.learning_starts)
+        actor.train()
+        replay.add(learning.transitions(rollout))
+        step += rollout.numel()
+        metrics = episode_metrics(rollout)
+
+        if (rows := (learning.updates_due(config, step) - updates) // config.policy_frequency) > 0:
+            metrics |= learn(
+                learning.draw_batches(replay, (rows, config.policy_frequency, config.batch_size), config.gamma)
+            )
+            updates += rows * config.policy_frequency
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
