@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,3 +22,17 @@ def test_the_plain_dqn_learns():
 
 def test_the_scripted_paddle_breaks_many_more_bricks_than_the_half_of_random_play():
     assert runpy.run_path(str(ROOT / "examples" / "breakout_paddle.py"))["scores"].mean > 10
+
+
+@pytest.mark.parametrize("rung", ["rung1_envs", "rung2_collector", "rung3_jit"])
+def test_each_rung_of_the_porting_guide_learns(rung, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "porting")
+    monkeypatch.setattr("sys.argv", [rung, "--total-timesteps", "25600"])
+    names = runpy.run_path(str(ROOT / "examples" / "porting" / f"{rung}.py"))
+    assert sum(names["log"].returns[-20:]) / 20 > 45  # random play scores 22
+    assert rung == "rung1_envs" or names["collector"].mode == "fused"
+
+
+def test_the_env_in_jax_agrees_with_the_one_in_numpy(capsys):
+    runpy.run_path(str(ROOT / "examples" / "numpy_to_jax.py"), run_name="__main__")
+    assert "agree" in capsys.readouterr().out
