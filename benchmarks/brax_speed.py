@@ -13,7 +13,8 @@ from overlays import overlay
 from pages import fill, table
 from report import spread, verdict
 
-ENV, NUM_ENVS, STEPS, ROUNDS = "hopper", 256, 64, 5
+# It never ends early. Where envs do, TorchRL keeps compiling, which would swamp the comparison.
+ENV, NUM_ENVS, STEPS, ROUNDS = "halfcheetah", 64, 32, 5
 
 
 def sides() -> dict[str, Callable[[], object]]:
