@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,13 +73,17 @@ def train(run: Run) -> Record:
     run_dir = folder(run)
     shutil.rmtree(run_dir, ignore_errors=True)
     options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}
+    started = time.process_time()
     policy = tandemrl.train(run.agent, run.env_id, run_dir=run_dir, **options).policy
+    seconds = time.process_time() - started  # Unlike the clock, it leaves out other programs' turns on the core.
     result = json.loads((run_dir / "result.json").read_text())
     exploring = tandemrl.evaluate(
         policy, run.env_id, episodes=EVAL_EPISODES, seed=result["eval"]["seed"], epsilon=EPSILON
     )
     return {
-        **{key: result[key] for key in ("steps", "updates", "seconds", "timing")},
+        **{key: result[key] for key in ("steps", "updates")},
+        "seconds": seconds,
+        "wall": result["seconds"],
         "return": result["eval"]["mean"],
         "capped": result["eval"]["capped"],
         "exploring": exploring.mean,
