@@ -21,7 +21,7 @@ def check_options(config: Any, **ranges: str) -> None:
         allowed, wording = _RANGES[kind]
         for name in names.split():
             given = getattr(config, name)
-            if not all(
+            if given is not None and not all(
                 math.isfinite(value) and allowed(value)
                 for value in (given if isinstance(given, tuple | list) else [given])
             ):

@@ -39,6 +39,8 @@ class Config:
     """Seeds the networks, the envs and the exploration."""
     total_timesteps: int = 1_000_000
     """Transitions to collect, summed over envs."""
+    schedule_timesteps: int | None = None
+    """Transitions over which the schedules run (default: total_timesteps)."""
     num_envs: int = 4
     """Envs that step together."""
     num_steps: int = 16
@@ -87,8 +89,8 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps num_envs num_steps hidden_sizes n_step tau learning_rate buffer_size batch_size "
-            "train_frequency gradient_steps policy_frequency",
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes n_step tau learning_rate "
+            "buffer_size batch_size train_frequency gradient_steps policy_frequency",
             non_negative="seed max_grad_norm learning_starts exploration_noise",
             fraction="gamma tau ou_theta",
         )
@@ -173,7 +175,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
     while step < config.total_timesteps:
         if config.anneal_lr:
             for optimizer in (actor_optimizer, critic_optimizer):
-                learning.set_learning_rate(optimizer, config.learning_rate * (1 - step / config.total_timesteps))
+                learning.set_learning_rate(optimizer, config.learning_rate * learning.share_left(config, step))
         actor.eval()
         rollout = collector.collect(warming_up=step < config.learning_starts)
         actor.train()

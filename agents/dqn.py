@@ -37,6 +37,8 @@ class Config:
     """Seeds the networks, the envs and the exploration."""
     total_timesteps: int = 500_000
     """Transitions to collect, summed over envs."""
+    schedule_timesteps: int | None = None
+    """Transitions over which the schedules run (default: total_timesteps)."""
     num_envs: int = 32
     """Envs that step together."""
     num_steps: int = 16
@@ -95,8 +97,8 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps num_envs num_steps hidden_sizes n_step learning_rate buffer_size batch_size "
-            "train_frequency gradient_steps target_network_frequency tau",
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes n_step learning_rate "
+            "buffer_size batch_size train_frequency gradient_steps target_network_frequency tau",
             non_negative="seed max_grad_norm learning_starts",
             fraction="gamma tau start_e end_e exploration_fraction",
         )
@@ -177,7 +179,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
     while step < config.total_timesteps:
         epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
-            learning.set_learning_rate(optimizer, config.learning_rate * (1 - step / config.total_timesteps))
+            learning.set_learning_rate(optimizer, config.learning_rate * learning.share_left(config, step))
         q.eval()
         rollout = collector.collect(epsilon=epsilon)
         q.train()

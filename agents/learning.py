@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from tandemrl.agents import ranks
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.jit import jit
 
@@ -22,9 +23,19 @@ def updates_due(config: Any, step: int) -> int:
     return max(0, rounds) * config.gradient_steps
 
 
+def horizon(config: Any) -> int:
+    """The step at which the schedules end. A run that is extended keeps it."""
+    return config.schedule_timesteps or config.total_timesteps
+
+
+def share_left(config: Any, step: int) -> float:
+    """Falls linearly from 1 to 0 at the horizon."""
+    return max(1 - step / horizon(config), 0.0)
+
+
 def epsilon_at(config: Any, step: int) -> float:
     """The share of random actions: `start_e`, falling linearly to `end_e`."""
-    span = config.exploration_fraction * config.total_timesteps
+    span = config.exploration_fraction * horizon(config)
     return config.end_e if step >= span else config.start_e + (config.end_e - config.start_e) * step / span
 
 
@@ -62,7 +73,7 @@ def learner(update: Callable[[Any], Losses], compiled: bool) -> Callable[[Tensor
     def learn(batches: TensorDict) -> dict[str, float]:
         for batch in batches.unbind(0):
             losses = update(batch)
-        return {name: float(value) for name, value in losses.items()}
+        return ranks.mean({name: float(value) for name, value in losses.items()})
 
     return learn
 
@@ -70,10 +81,11 @@ def learner(update: Callable[[Any], Losses], compiled: bool) -> Callable[[Tensor
 def descend(
     optimizer: torch.optim.Optimizer, loss: Tensor, parameters: list[nn.Parameter], max_grad_norm: float = 0.0
 ) -> None:
-    """One optimizer step on `loss`. Gradients are computed for `parameters` alone."""
+    """One optimizer step on `loss`. Gradients are computed for `parameters` alone, and averaged over any ranks."""
     for parameter in parameters:
         parameter.grad = None
     loss.backward(inputs=parameters)
+    ranks.average([parameter.grad for parameter in parameters if parameter.grad is not None])
     if max_grad_norm:
         nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
     optimizer.step()
@@ -118,7 +130,12 @@ def save_parts(parts: dict[str, Any], device: torch.device, **counters: int) -> 
 
 def load_parts(parts: dict[str, Any], device: torch.device, state: dict[str, Any]) -> None:
     for name, part in parts.items():
-        # An optimizer would adopt the tensors that it is given, and go on to change them.
-        part.load_state_dict(copy.deepcopy(state[name]) if isinstance(part, torch.optim.Optimizer) else state[name])
+        saved = state[name]
+        if isinstance(part, torch.optim.Optimizer):
+            # It would adopt the saved tensors and go on to change them, and the saved learning rate over the config's.
+            saved = part.state_dict() | {"state": copy.deepcopy(saved["state"])}
+        elif isinstance(part, ReplayBuffer):  # It lives where its transitions are, and a checkpoint is read to the CPU.
+            saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}
+        part.load_state_dict(saved)
     stream = state["random"].cpu()
     torch.set_rng_state(stream) if device.type == "cpu" else torch.cuda.set_rng_state(stream, device)

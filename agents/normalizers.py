@@ -8,6 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from tandemrl.agents import ranks
+
 _CLIP = 10.0
 _EPSILON = 1e-8
 
@@ -27,7 +29,7 @@ class Moments(nn.Module):
 
     def observe(self, values: Tensor) -> None:
         """Pools two samples' moments. Chan, Golub and LeVeque, 1979."""
-        values = values.reshape(-1, *self.mean.shape).float()
+        values = ranks.joined(values.reshape(-1, *self.mean.shape).float())
         var, mean = torch.var_mean(values, 0, correction=0)
         share, shift = len(values) / self.count.add_(len(values)), mean - self.mean
         self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())

@@ -41,6 +41,8 @@ class Config:
     """Seeds the networks, the envs and the exploration."""
     total_timesteps: int = 1_000_000
     """Transitions to collect, summed over envs."""
+    schedule_timesteps: int | None = None
+    """Transitions over which the schedules run (default: total_timesteps)."""
     num_envs: int = 32
     """Envs that step together."""
     num_steps: int = 64
@@ -87,8 +89,8 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps num_envs num_steps hidden_sizes learning_rate num_minibatches update_epochs "
-            "clip_coef" + ("" if self.target_kl is None else " target_kl"),
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes learning_rate "
+            "num_minibatches update_epochs clip_coef target_kl",
             non_negative="seed max_grad_norm ent_coef vf_coef",
             fraction="gamma gae_lambda",
         )
@@ -207,7 +209,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
     while step < config.total_timesteps:
-        rate = config.learning_rate * (1 - config.anneal_lr * step / config.total_timesteps)
+        rate = config.learning_rate * (learning.share_left(config, step) if config.anneal_lr else 1)
         learning.set_learning_rate(optimizer, rate)
         both.eval()
         rollout = collector.collect()

@@ -39,6 +39,8 @@ class Config:
     """Seeds the networks, the envs and the exploration."""
     total_timesteps: int = 1_000_000
     """Transitions to collect, summed over envs."""
+    schedule_timesteps: int | None = None
+    """Transitions over which the schedules run (default: total_timesteps)."""
     num_envs: int = 4
     """Envs that step together."""
     num_steps: int = 16
@@ -91,8 +93,8 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps num_envs num_steps hidden_sizes n_step tau policy_lr q_lr buffer_size batch_size "
-            "train_frequency gradient_steps policy_frequency target_network_frequency",
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes n_step tau policy_lr q_lr "
+            "buffer_size batch_size train_frequency gradient_steps policy_frequency target_network_frequency",
             non_negative="seed max_grad_norm learning_starts alpha",
             fraction="gamma tau warmup_repeat",
         )
@@ -197,7 +199,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
     yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
     while step < config.total_timesteps:
         if config.anneal_lr:
-            left = 1 - step / config.total_timesteps
+            left = learning.share_left(config, step)
             learning.set_learning_rate(actor_optimizer, config.policy_lr * left)
             learning.set_learning_rate(critic_optimizer, config.q_lr * left)
         actor.eval()

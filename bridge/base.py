@@ -1,5 +1,6 @@
 """What JAX envs and host envs have in common as vector envs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,15 @@ from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import integer
 
 
+def begin_reset(envs: gymnasium.vector.VectorEnv, seed: int | None, options: dict[str, Any] | None) -> None:
+    """Checks the arguments of `reset`, and seeds the action spaces."""
+    if options:
+        raise InputError(f"reset takes no options, but got {options}.")
+    if seed is not None:
+        envs.action_space.seed(integer("seed", seed, minimum=0))
+        envs.single_action_space.seed(int(seed))
+
+
 class VectorEnv(gymnasium.vector.VectorEnv):
     """What `make_vec` returns: torch tensors in and out, and a reset in the step that ends an episode."""
 
@@ -24,19 +34,16 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._actions = Actions(self.single_action_space, num_envs)
+        self._seed_offset = 0
+        """What a collector adds to its seed, so that the ranks of one run play different episodes."""
+        self._inspect: Callable[[Any], None] = lambda rollout: None
+        """Sees what a collector has gathered before an invalid action is reported, so that it can name the cause."""
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
-
-    def _begin_reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        if options:
-            raise InputError(f"reset takes no options, but got {options}.")
-        if seed is not None:
-            self.action_space.seed(integer("seed", seed, minimum=0))
-            self.single_action_space.seed(int(seed))
 
     def _started(self) -> bool:
         raise NotImplementedError

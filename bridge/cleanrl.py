@@ -11,11 +11,12 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.base import begin_reset
 from tandemrl.bridge.devices import resolve_device
 from tandemrl.bridge.slots import HostSlots, JaxSlots, Slots
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.parameters import probability
+from tandemrl.jaxenvs.parameters import limit_for, probability
 from tandemrl.jaxenvs.registry import as_env
 from tandemrl.jaxenvs.spaces import space_structs
 
@@ -48,7 +49,7 @@ def make_cleanrl_vec(
     env = as_env(env, env_kwargs)
     if clip_action and not isinstance(env.action_space, spaces.Box):
         raise InputError(f"clip_action needs a Box action space, but the env's is {env.action_space}.")
-    limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
+    limit = limit_for(env, max_episode_steps)
     if isinstance(env, HostEnv):
         slots: Slots = HostSlots(env, num_envs, limit)
     else:
@@ -75,12 +76,8 @@ class CleanRLEnvs(gymnasium.vector.VectorEnv):
         self._discounted = np.zeros(self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if options:
-            raise InputError(f"reset takes no options, but got {options}.")
+        begin_reset(self, seed, options)
         obs = self._slots.reset(seed)
-        if seed is not None:
-            self.action_space.seed(int(seed))
-            self.single_action_space.seed(int(seed))
         self._discounted[:] = 0
         return self._shown(obs, counted=True), {}
 

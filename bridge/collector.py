@@ -60,6 +60,7 @@ class Collector:
         elif mode == "fused":
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
         self._may_fall_back, self._tried = mode == "auto", mode != "auto"
+        seed = None if seed is None else integer("seed", seed, minimum=0) + envs._seed_offset
         if seed is not None or not envs._started():
             envs.reset(seed=seed)
         self._generator = torch.Generator(envs.device)
@@ -144,13 +145,19 @@ class Collector:
             default.set_state(outer)
 
     def _run_stepwise(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> Rollout:
-        envs, obs, rows = self._envs, self._envs._observation(), []
+        envs, obs = self._envs, self._envs._observation()
+        rows: list[Any] = []
         with self._own_random_stream():
             for _ in range(self._steps):
                 # The policy gets copies, since it may write into its inputs; and what it returns may be its own buffer.
                 given = trees.map_tensors(torch.clone, (obs, carry, keywords))
                 action, extras, next_carry = trees.map_tensors(torch.clone, self._policy(*given))
-                next_obs, reward, terminated, truncated, info = envs.step(action)
+                try:
+                    next_obs, reward, terminated, truncated, info = envs.step(action)
+                except InputError:
+                    for seen in (*rows, {"obs": obs}):
+                        envs._inspect(trees.map_tensors(lambda tensor: tensor[None], seen))
+                    raise
                 episode, ended = info.pop("episode"), info.pop("_episode")
                 row = {
                     "obs": obs,
@@ -168,5 +175,7 @@ class Collector:
                     )
                 )
                 obs, carry = next_obs, self._restarted(next_carry, ended)
+        entries = dict(torch.stack(rows).items())  # type: ignore[attr-defined]
+        envs._inspect(entries)
         envs._raise_fault()
-        return dict(torch.stack(rows).items()), carry  # type: ignore[arg-type, attr-defined]
+        return entries, carry

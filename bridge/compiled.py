@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.base import VectorEnv
+from tandemrl.bridge.base import VectorEnv, begin_reset
 from tandemrl.bridge.compiler import IN_SEQUENCE, compile_for
 from tandemrl.bridge.devices import jax_device
 from tandemrl.bridge.dlpack import Inbox, export_array, export_tree, to_jax, to_torch
@@ -30,6 +30,19 @@ class VectorState(NamedTuple):
     """An invalid action that has not been reported yet; see `Actions.fault`."""
 
 
+class _Same:
+    """Equal for the same object, which need not be hashable itself."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+
 class JaxVectorEnv(VectorEnv):
     def __init__(self, batched: Batched, device: torch.device) -> None:
         super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device)
@@ -41,7 +54,7 @@ class JaxVectorEnv(VectorEnv):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
-        self._begin_reset(seed, options)
+        begin_reset(self, seed, options)
         if seed is not None:
             words: Any = seed_words(seed)
         else:
@@ -100,8 +113,13 @@ class JaxVectorEnv(VectorEnv):
 
     def _run(self, key: Any, function: Callable[..., Any], *args: Any) -> Any:
         if key not in self._programs:
-            self._programs[key] = compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE)
+            work = self._work(key)
+            self._programs[key] = compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=work)
         return self._programs[key](*args)
+
+    def _work(self, *details: Any) -> tuple[Any, ...]:
+        """Tells a program on these envs from one on any others."""
+        return _Same(self.env), self.num_envs, self.max_episode_steps, *details
 
     def _current(self) -> VectorState:
         if self._state is None:

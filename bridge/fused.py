@@ -48,9 +48,9 @@ class FusedRollouts:
             assert lowered.recording.sample is not None
             noise = [x.to(lowered.device).expand(self._steps, *x.shape) for x in lowered.recording.sample.noise]
             arguments = self._arguments(lowered, carry, keywords, self._put("noise", noise))
-            program = compile_for(
-                lowered.device, functools.partial(self._scan, lowered.graph, _returned(lowered)), *arguments
-            )
+            scan = functools.partial(self._scan, lowered.graph, _returned(lowered))
+            work = self._envs._work(lowered.graph.signature, _returned(lowered), self._steps)
+            program = compile_for(lowered.device, scan, *arguments, work=work)
             *_, outputs, _ = program(*arguments)
             lowered.verify([export_array(array)[0] for array in outputs])
             return program
@@ -70,6 +70,8 @@ class FusedRollouts:
             noise.append(mirror.array())
         arguments = self._arguments(lowered, carry, keywords, noise)
         state, packed, next_carry, entries, outputs, given_carry = program(*arguments)
+        entries = export_tree(entries)
+        self._envs._inspect(entries)
         self._envs._advance(state)
         lowered.store(packed)
 
@@ -79,7 +81,7 @@ class FusedRollouts:
         # The outline ends with the next carry, whose place the given one takes in the batch.
         leaves = restored(outputs, lowered.graph.outputs) + restored(given_carry, carry)
         action, extras, given = trees.unflatten(lowered.recording.outline, leaves, lead=(self._steps,))
-        entries = export_tree(entries) | {"action": action.to(self._envs._actions.dtype)}
+        entries["action"] = action.to(self._envs._actions.dtype)
         return entries | self._policy.recorded(extras, given), restored(next_carry, carry)
 
     def _arguments(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor], noise: Arrays) -> Any:

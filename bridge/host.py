@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandemrl.bridge.base import VectorEnv
+from tandemrl.bridge.base import VectorEnv, begin_reset
 from tandemrl.bridge.slots import HostSlots
 from tandemrl.jaxenvs.spaces import space_structs
 
@@ -22,7 +22,7 @@ class HostVectorEnv(VectorEnv):
         self._episodes = np.zeros(self.num_envs, np.int32)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._begin_reset(seed, options)
+        begin_reset(self, seed, options)
         self._obs = self._slots.reset(seed)
         self._episodes += 1
         return self._observation(), {}

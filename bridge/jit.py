@@ -147,7 +147,7 @@ class _Loop:
         arguments = self._arguments(lowered, 1)
         loop = functools.partial(_repeat, graph, self.capacity)
         options = IN_PLACE | IN_SEQUENCE if max(graph.sizes, default=0) <= _SMALL_TENSOR else IN_PLACE
-        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=options)
+        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=options, work=graph.signature)
         outputs, packed = self._program(*arguments)
         lowered.verify([export_array(array)[0] for array in outputs], packed)
 

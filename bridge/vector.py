@@ -11,6 +11,7 @@ from tandemrl.bridge.host import HostVectorEnv
 from tandemrl.bridge.slots import HostSlots
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.parameters import limit_for
 from tandemrl.jaxenvs.registry import as_env
 from tandemrl.jaxenvs.wrappers import Batched
 
@@ -28,6 +29,5 @@ def make_vec(
     """`num_envs` copies of an env, given as an id, an `Env` or a `FuncEnv`, that step together and reset themselves."""
     env = as_env(env, env_kwargs)
     if isinstance(env, HostEnv):
-        limit = env.max_episode_steps if max_episode_steps is None else max_episode_steps
-        return HostVectorEnv(HostSlots(env, num_envs, limit), resolve_device(device))
+        return HostVectorEnv(HostSlots(env, num_envs, limit_for(env, max_episode_steps)), resolve_device(device))
     return JaxVectorEnv(Batched(env, num_envs, max_episode_steps), resolve_device(device))

@@ -9,7 +9,16 @@ from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.options import Option, parse_literal, replaced_option
 
 _METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
-_NAMED_METAVARS = {"config": "FILE", "run_dir": "DIR", "network": "MODULE:CLASS", "env_id": "ID", "preset": "NAME"}
+_NAMED_METAVARS = {
+    **dict.fromkeys(("config", "space"), "FILE"),
+    **dict.fromkeys(("run_dir", "study_dir"), "DIR"),
+    **dict.fromkeys(("preset", "study_name", "sampler"), "NAME"),
+    "network": "MODULE:CLASS",
+    "env_id": "ID",
+    "checkpoint_every": "STEPS",
+    "storage": "URL",
+    "ray": "ADDRESS",
+}
 _OTHER_NAMES = {"--lr": "--learning-rate", "--cuda": "--device", "--env": "--env-id", "--steps": "--total-timesteps"}
 
 
@@ -38,7 +47,7 @@ class Parser(argparse.ArgumentParser):
             if option.kind == "bool" and not option.many:
                 settings = {"action": argparse.BooleanOptionalAction}
             elif option.kind == "dict":
-                settings |= {"action": _Pairs, "nargs": "+"}
+                settings |= {"action": _Pairs, "nargs": "*" if option.optional else "+"}
             elif option.many:
                 settings["nargs"] = "*"
             if option.choices:

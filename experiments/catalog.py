@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import sysconfig
 import tomllib
 import zlib
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ BUILTIN_AGENTS = {
     "sac": ("Box",),
 }
 """The kinds of action space that each agent takes."""
+_FOLDERS = "jaxenvs", "bridge", "agents", "experiments"
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,17 @@ class Agent:
     name: str
     path: Path
     builtin: bool
+    origin: str | None = None
+    """Where the user's file is, if `path` is a copy of it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process reads the file for itself, or its own installed agent."""
+        return (find_agent, (self.name,)) if self.builtin else (Agent, (self.name, self.path, False, self.origin))
 
     @property
     def reference(self) -> str:
         """What `find_agent` takes to find it again."""
-        return self.name if self.builtin else str(self.path)
+        return self.name if self.builtin else self.origin or str(self.path)
 
     @cached_property
     def options(self) -> dict[str, Option]:
@@ -102,6 +110,14 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def is_users_file(path: str | None) -> bool:
+    """Whether a module's file is the user's own, and not Python's, tandemrl's or an installed package's."""
+    if not path or {"site-packages", "dist-packages"} & set(Path(path).parts):
+        return False
+    ours = (Path(tandemrl.__file__).parent, *(Path(tandemrl.agents.__file__).parents[1] / name for name in _FOLDERS))
+    return not any(Path(path).is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *ours))
 
 
 def _run_file(path: Path) -> ModuleType:

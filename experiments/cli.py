@@ -10,22 +10,74 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl import __version__
-from tandemrl._errors import InputError, LoweringError, unknown
-from tandemrl.experiments import eval_command, store
+from tandemrl._errors import InputError, LoweringError, RunError, unknown
+from tandemrl.experiments import eval_command
 from tandemrl.experiments.arguments import Parser
-from tandemrl.experiments.catalog import BUILTIN_AGENTS, agents_for, allow_imports_from, find_agent
+from tandemrl.experiments.catalog import BUILTIN_AGENTS, Agent, agents_for, allow_imports_from, find_agent
+from tandemrl.experiments.display import columns
 from tandemrl.experiments.settings import RUN_OPTIONS, all_options, resolve
+from tandemrl.experiments.tracking import store
 from tandemrl.jaxenvs import registry
 
 
 def _train(parser: Parser, arguments: list[str]) -> None:
     """Train an agent, evaluate it, and save the run."""
-    from tandemrl.experiments.training import run
+    from tandemrl.experiments import seeds, torchrun, training
 
+    parser.add_options("the run", RUN_OPTIONS.values())
+    parser.add_options("several seeds", seeds.SEED_OPTIONS.values())
+    agent, flags = _read_with_agent(parser, arguments)
+    many, given = seeds.split(flags)
+    if many is None:
+        training.run_command(resolve(agent, given))
+    else:
+        torchrun.refuse("--seeds")
+        seeds.run_all(resolve(agent, given), many, policies=False)
+
+
+def _resume(parser: Parser, arguments: list[str]) -> None:
+    """Continue a run from its checkpoint, or extend a finished one."""
+    from tandemrl.experiments import resuming
+
+    parser.add_argument("run_dir", metavar="DIR", help="A run folder.")
+    parser.add_options("changes", resuming.RESUME_OPTIONS.values())
+    resuming.from_flags(**vars(parser.read(arguments)))
+
+
+def _tune(parser: Parser, arguments: list[str]) -> None:
+    """Search for an agent's best options, and score them on held-out seeds."""
+    from tandemrl.experiments import torchrun
+    from tandemrl.experiments.tuning.options import TUNE_OPTIONS
+    from tandemrl.experiments.tuning.study import run_study
+
+    parser.add_options("the study", TUNE_OPTIONS.values())
+    parser.add_options("each run", (option for name, option in RUN_OPTIONS.items() if name != "run_dir"))
+    agent, flags = _read_with_agent(parser, arguments)
+    torchrun.refuse("A study")
+    run_study(agent, flags)
+
+
+def _report(parser: Parser, arguments: list[str]) -> None:
+    """Compare groups of runs: scores with intervals, and curves."""
+    from tandemrl.experiments.reports import compare
+
+    compare.add_arguments(parser)
+    compare.run(parser.read(arguments))
+
+
+def _sync(parser: Parser, arguments: list[str]) -> None:
+    """Give MLflow whatever it lacks of these runs or studies."""
+    from tandemrl.experiments.tracking.sync import sync
+
+    parser.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="A run folder or a study.")
+    for folder in parser.read(arguments).folders:
+        print(f"{folder}: MLflow run {sync(folder)} is up to date", flush=True)
+
+
+def _read_with_agent(parser: Parser, arguments: list[str]) -> tuple[Agent, dict[str, Any]]:
+    """The agent decides which flags exist, so it is found first."""
     parser.usage = "%(prog)s AGENT --env-id ID [flags]"
     parser.epilog = f"AGENT is {', '.join(BUILTIN_AGENTS)} or a .py file. `%(prog)s AGENT --help` lists its flags too."
-    parser.add_options("the run", RUN_OPTIONS.values())
-    # The agent decides which flags exist, so it is found first.
     names = [word for word in arguments[:1] if not word.startswith("-")]
     names += [word for word in arguments if word.lower() in BUILTIN_AGENTS or word.endswith(".py")]
     if not names:
@@ -36,8 +88,15 @@ def _train(parser: Parser, arguments: list[str]) -> None:
     arguments.remove(names[0])
     all_options(agent)
     parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
-    parser.add_options(agent.name, agent.options.values(), "A preset, then a config file, overrides these defaults.")
-    run(resolve(agent, vars(parser.read(arguments))), own_process=True)
+    try:
+        parser.add_options(
+            agent.name, agent.options.values(), "A preset, then a config file, overrides these defaults."
+        )
+    except argparse.ArgumentError as error:
+        raise InputError(
+            f"The Config in {agent.path} has a field that tandemrl needs: {error.argument_name}."
+        ) from None
+    return agent, vars(parser.read(arguments))
 
 
 def _eval(parser: Parser, arguments: list[str]) -> None:
@@ -54,9 +113,7 @@ def _envs(parser: Parser, arguments: list[str]) -> None:
         env = registry.make(env_id)
         spaces = _brief(env.observation_space), _brief(env.action_space)
         rows.append((env_id, *spaces, str(env.max_episode_steps or "none"), ", ".join(agents_for(env.action_space))))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(columns(rows))
 
 
 def _doctor(parser: Parser, arguments: list[str]) -> None:
@@ -97,26 +154,31 @@ def _ui(parser: Parser, arguments: list[str]) -> None:
 
 _COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
     "train": _train,
+    "resume": _resume,
     "eval": _eval,
+    "tune": _tune,
+    "report": _report,
     "envs": _envs,
     "doctor": _doctor,
     "bench": _bench,
     "ui": _ui,
+    "sync": _sync,
 }
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Exits with 2 for bad input, 130 for Ctrl-C and 1 for any other failure."""
+    """Exits with 2 for bad input, 130 for Ctrl-C, 143 for SIGTERM and 1 for any other failure."""
     allow_imports_from(Path.cwd())
     warnings.formatwarning = lambda message, *_, **__: f"tandemrl: warning: {message}\n"
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
-    except (InputError, LoweringError) as error:
-        print(f"tandemrl: error: {error}", file=sys.stderr)
+    except (InputError, LoweringError, RunError) as error:
+        notes = [*getattr(error, "__notes__", ()), *getattr(error.__cause__, "__notes__", ())]  # a worker's traceback
+        print(*notes, f"tandemrl: error: {error}", sep="\n", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt:
-        print("tandemrl: interrupted", file=sys.stderr)
-        raise SystemExit(130) from None
+    except KeyboardInterrupt as interrupt:
+        print(f"tandemrl: interrupted. {interrupt}".rstrip(), file=sys.stderr)
+        raise SystemExit(getattr(interrupt, "exit_status", 130)) from None
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
         raise SystemExit(1) from None

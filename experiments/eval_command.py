@@ -10,8 +10,8 @@ from tandemrl.experiments.arguments import Parser
 from tandemrl.experiments.display import describe_scores
 from tandemrl.experiments.loading import open_run
 from tandemrl.experiments.options import Option
+from tandemrl.experiments.runner import evaluation_seed
 from tandemrl.experiments.settings import RUN_OPTIONS, RunOptions, as_saved, convert
-from tandemrl.experiments.training import evaluation_seed
 from tandemrl.jaxenvs import registry
 
 _OPTIONS = [

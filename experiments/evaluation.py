@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.actions import Actions
 from tandemrl.bridge.devices import resolve_device
 from tandemrl.experiments import media
-from tandemrl.experiments.actions import checked, placeholders, randomize
+from tandemrl.experiments.actions import placeholders, randomize
 from tandemrl.experiments.players import HostPlayer, JaxPlayer
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -89,6 +90,7 @@ class Evaluator:
         self._device = device
         self._episodes = integer("episodes", episodes, minimum=1)
         self._slots = min(self._episodes, _MAX_HOST_SLOTS if isinstance(env, HostEnv) else _MAX_SLOTS)
+        self._actions = Actions(env.action_space, self._slots)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
         self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
@@ -117,9 +119,7 @@ class Evaluator:
                 if film and entry[0] == 0 and len(self._filmed) < _GIF_STEPS:
                     self._filmed.append(self._player.snapshot())
                 output = policy(obs)
-                actions = checked(
-                    output.get("action", output) if hasattr(output, "get") else output, space, self._slots
-                )
+                actions = self._actions.on_host(output.get("action", output) if hasattr(output, "get") else output)
                 if epsilon:
                     randomize(actions, explorer.random(self._slots) < epsilon, space, obs, explorer)
                 obs, outcome = self._player.step(actions)
@@ -142,6 +142,7 @@ class Evaluator:
             "mean": scores.mean,
             "std": scores.std,
             "mean_length": float(scores.lengths.mean()),
+            "reward_per_step": float(scores.returns.sum() / scores.lengths.sum()),
             "terminated": float(scores.terminated.mean()),
             "capped": self.capped(scores),
             "max_steps": self._limit,

@@ -21,12 +21,13 @@ _VIDEOS = 5
 class Extras:
     """A context manager. Making it checks the flags, and writes nothing."""
 
-    def __init__(self, settings: Settings, envs: "VectorEnv") -> None:
+    def __init__(self, settings: Settings, envs: "VectorEnv", resumed_at: int | None = None) -> None:
         from tandemrl.experiments.evaluation import Evaluator
         from tandemrl.jaxenvs.adapters.host import HostEnv
 
         self.on_host = isinstance(envs.env, HostEnv)
-        self._settings, self._envs, self._filmed = settings, envs, 0
+        self._settings, self._envs, self._resumed_at = settings, envs, resumed_at
+        self._filmed = 0 if resumed_at is None else self._fifth(resumed_at) + 1
         self._board: Any = None
         self._camera: Evaluator | None = None
         if settings.run.tensorboard:
@@ -56,13 +57,13 @@ class Extras:
         if self._settings.run.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder))
+            self._board = SummaryWriter(str(folder), purge_step=self._resumed_at and self._resumed_at + 1)
             rows = (f"|{name}|{value}|" for name, value in self._settings.record().items())
             self._board.add_text("hyperparameters", "\n".join(["|option|value|", "|-|-|", *rows]))
         return self._board
 
     def follow(self, progress: "Progress") -> None:
-        reached = min(_VIDEOS * progress.step // self._settings.values["total_timesteps"], _VIDEOS)
+        reached = self._fifth(progress.step)
         if self._camera is not None and reached >= self._filmed:
             self._filmed = reached + 1
             (self._folder / run_folder.VIDEOS).mkdir(exist_ok=True)
@@ -75,6 +76,9 @@ class Extras:
                 self._board.add_scalar("eval/episodic_return", value, index)
         if self._settings.run.save_model:
             self._save_model(progress)
+
+    def _fifth(self, step: int) -> int:
+        return min(_VIDEOS * step // self._settings.values["total_timesteps"], _VIDEOS)
 
     def _save_model(self, progress: "Progress") -> None:
         from tandemrl.experiments import cleanrl_models

@@ -1,15 +1,16 @@
 """Reads a run folder back."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments import run_folder
 from tandemrl.experiments.catalog import BUILTIN_AGENTS, allow_imports_from, find_agent, read_toml
-from tandemrl.experiments.settings import RUN_OPTIONS, RunOptions, as_saved, convert
-from tandemrl.jaxenvs.registry import canonical_id, names_code
+from tandemrl.experiments.settings import RunOptions, Settings, restore
+from tandemrl.jaxenvs.registry import canonical_id, is_builtin, names_code
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class SavedRun:
     policy: "nn.Module"
     env: "Env"
+    """The one that the run is scored on."""
     device: "torch.device"
     options: RunOptions
     seed: int
@@ -30,7 +32,7 @@ class SavedRun:
 def load(
     run_dir: str | os.PathLike[str], *, device: "str | torch.device | None" = None, trust_code: bool = False
 ) -> "nn.Module":
-    """The run's final policy, in eval mode: observations in, greedy actions out.
+    """The policy in the run's latest checkpoint, in eval mode: observations in, greedy actions out.
 
     A run made with an agent file, a `network` or a `module:Class` env needs `trust_code=True`, because loading it runs
     that code. An env that was registered under an id must be registered first.
@@ -39,31 +41,16 @@ def load(
 
 
 def open_run(folder: Path, device: "str | torch.device | None", trust_code: bool) -> SavedRun:
-    path = folder / run_folder.CONFIG
-    if not path.is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
-    saved = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
-    if missing := [name for name in ("agent", "env_id") if name not in saved]:
-        raise InputError(f"{path} lacks {' and '.join(missing)}.")
-    reference = str(saved.pop("agent"))
-    if not trust_code and (code := _code_named(reference, saved)):
-        raise InputError(
-            f"Loading {folder} would run {code}. If you trust it, pass --trust-code (trust_code=True in Python)."
-        )
-    if reference not in BUILTIN_AGENTS:
-        allow_imports_from(Path(reference).parent)
-        reference = str(folder / run_folder.AGENT)
-    agent = find_agent(reference)
-    values = convert(saved, RUN_OPTIONS | agent.options, source=str(path))
-    options = RunOptions(**{name: values.pop(name) for name in RUN_OPTIONS if name in values})
+    settings = saved_settings(folder, trust_code)
     checkpoint = run_folder.read_checkpoint(folder)
-    config = agent.module.Config(**values)
+    agent, options = settings.agent, settings.run
+    config = agent.module.Config(**settings.values)
 
     import torch
 
     from tandemrl.bridge.vector import make_vec
 
-    envs = make_vec(_known_env(options.env_id), config.num_envs, device=device, env_kwargs=as_saved(options.env_kwargs))
+    envs = make_vec(options.env_id, config.num_envs, device=device, env_kwargs=options.scored_on)
     # The agent builds its networks before its first report, and seeds torch's generators to do so.
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         policy = next(iter(agent.module.train(config, envs))).policy
@@ -71,19 +58,58 @@ def open_run(folder: Path, device: "str | torch.device | None", trust_code: bool
         policy.load_state_dict(checkpoint["policy"])
     except (KeyError, RuntimeError) as error:
         raise InputError(
-            f"The weights in {folder} do not fit the network that {path.name} describes: {error}"
+            f"The weights in {folder} do not fit the network that {run_folder.CONFIG} describes: {error}"
         ) from None
     return SavedRun(policy.eval(), envs.env, envs.device, options, config.seed)
 
 
-def _code_named(agent: str, saved: dict[str, Any]) -> str | None:
-    if agent not in BUILTIN_AGENTS:
+def saved_config(folder: Path) -> dict[str, Any]:
+    """A run's config.toml, as plain data."""
+    path = folder / run_folder.CONFIG
+    if not path.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
+    saved = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+    if missing := [name for name in ("agent", "env_id") if name not in saved]:
+        raise InputError(f"{path} lacks {' and '.join(missing)}.")
+    return saved
+
+
+def saved_settings(folder: Path, trust_code: bool) -> Settings:
+    saved = saved_config(folder)
+    reference = str(saved["agent"])
+    if not trust_code and (code := code_named(saved)):
+        raise InputError(
+            f"Loading {folder} would run {code}. If you trust it, pass --trust-code (trust_code=True in Python)."
+        )
+    if reference in BUILTIN_AGENTS:
+        agent = find_agent(reference)
+    else:
+        allow_imports_from(Path(reference).parent)
+        agent = replace(find_agent(folder / run_folder.AGENT), name=Path(reference).stem, origin=reference)
+    return restore(agent, saved | {"env_id": _known_env(str(saved["env_id"]))}, folder / run_folder.CONFIG)
+
+
+def code_named(saved: dict[str, Any]) -> str | None:
+    """What opening a run with this config would execute, beyond tandemrl and installed env packages."""
+    if (agent := str(saved["agent"])) not in BUILTIN_AGENTS:
         return f"its agent file, a copy of {agent}"
     if str(saved.get("network", "none")).lower() != "none":
         return f"the network {saved['network']}"
     if names_code(str(saved["env_id"])):
         return f"the env {saved['env_id']}"
+    if not is_builtin(str(saved["env_id"])):  # Some envs import what an argument names, as our own in Gymnasium do.
+        for text in _texts([saved.get("env_kwargs"), saved.get("eval_env_kwargs")]):
+            if ":" in text:
+                return f"any code that its env's argument {text!r} names"
     return None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
 
 
 def _known_env(env_id: str) -> str:

@@ -5,8 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments.metrics import RETURN
-from tandemrl.experiments.run_folder import replacing
+from tandemrl.experiments.catalog import read_toml
+from tandemrl.experiments.metrics import RETURN, read_rows
+from tandemrl.experiments.run_folder import CONFIG, CURVE, METRICS, replacing
+
+
+def save_curve(folder: Path) -> None:
+    config = read_toml(folder / CONFIG)
+    title = f"{Path(config['agent']).stem} on {config['env_id']}, seed {config['seed']}"
+    with replacing(folder / CURVE) as scratch:
+        scratch.write_bytes(draw_curve(read_rows(folder / METRICS), title))
 
 
 def draw_curve(rows: list[dict[str, Any]], title: str) -> bytes:

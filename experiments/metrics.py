@@ -2,14 +2,18 @@
 
 import json
 import math
+import os
 import time
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from tandemrl._errors import InputError
+
 EPISODES = "charts/episodes"
 RETURN = "charts/episodic_return"
 LENGTH = "charts/episodic_length"
+SPEED = "charts/SPS"
 
 _LINES = 200
 
@@ -49,7 +53,7 @@ class MetricsLog:
         row = {name: total / self._weights[name] for name, total in self._sums.items() if self._weights[name]}
         if EPISODES in row:
             row[EPISODES] = round(self._sums[EPISODES])
-        row["charts/SPS"] = round(self._step / max(self._now - self._start, 1e-9))
+        row[SPEED] = round(self._step / max(self._now - self._start, 1e-9))
         self.latest_return = row.get(RETURN, self.latest_return)
         finite = {name: value if math.isfinite(value) else None for name, value in (row | (extra or {})).items()}
         with self._path.open("a") as file:
@@ -61,7 +65,44 @@ class MetricsLog:
         self._sums.clear()
         self._weights.clear()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Puts the file on the disk first, so that a checkpoint never counts lines that a power cut could take."""
+        with self._path.open("ab") as file:
+            os.fsync(file.fileno())
+        return {
+            "bytes": self._path.stat().st_size,
+            "steps": [int(self._step), int(self._written_step)],
+            "seconds": self._now - self._start,
+            "sums": dict(self._sums),
+            "weights": {name: float(weight) for name, weight in self._weights.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None, *, finished: bool = False) -> None:
+        """Goes back to that point, or to the start, and drops the later lines. A `finished` run keeps its last one."""
+        if state is None:
+            os.truncate(self._path, 0)
+            return
+        self._step, self._written_step = state["steps"]
+        self._due = (self._step // self._interval + 1) * self._interval
+        self._start = self._now - state["seconds"]
+        if finished:
+            self._written_step = self._step
+            return
+        if self._path.stat().st_size < state["bytes"]:
+            raise InputError(f"{self._path} is shorter than it was at the checkpoint, so the run cannot go on from it.")
+        os.truncate(self._path, state["bytes"])
+        self._sums.update(state["sums"])
+        self._weights.update(state["weights"])
+
+
+def seconds_at(row: dict[str, Any]) -> float:
+    """How long the run had trained when it wrote `row`."""
+    return row["step"] / max(row.get(SPEED) or 0, 0.5)
+
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The complete lines of a file that may still be growing."""
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    try:
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    except ValueError:
+        raise InputError(f"{path} is damaged: it has a line that is not JSON.") from None

@@ -56,7 +56,7 @@ class Option:
             return None
         if not self.many:
             return self._convert_one(value)
-        items = list(value) if isinstance(value, list | tuple) else [value]
+        items: list[Any] = list(value) if isinstance(value, list | tuple | range) else [value]
         if all(isinstance(item, str) for item in items) and self.kind != "str":
             items = " ".join(items).strip("[]() ").replace(",", " ").split()
         if self.optional and [str(item).lower() for item in items] == ["none"]:
@@ -90,7 +90,9 @@ def _as_kind(kind: str, value: Any) -> Any:
     elif kind == "str" and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     elif kind == "dict" and isinstance(value, dict):
-        return {str(key).replace("-", "_"): item for key, item in value.items()}
+        table = {str(key).replace("-", "_"): item for key, item in value.items()}
+        if len(table) == len(value):
+            return table
     elif kind not in _EXPECTED:
         return parse_literal(value) if isinstance(value, str) else value
     raise ValueError(value)

@@ -24,6 +24,8 @@ class RunOptions:
     """The environment; `tandemrl envs` lists them."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the environment."""
+    eval_env_kwargs: dict[str, Any] | None = None
+    """All the arguments for the environment that the policy is scored on (default: those of training)."""
     preset: str | None = None
     """A named set of the agent's options, or "none" (default: the one tuned for the environment)."""
     config: str | None = None
@@ -48,15 +50,27 @@ class RunOptions:
     """Also save the networks as CleanRL does, for DQN, DDPG and TD3. checkpoint.pt is always saved."""
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
+    checkpoint_every: int | None = None
+    """Transitions between checkpoints (default: one every two minutes)."""
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
 
     def __post_init__(self) -> None:
-        for name in ("eval_episodes", "threads"):
+        for name in ("eval_episodes", "checkpoint_every", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
         if not self.cuda and self.device not in (None, "cpu"):
             raise InputError(f"--no-cuda and --device {self.device} contradict each other.")
+
+    @property
+    def any_gpu(self) -> bool:
+        """Whether a worker may be given a GPU of its own."""
+        return self.cuda and self.device in (None, "cuda")
+
+    @property
+    def scored_on(self) -> dict[str, Any]:
+        """The arguments for the evaluation's environment."""
+        return self.env_kwargs if self.eval_env_kwargs is None else self.eval_env_kwargs
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
@@ -74,7 +88,7 @@ class Settings:
     def record(self) -> dict[str, Any]:
         """What config.toml holds. It leaves out the two paths, so that a repeat gets a folder of its own."""
         options = {"agent": self.agent.reference, **vars(self.run), **self.values}
-        return {name: _plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
+        return {name: plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
 
     def to_toml(self) -> str:
         try:
@@ -84,7 +98,7 @@ class Settings:
 
 
 def all_options(agent: Agent) -> dict[str, Option]:
-    if clashes := sorted(agent.options.keys() & {"agent", *RUN_OPTIONS}):
+    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS}):
         raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
     return RUN_OPTIONS | agent.options
 
@@ -102,14 +116,27 @@ def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
     if not chosen.get("env_id"):
         raise InputError("Name an environment, as in --env-id CartPole-v1. `tandemrl envs` lists them.")
     chosen["env_id"] = canonical_id(chosen["env_id"])
-    chosen["env_kwargs"] = as_saved(chosen.get("env_kwargs", {}))
+    chosen.setdefault("env_kwargs", {})
     preset = chosen["preset"] = _preset_name(agent, chosen)
 
     values = {name: option.default for name, option in agent.options.items()}
     if preset:
         values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
-    return Settings(agent, RunOptions(**{name: chosen[name] for name in chosen if name in RUN_OPTIONS}), values)
+    return Settings(agent, run_options(chosen), values)
+
+
+def restore(agent: Agent, record: dict[str, Any], source: Path) -> Settings:
+    """The settings behind `Settings.record`. No preset or other file has a say."""
+    saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
+    values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
+    return Settings(agent, run_options(saved), values)
+
+
+def run_options(chosen: dict[str, Any]) -> RunOptions:
+    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
+    values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
+    return RunOptions(**values)
 
 
 def convert(values: dict[str, Any], options: dict[str, Option], source: str = "") -> dict[str, Any]:
@@ -171,12 +198,14 @@ def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
 def _preset_values(preset: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
     """A preset's own `continuous` table overrides it for a Box action space. Only that needs the env to be built."""
     values = {name: value for name, value in preset.items() if name not in ("env_id", "continuous")}
-    if "continuous" in preset and isinstance(make(chosen["env_id"], **chosen["env_kwargs"]).action_space, Box):
+    kwargs = as_saved(chosen["env_kwargs"])
+    if "continuous" in preset and isinstance(make(chosen["env_id"], **kwargs).action_space, Box):
         values |= preset["continuous"]
     return values
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """`value` in a form that TOML can hold."""
     if value is None:
         return "none"  # TOML has no null.
     if isinstance(value, os.PathLike):

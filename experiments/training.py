@@ -1,27 +1,26 @@
-"""One run, from its options to its folder. torch and JAX are imported only once the options have been read."""
+"""A run in this process, with its progress bar and tracking. torch and JAX load only once the options are read."""
 
 import contextlib
 import gc
 import os
-import shutil
+import shlex
 import threading
 import time
-import warnings
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
-from tandemrl import __version__
-from tandemrl._errors import InputError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.catalog import agents_for, find_agent
-from tandemrl.experiments.display import ProgressBar, describe_result
-from tandemrl.experiments.extras import Extras
-from tandemrl.experiments.metrics import MetricsLog
+from tandemrl._errors import DivergedError, RunError
+from tandemrl.experiments import capacity, run_folder, torchrun
+from tandemrl.experiments.catalog import find_agent
+from tandemrl.experiments.display import ProgressBar, describe_result, shown
+from tandemrl.experiments.interrupts import Interrupted
+from tandemrl.experiments.loading import code_named
+from tandemrl.experiments.pickling import pickle_policy
+from tandemrl.experiments.runner import Run
 from tandemrl.experiments.settings import Settings, resolve
-from tandemrl.experiments.sidecar import Sidecar
+from tandemrl.experiments.tracking.sidecar import Sidecar
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,8 +28,7 @@ if TYPE_CHECKING:
     from tandemrl.agents.progress import Progress
     from tandemrl.experiments.evaluation import Evaluator, Scores
 
-_WORK_FOR_THREADS = 5_000_000
-"""Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
+Agent = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,145 +41,94 @@ class Result:
     run_dir: Path
 
 
-def train(agent: str | os.PathLike[str], env_id: str | None = None, **options: Any) -> Result:
+@overload
+def train(agent: Agent, env_id: str | None = None, *, seeds: None = None, **options: Any) -> Result: ...
+@overload
+def train(agent: Agent, env_id: str | None = None, *, seeds: Sequence[int], **options: Any) -> list[Result]: ...
+def train(agent: Agent, env_id: str | None = None, **options: Any) -> Result | list[Result]:
     """Trains `agent`, a name or the path of a file, then evaluates it and fills a run folder.
 
-    The keywords are the flags of `tandemrl train AGENT --help`, with underscores. Bad input raises a `ValueError`
-    before anything is written.
+    The keywords are the flags of `tandemrl train AGENT --help`, with underscores. With `seeds`, it returns one result
+    for each. Bad input raises a `ValueError` before anything is written.
     """
-    return run(resolve(find_agent(agent), {"env_id": env_id, **options}))
+    from tandemrl.experiments import seeds
+
+    many, given = seeds.split({"env_id": env_id, **options})
+    settings = resolve(find_agent(agent), given)
+    return run(settings) if many is None else [fetch() for fetch in seeds.run_all(settings, many)]
 
 
-def evaluation_seed(seed: int) -> int:
-    """The seed of a run's final evaluation: fixed by the training seed, and never equal to it."""
-    derived = zlib.crc32(f"evaluation {seed}".encode()) >> 1
-    return derived + (derived == seed)
+def run(settings: Settings, *, own_process: bool = False, resumed: Path | None = None) -> Result:
+    """Carries out a run, or the rest of the one in the folder `resumed`, which the caller has locked.
 
-
-def run(settings: Settings, *, own_process: bool = False) -> Result:
-    """Carries out a run. `own_process` allows changes to the garbage collector that outlast the call."""
+    `own_process` allows changes to the garbage collector that outlast the call.
+    """
     started = time.perf_counter()
-    requested = Path(settings.run.run_dir).expanduser() if settings.run.run_dir else None
+    requested = Path(settings.run.run_dir).expanduser() if settings.run.run_dir and not resumed else None
     if requested is not None:
         run_folder.check_free(requested)
-    with contextlib.ExitStack() as stack:
-        sidecar = stack.enter_context(Sidecar(track=settings.run.track))
+    with Sidecar(track=settings.run.track) as sidecar:
         with _collector_paused(freeze=own_process):
-            from tandemrl.bridge import clock
-            from tandemrl.experiments.evaluation import Evaluator
-
-            envs, loop, first = _build(settings)
-        stack.callback(envs.close)
-        stack.callback(getattr(loop, "close", lambda: None))
-        threads = stack.enter_context(_torch_threads(settings.run.threads or _default_threads(settings, envs, first)))
-        settings = replace(settings, run=replace(settings.run, device=str(envs.device), threads=threads))
-        evaluator = Evaluator(envs.env, settings.run.eval_episodes, envs.device)
-        extras = stack.enter_context(Extras(settings, envs))
-
-        folder = _open_folder(settings, requested)
-        sidecar.start(folder, settings.record())
-        log = MetricsLog(folder / run_folder.METRICS, settings.values["total_timesteps"], extras.open(folder))
-        stack.callback(log.flush)
-        before = clock.totals()
-        last, inside = _follow(loop, first, log, settings.values["total_timesteps"], evaluator, extras)
-        timing = {name: clock.totals()[name] - before[name] for name in ("compile", "collect")}
-        timing["learn"] = max(inside - sum(timing.values()), 0.0)
-
-        if not last.updates and "learning_starts" in settings.values:
-            warnings.warn("The run ended before its first update: lower learning_starts, or run longer.", stacklevel=3)
-        _save_checkpoint(folder, last)
-        sidecar.log_model(last.policy, int(last.step))
-        seed = evaluation_seed(settings.values["seed"])
-        film = evaluator.renders and (settings.run.capture_video or not extras.on_host)
-        scores = evaluator.run(last.policy, seed, film=film)
-        extras.finish(last, scores)
-        summary = evaluator.summarize(scores, seed)
-        log.flush({f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")})
-        sidecar.draw_curve()
-        result = {
-            "version": __version__,
-            "agent": settings.agent.reference,
-            "env_id": settings.run.env_id,
-            "seed": settings.values["seed"],
-            "steps": int(last.step),
-            "updates": int(last.updates),
-            "seconds": round(time.perf_counter() - started, 3),
-            "timing": {name: round(seconds, 3) for name, seconds in timing.items()},
-            "eval": summary,
-            "mlflow_run_id": None,
-        }
-        run_folder.write_result(folder, result)
-        if film:
-            _save_gif(folder, evaluator)
-    result |= {"seconds": round(time.perf_counter() - started, 3), "mlflow_run_id": sidecar.run_id}
-    run_folder.write_result(folder, result)
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    print(describe_result(result, str(shown)), flush=True)
-    return Result(policy=last.policy, eval=scores, run_dir=folder)
+            current = Run(settings, checkpoint=_checkpoint(resumed), started=started)
+        with current, _explained(current):
+            if resumed:
+                current.reopen(resumed)
+            else:
+                capacity.warn_if_short(settings.values)
+                current.create(requested)
+            print(_headline(current, resumed is not None), flush=True)
+            sidecar.watch(current.folder)
+            _follow(current)
+            if settings.run.track:
+                pickle_policy(current.progress.policy, current.folder / run_folder.MODEL)
+            scores, _ = current.finish(logged=lambda: sidecar.draw_curve(current.folder))
+    folder = current.folder
+    run_id = sidecar.run_ids.get(folder)
+    result = run_folder.amend_json(folder / run_folder.RESULT, seconds=current.seconds, mlflow_run_id=run_id)
+    assert result is not None
+    print(describe_result(result, folder), flush=True)
+    return Result(policy=current.progress.policy, eval=scores, run_dir=folder)
 
 
-def _build(settings: Settings) -> tuple[Any, Iterator["Progress"], "Progress"]:
-    """The envs, the agent's loop and its report at step 0, by which point every option has been checked."""
-    from tandemrl.bridge.devices import use_compilation_cache
-    from tandemrl.bridge.vector import make_vec
-
-    use_compilation_cache()
-    agent, options = settings.agent, settings.run
-    config = agent.module.Config(**settings.values)
-    device = options.device if options.cuda else "cpu"
-    envs = make_vec(options.env_id, config.num_envs, device=device, env_kwargs=options.env_kwargs)
-    space = envs.single_action_space
-    fitting = agents_for(space)
-    try:
-        loop = iter(agent.module.train(config, envs))
-        first = next(loop, None)
-    except InputError as error:
-        if fitting and agent.name not in fitting and "action" in str(error):
-            raise InputError(f"{error} Agents that fit {options.env_id}: {', '.join(fitting)}.") from None
-        raise
-    if first is None:
-        raise InputError(f"train() in {agent.path} yielded no Progress.")
-    return envs, loop, first
+def run_command(settings: Settings, resumed: Path | None = None) -> None:
+    """`run` for the command line, where torchrun may have started several ranks. Only the first writes or prints."""
+    with torchrun.joined(settings) as own:
+        if torchrun.world()[0] == 0:
+            run(own, own_process=True, resumed=resumed)
+            return
+        with Run(own, checkpoint=_checkpoint(resumed)) as current:
+            current.advance()
 
 
-def _open_folder(settings: Settings, requested: Path | None) -> Path:
-    agent, options, seed = settings.agent, settings.run, settings.values["seed"]
-    folder = run_folder.create(
-        requested, f"{options.env_id}-{options.exp_name or agent.name}-{seed}", settings.to_toml()
-    )
-    if not agent.builtin:
-        shutil.copyfile(agent.path, folder / run_folder.AGENT)
+def resume_command(folder: Path, settings: Settings) -> str:
+    trust = " --trust-code" if code_named(settings.record()) else ""
+    program = f"torchrun --nproc-per-node {size} -m tandemrl" if (size := torchrun.world()[1]) > 1 else "tandemrl"
+    return f"{program} resume {shlex.quote(shown(folder))}{trust}"
+
+
+def _checkpoint(folder: Path | None) -> dict[str, Any] | None:
+    return run_folder.read_checkpoint(folder) if folder and (folder / run_folder.CHECKPOINT).exists() else None
+
+
+def _headline(current: Run, resumed: bool) -> str:
+    agent, options, values = current.settings.agent, current.settings.run, current.settings.values
     preset = f"preset {options.preset}" if options.preset else "no preset"
-    learner = "jit" if settings.values.get("jit") else "eager"
-    print(f"Training {agent.name} on {options.env_id}: {preset}, seed {seed}, {options.device}, {learner}", flush=True)
-    return folder
+    details = f"{preset}, seed {values['seed']}, {options.device}, {'jit' if values.get('jit') else 'eager'}"
+    start = f" from step {current.progress.step:,}" if resumed else ""
+    return f"{'Resuming' if resumed else 'Training'} {agent.name} on {options.env_id}{start}: {details}"
 
 
-def _follow(
-    loop: Iterator["Progress"],
-    progress: "Progress",
-    log: MetricsLog,
-    total_steps: int,
-    evaluator: "Evaluator",
-    extras: Extras,
-) -> tuple["Progress", float]:
-    """Runs the loop to its end. Returns its last report, and the seconds spent inside it."""
-    bar = ProgressBar(total_steps)
-    compiler = threading.Thread(target=_compile_quietly, args=(evaluator,))
-    inside = 0.0
+def _follow(current: Run) -> None:
+    bar = ProgressBar(current.total_steps, current.progress.step)
+    compiler = threading.Thread(target=_compile_quietly, args=(current.evaluator,))
+
+    def watch(progress: "Progress") -> None:
+        bar.update(progress.step, current.log.latest_return)
+        if progress.updates and compiler.ident is None:  # The agent's own compiling is over, so a core is free.
+            compiler.start()
+
     try:
-        while True:
-            log.add(progress.step, progress.metrics)
-            bar.update(progress.step, log.latest_return)
-            extras.follow(progress)
-            if progress.updates and compiler.ident is None:  # The agent's own compiling is over, so a core is free.
-                compiler.start()
-            entered = time.perf_counter()
-            following = next(loop, None)
-            inside += time.perf_counter() - entered
-            if following is None:
-                return progress, inside
-            progress = following
+        current.advance(watch=watch)
     finally:
         bar.close()
         if compiler.ident is not None:
@@ -193,39 +140,27 @@ def _compile_quietly(evaluator: "Evaluator") -> None:
         evaluator.compile()
 
 
-def _save_checkpoint(folder: Path, progress: "Progress") -> None:
-    contents = {
-        "step": int(progress.step),
-        "updates": int(progress.updates),
-        "policy": progress.policy.state_dict(),
-        "state": progress.state_dict(),
-    }
-    run_folder.write_checkpoint(folder, contents)
-
-
-def _save_gif(folder: Path, evaluator: "Evaluator") -> None:
-    try:
-        evaluator.write_gif(folder / run_folder.GIF)
-    except Exception as error:  # A fault in an env's drawing must not fail a finished run.
-        warnings.warn(f"{run_folder.GIF} was not written: {type(error).__name__}: {error}", stacklevel=2)
-
-
-def _default_threads(settings: Settings, envs: Any, progress: "Progress") -> int | None:
-    work = sum(weight.numel() for weight in progress.policy.parameters()) * settings.values.get("batch_size", 256)
-    little = settings.values.get("jit") or work < _WORK_FOR_THREADS
-    return 1 if little and envs.device.type == "cpu" else None
-
-
 @contextlib.contextmanager
-def _torch_threads(count: int | None) -> Iterator[int]:
-    import torch
-
-    previous = torch.get_num_threads()
-    torch.set_num_threads(count or previous)
+def _explained(current: Run) -> Iterator[None]:
+    """Says what is left of a run that stops early, and how to go on."""
     try:
-        yield count or previous
-    finally:
-        torch.set_num_threads(previous)
+        yield
+    except BaseException as error:
+        if not current.opened:
+            raise
+        command, step = resume_command(current.folder, current.settings), current.saved_step
+        kept = "There is no checkpoint yet." if step is None else f"The checkpoint of step {step:,} is kept."
+        if isinstance(error, KeyboardInterrupt):
+            number = error.exit_status - 128 if isinstance(error, Interrupted) else 2
+            raise Interrupted(number, f"{kept} To go on: {command}") from None
+        if isinstance(error, OSError) and error.errno in run_folder.DISK_FULL:
+            problem = f"Cannot write in {shown(current.folder)}: {error.strerror}."
+            raise RunError(f"{problem} {kept} Make room, then: {command}") from None
+        with contextlib.suppress(OSError):
+            current.log.flush()
+        if isinstance(error, DivergedError):
+            raise DivergedError(f"{error} {kept}") from None
+        raise
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The interface that every environment implements."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,3 +59,7 @@ class Env:
     def render(self, state: Any) -> np.ndarray:
         """Draws one state as an RGB uint8 image. Optional, and never traced."""
         raise NotImplementedError(f"{type(self).__name__} does not define render(state).")
+
+    def _observer(self) -> Callable[[Any], Any] | None:
+        """The observation as a function of the state, for envs whose state is much the smaller of the two."""
+        return None

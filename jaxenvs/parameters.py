@@ -38,6 +38,11 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def limit_for(env: Any, given: int | None) -> int | None:
+    """The time limit that was given, or else the env's own."""
+    return step_limit(env.max_episode_steps if given is None else given)
+
+
 def step_limit(value: Any) -> int | None:
     """A time limit that an int32 counter can reach, or None for no limit."""
     return None if value is None else integer("max_episode_steps", value, minimum=1, maximum=2**31 - 1)

@@ -85,6 +85,11 @@ def is_builtin(id: str) -> bool:
     return _find(id, list(_BUILTIN)) is not None
 
 
+def registered(id: str) -> Callable[..., "Env"] | None:
+    """The factory that this process has registered under `id`, if any."""
+    return _registered.get(id)
+
+
 def register(id: str, factory: Callable[..., "Env"]) -> None:
     """Makes `id` name `factory`: an `Env` subclass, or any callable that returns an `Env`.
 

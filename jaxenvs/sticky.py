@@ -1,5 +1,6 @@
 """Sticky actions. Machado et al., "Revisiting the Arcade Learning Environment", 2018."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -43,6 +44,10 @@ class StickyActions(Env):
         played = jnp.where(jax.random.bernoulli(coin, self.probability), state.last_action, action)
         step = self.env.step(key, state.inner, played)
         return replace(step, state=StickyState(step.state, played))
+
+    def _observer(self) -> Callable[[StickyState], Any] | None:
+        observe = self.env._observer() if type(self) is StickyActions else None  # A subclass may change what is seen.
+        return observe and (lambda state: observe(state.inner))
 
     def _render(self, state: StickyState) -> np.ndarray:
         return self.env.render(state.inner)

@@ -1,5 +1,6 @@
 """The time limit, episode statistics and auto-reset as pure wrappers of one env, and `Batched`, which stacks them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import seed_words, take_keys
-from tandemrl.jaxenvs.parameters import integer, step_limit
+from tandemrl.jaxenvs.parameters import integer, limit_for
 from tandemrl.jaxenvs.strict import Strict
 
 __all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition", "seed_words"]
@@ -91,11 +92,17 @@ def restart_if(condition: jax.Array, env: Steppable, key: jax.Array, running: tu
 class AutoReset:
     """Starts the next episode in the step that ends one, and reports the observations on both sides of the reset.
 
-    Given the name of its `vmap` axis, it skips the reset on steps where no env along that axis ends.
+    Given the name of its `vmap` axis, it skips the reset on steps where no env along that axis ends. Given
+    `observe`, it chooses between the two states alone, and observes the one that it keeps.
     """
 
-    def __init__(self, env: EpisodeStatistics | TimeLimit, axis_name: str | None = None) -> None:
-        self.env, self.axis_name = env, axis_name
+    def __init__(
+        self,
+        env: EpisodeStatistics | TimeLimit,
+        axis_name: str | None = None,
+        observe: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.env, self.axis_name, self.observe = env, axis_name, observe
 
     def reset(self, key: jax.Array) -> tuple[Episode, Any]:
         return self.env.reset(key)
@@ -106,7 +113,8 @@ class AutoReset:
         done = terminated | truncated
 
         def restarted() -> Any:
-            return restart_if(done, self.env, reset_key, (step.state, step.obs))
+            state, obs = restart_if(done, self.env, reset_key, (step.state, step.obs))
+            return state, self.observe(state.env_state) if self.observe else obs
 
         if self.axis_name is None:
             state, obs = restarted()
@@ -134,8 +142,9 @@ class Batched:
     def __init__(self, env: Env, num_envs: int, max_episode_steps: int | None = None) -> None:
         self.env = env
         self.num_envs = integer("num_envs", num_envs, minimum=1)
-        self.max_episode_steps = step_limit(env.max_episode_steps if max_episode_steps is None else max_episode_steps)
-        self._one = AutoReset(episodic(env, self.max_episode_steps), "envs" if env._costly_reset else None)
+        self.max_episode_steps = limit_for(env, max_episode_steps)
+        axis_name = "envs" if env._costly_reset else None
+        self._one = AutoReset(episodic(env, self.max_episode_steps), axis_name, env._observer())
 
     def reset(self, seed_words: Any) -> tuple[BatchedState, Any]:
         """Starts every env, from the two uint32 words that `seed_words(seed)` gives."""

@@ -1,10 +1,17 @@
 import os
+import sys
 
+import hypothesis
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already share the cores
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -19,3 +26,35 @@ def pytest_runtest_setup(item):
 def device(request):
     """Runs the test's body on the CPU, and again on a GPU where there is one."""
     return request.param
+
+
+@pytest.fixture
+def inline_workers(tmp_path, monkeypatch):
+    """Works in an empty folder, and keeps a study's one worker inside this process."""
+    from tandemrl.bridge import compiler
+    from tandemrl.experiments.workers import pool, processes, trainer
+
+    class Inline(pool.Worker):
+        def __init__(self, code):
+            self._exchange = trainer.Trainer(code, remote=False).serve
+
+        def ready(self):
+            return True
+
+        def stop(self):
+            pass
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(processes, "start", lambda code, *_: [Inline(code)])
+    monkeypatch.setattr(compiler, "_kept", None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("os.fsync", lambda file: None)
+    monkeypatch.setattr(trainer.media, "save_curve", lambda folder: None)
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Runs draw no curve and no GIF, so an untracked one starts no second process."""
+    monkeypatch.setattr("tandemrl.experiments.training.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5})
+    monkeypatch.setattr("tandemrl.experiments.runner.Run._save_gif", lambda run: None)

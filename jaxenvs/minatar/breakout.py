@@ -28,6 +28,7 @@ class State(NamedTuple):
 class Breakout(Game):
     channels: ClassVar = {"paddle": drawing.INK, "ball": drawing.ORANGE, "trail": drawing.MIST, "brick": drawing.BLUE}
     minimal_actions = NOOP, LEFT, RIGHT
+    random_start: ClassVar = True
 
     def draw(self, key: jax.Array) -> jax.Array:
         """The side that the ball starts on."""
@@ -65,3 +66,6 @@ class Breakout(Game):
     def planes(self, state: State) -> list[jax.Array]:
         cells = (state.paddle, 9), (state.x, state.y), (state.trail_x, state.trail_y)
         return [*(board.in_row(y, board.bit(x)) for x, y in cells), state.bricks]
+
+    def observe(self, state: State) -> jax.Array:
+        return board.unpack(board.stack(self.planes(state)))  # These planes cost less to compute than to keep.

@@ -38,6 +38,7 @@ class Freeway(Game):
         **{f"trail of wait {wait}": (90 + 26 * wait, 140 + 18 * wait, 200 + 8 * wait) for wait in range(1, 6)},
     }
     minimal_actions = NOOP, UP, DOWN
+    random_start: ClassVar = True
 
     def draw(self, key: jax.Array) -> Traffic:
         kinds = below(jax.random.bits(key, (8,)), 10)

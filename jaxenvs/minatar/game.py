@@ -1,6 +1,7 @@
 """What the games share: their actions, parameters and pictures."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -31,6 +32,8 @@ class Game(Env):
     channels: ClassVar[dict[str, drawing.Color]]
     """The observation's channels, in order. A picture shows a cell in the colour of the last one that is set."""
     minimal_actions: ClassVar[tuple[int, ...]]
+    random_start: ClassVar = False
+    """Otherwise the first observation is a constant, which auto-reset chooses more cheaply than it could observe."""
 
     def __init__(self, *, minimal: bool = False, ramping: bool = True, max_episode_steps: int | None = None) -> None:
         self.actions = self.minimal_actions if minimal else tuple(range(6))
@@ -55,6 +58,9 @@ class Game(Env):
 
     def observe(self, state: Any) -> jax.Array:
         return board.unpack(materialize(board.stack(self.planes(state))))
+
+    def _observer(self) -> Callable[[Any], Any] | None:
+        return self.observe if self.random_start else None
 
     def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
         state = jax.tree.map(jnp.asarray, self.start(materialize(self.draw(key))))

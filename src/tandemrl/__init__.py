@@ -12,7 +12,9 @@ from tandemrl.jaxenvs.gymnasium_ids import register_all as _register_with_gymnas
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tandemrl._errors import DivergedError as DivergedError
     from tandemrl._errors import LoweringError as LoweringError
+    from tandemrl._errors import RunError as RunError
     from tandemrl.agents.progress import Progress as Progress
     from tandemrl.agents.replay import ReplayBuffer as ReplayBuffer
     from tandemrl.bridge.cleanrl import make_cleanrl_vec as make_cleanrl_vec
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
     from tandemrl.bridge.vector import make_vec as make_vec
     from tandemrl.experiments.evaluation import evaluate as evaluate
     from tandemrl.experiments.loading import load as load
+    from tandemrl.experiments.resuming import resume as resume
     from tandemrl.experiments.training import train as train
+    from tandemrl.experiments.tuning.study import tune as tune
     from tandemrl.jaxenvs.checker import check_env as check_env
     from tandemrl.jaxenvs.core import Env as Env
     from tandemrl.jaxenvs.core import Step as Step
@@ -33,10 +37,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Collector": "bridge.collector",
+    "DivergedError": "_errors",
     "Env": "jaxenvs.core",
     "LoweringError": "_errors",
     "Progress": "agents.progress",
     "ReplayBuffer": "agents.replay",
+    "RunError": "_errors",
     "Step": "jaxenvs.core",
     "StickyActions": "jaxenvs.sticky",
     "check_env": "jaxenvs.checker",
@@ -47,9 +53,11 @@ _HOMES = {
     "make_cleanrl_vec": "bridge.cleanrl",
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
+    "resume": "experiments.resuming",
     "to_jax": "bridge.dlpack",
     "to_torch": "bridge.dlpack",
     "train": "experiments.training",
+    "tune": "experiments.tuning.study",
 }
 __all__ = list(_HOMES)
 

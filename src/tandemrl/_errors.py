@@ -12,6 +12,14 @@ class LoweringError(RuntimeError):
     """A torch function cannot run as a JAX program. No tensor or Python value was changed."""
 
 
+class RunError(RuntimeError):
+    """A run or study that had begun cannot go on. The command line prints the message and exits with 1."""
+
+
+class DivergedError(RunError):
+    """A loss, reward, observation or weight is NaN or infinite."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a `name` that is none of `choices`, with the nearest match."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -59,6 +59,7 @@ def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
         ("td3", "Pendulum-v1", -250),
         ("sac", "Pendulum-v1", -250),
         ("ppo", "Pendulum-v1", -250),
+        ("pqn", "MinAtar/Breakout-v0", 20),
     ],
 )
 def test_the_presets_learn_on_a_gpu(agent, env_id, score, tmp_path):

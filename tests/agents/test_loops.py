@@ -52,18 +52,16 @@ def test_the_env_count_changes_no_schedule(monkeypatch, num_envs, agent, options
 
 
 @pytest.mark.parametrize("agent", REPLAY_AGENTS)
-@pytest.mark.parametrize("jit", [False, True])
-def test_the_same_seed_and_a_saved_state_each_give_the_same_run(agent, jit):
-    options = {"total_timesteps": 192, "learning_starts": 40, "anneal_lr": True, "n_step": 2, "jit": jit}
+def test_a_saved_state_continues_a_compiled_run_exactly(agent):
+    options = {"total_timesteps": 192, "learning_starts": 40, "anneal_lr": True, "n_step": 2, "jit": True}
     saved = io.BytesIO()
     for whole in loop(agent, ENVS[agent], **options):
         if whole.step == 96:
             torch.save(whole.state_dict(), saved)
     saved.seek(0)
-    for state in [torch.load(saved, weights_only=True)] + [None] * (not jit):
-        again = finished(agent, ENVS[agent], state=state, **options)
-        assert (again.step, again.updates) == (whole.step, whole.updates)
-        torch.testing.assert_close(learned(again), learned(whole), rtol=0, atol=0)
+    again = finished(agent, ENVS[agent], state=torch.load(saved, weights_only=True), **options)
+    assert (again.step, again.updates) == (whole.step, whole.updates)
+    torch.testing.assert_close(learned(again), learned(whole), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

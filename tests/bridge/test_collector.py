@@ -26,7 +26,7 @@ def mode(request):
 @pytest.fixture
 def compilations(monkeypatch):
     calls, real = [], fused.compile_for
-    monkeypatch.setattr(fused, "compile_for", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(fused, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     return calls
 
 

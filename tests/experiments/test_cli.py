@@ -15,7 +15,7 @@ for arguments in json.loads(sys.argv[1]):
         main(arguments.split())
     except SystemExit as exit:
         print("exit", exit.code)
-assert not {"torch", "jax", "mlflow", "matplotlib"} & set(sys.modules)
+assert not {"torch", "jax", "mlflow", "matplotlib", "optuna"} & set(sys.modules)
 """
 
 
@@ -74,6 +74,15 @@ def test_help_and_typos_import_nothing_heavy():
         ("train ppo --env-id CartPole-v1 --target-kl 0", "--target-kl must be above 0"),
         ("eval missing.cleanrl_model", "no model file"),
         ("eval run --agent dqn", "goes with a .cleanrl_model"),
+        ("train dqn --env-id CartPole-v1 --seeds 1 1", "different whole numbers"),
+        ("train dqn --env-id CartPole-v1 --seeds 1 2 --seed 3", "not both"),
+        ("train dqn --env-id CartPole-v1 --jobs 2", "as in --seeds 1 2 3"),
+        ("train dqn --env-id CartPole-v1 --buffer-size 1e12", "needs 54,000.0 GB"),
+        ("train ppo --env-id CartPole-v1 --num-envs 1e10", "Lower --num-envs"),
+        ("tune dqn --env-id CartPole-v1 --pruner hyper", "Did you mean 'hyperband'?"),
+        ("resume nowhere", "not a run folder"),
+        ("sync nowhere", "neither a run folder nor a study"),
+        ("report .", "holds no run folder"),
         ("ui", "no MLflow store"),
     ],
 )
@@ -127,3 +136,14 @@ def test_ui_serves_the_training_store_on_loopback_without_telemetry(tmp_path, mo
     [(command, environment)] = calls
     assert "--backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port 5123" in command
     assert environment["MLFLOW_DISABLE_TELEMETRY"] == "true"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--jit", "--jit cannot be combined with torchrun"), ("--seeds 1 2", "Use --jobs")]
+)
+def test_what_torchrun_cannot_do_is_refused(flags, message, monkeypatch, capsys):
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(f"train dqn --env-id CartPole-v1 {flags}".split())
+    assert message in capsys.readouterr().err

@@ -37,7 +37,7 @@ def settings(tmp_path, monkeypatch):
     (tmp_path / "presets").mkdir()
     (tmp_path / "presets" / "mine.toml").write_text(PRESETS)
     runs = []
-    monkeypatch.setattr(training, "run", lambda settings, own_process: runs.append(settings))
+    monkeypatch.setattr(training, "run_command", runs.append)
 
     def parse(flags):
         cli._dispatch(["train", "mine.py", *flags.split()])

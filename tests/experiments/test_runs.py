@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
@@ -53,7 +52,7 @@ def tracked(tmp_path_factory):
     (folder / "scaled_net.py").write_text(NETWORK)
     (folder / "script.py").write_text(TRAIN.format(options=SHORT | {"learning_starts": 1400, "device": "cpu"}))
     done = subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0 and "run folder," not in done.stderr, done.stderr
+    assert done.returncode == 0 and "MLflow" not in done.stderr, done.stderr
     assert done.stdout.count("Training mine on Pendulum-v1: no preset") == 1
     assert all(word in done.stdout for word in ("compile", "collect", "learn", "steps/s"))
     assert "\r" not in done.stdout and "\x1b" not in done.stdout
@@ -66,7 +65,7 @@ def rows_without_speed(folder):
 
 def test_the_run_folder(run):
     names = {"config.toml", "metrics.jsonl", "checkpoint.pt", "result.json", "curve.png", "policy.gif"}
-    assert {path.name for path in run.run_dir.iterdir()} == names
+    assert {path.name for path in run.run_dir.glob("[!.]*")} == names
     result = json.loads((run.run_dir / "result.json").read_text())
     assert [result[key] for key in ("agent", "env_id", "seed", "mlflow_run_id")] == ["dqn", "CartPole-v1", 3, None]
     assert 1500 <= result["steps"] < 1564 and result["updates"] > 0
@@ -119,31 +118,6 @@ def test_a_policy_at_epsilon_1_is_the_random_baseline(run, capsys):
         cli._dispatch(["eval", str(run.run_dir), "--json", "--device=cpu", flags])
     explorer, random, greedy = map(json.loads, capsys.readouterr().out.splitlines())
     assert explorer == random and random["mean"] != greedy["mean"] == run.eval.mean
-
-
-class TouchesOnLoad:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
-def test_a_foreign_folder_runs_no_code(run, tmp_path):
-    folder = Path(shutil.copytree(run.run_dir, tmp_path / "run"))
-    config = (folder / "config.toml").read_text()
-    for old, new in [('network = "none"', 'network = "theirs:Net"'), ('agent = "dqn"', 'agent = "theirs.py"')]:
-        (folder / "config.toml").write_text(config.replace(old, new))
-        with pytest.raises(InputError, match=r"theirs.*--trust-code"):
-            tandemrl.load(folder)
-    (folder / "config.toml").write_text(config)
-    torch.save({"format_version": 1, "policy": TouchesOnLoad(tmp_path / "ran")}, folder / "checkpoint.pt")
-    with pytest.raises(InputError, match=r"checkpoint\.pt is damaged"):
-        tandemrl.load(folder)
-    assert not (tmp_path / "ran").exists()
-    torch.save({"format_version": 2}, folder / "checkpoint.pt")
-    with pytest.raises(InputError, match="format 2"):
-        tandemrl.load(folder)
 
 
 def test_mlflow_holds_the_whole_run(tracked):

@@ -1,22 +1,29 @@
 import contextlib
+import os
 import socket
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import pytest
 
+from tandemrl._errors import RunError
 from tandemrl.experiments.metrics import MetricsLog
-from tandemrl.experiments.sidecar import Sidecar
+from tandemrl.experiments.tracking.sidecar import Sidecar
+from tandemrl.experiments.tracking.sync import sync
 
-PARAMS = {"agent": "dqn", "env_id": "CartPole-v1", "seed": 1, "env_kwargs": {}}
+
+def write_run(folder):
+    folder.mkdir()
+    (folder / "config.toml").write_text('agent = "dqn"\nenv_id = "CartPole-v1"\nseed = 1')
+    log = MetricsLog(folder / "metrics.jsonl", 10)
+    log.add(1, {"odd (name)": 2.0})
+    return log
 
 
 def start(sidecar, folder):
-    folder.mkdir()
-    sidecar.start(folder, PARAMS)
-    MetricsLog(folder / "metrics.jsonl", 10).add(1, {"odd (name)": 2.0})
+    write_run(folder)
+    sidecar.watch(folder)
 
 
 def test_runs_share_a_new_store_and_each_gets_its_true_status(tmp_path, monkeypatch):
@@ -44,7 +51,7 @@ def test_a_server_that_hangs_delays_nothing_but_the_exit_and_that_briefly(tmp_pa
         server.settimeout(100)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        with pytest.warns(UserWarning, match="not answering.*in the run folder"), Sidecar(track=True) as sidecar:
+        with pytest.warns(UserWarning, match="not answering.*tandemrl sync"), Sidecar(track=True) as sidecar:
             began = time.perf_counter()
             start(sidecar, tmp_path / "run")
             assert time.perf_counter() - began < 0.5
@@ -52,25 +59,28 @@ def test_a_server_that_hangs_delays_nothing_but_the_exit_and_that_briefly(tmp_pa
             began = time.perf_counter()
         connection.close()
     assert time.perf_counter() - began < 15
-    assert sidecar.run_id is None and sidecar._process.poll() is not None
+    assert not sidecar.run_ids and sidecar._process.poll() is not None
     assert (tmp_path / "run" / "curve.png").exists()
 
 
-def test_metrics_held_back_by_a_failure_are_delivered_once(tmp_path, monkeypatch):
-    from tandemrl.experiments import tracking
+def test_sync_delivers_everything_once_though_an_answer_gets_lost(tmp_path, monkeypatch):
+    import mlflow
 
-    client = Mock()
-    monkeypatch.setattr(tracking, "connect", lambda uri: client)
-    log, mirror = MetricsLog(tmp_path / "metrics.jsonl", 10), tracking.Mirror(tmp_path, PARAMS)
-    mirror.update()
-    log.add(1, {"loss": 1.0})
-    client.log_batch = Mock(side_effect=ConnectionError)
-    with pytest.raises(ConnectionError):
-        mirror.update()
-    log.add(2, {"loss": 2.0})
-    client.log_batch = Mock()
-    mirror.update()
-    mirror.update()
-    sent = [metric for call in client.log_batch.call_args_list for metric in call.kwargs["metrics"]]
-    assert [(metric.step, metric.value) for metric in sent if metric.key == "loss"] == [(1, 1.0), (2, 2.0)]
-    client.create_run.assert_called_once()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    log = write_run(tmp_path / "run")
+    log_batch = mlflow.MlflowClient.log_batch
+
+    def unanswered(client, run_id, **items):
+        log_batch(client, run_id, **items)
+        if items.get("metrics"):
+            raise ConnectionError
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="ConnectionError"):
+        patch.setattr(mlflow.MlflowClient, "log_batch", unanswered)
+        sync(tmp_path / "run")
+    log.add(2, {"odd (name)": 3.0})
+    assert sync(tmp_path / "run") == sync(tmp_path / "run")
+    with contextlib.closing(sqlite3.connect("mlflow.db")) as store:
+        assert list(store.execute("select status from runs")) == [("KILLED",)]
+        assert sorted(store.execute("select step, value from metrics where key = 'odd _name_'")) == [(1, 2), (2, 3)]

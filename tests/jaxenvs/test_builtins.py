@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+import torch
 
 import tandemrl
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
@@ -37,3 +38,13 @@ def test_takes_both_kinds_of_ordinary_key_and_draws_its_state(env_id):
 def test_the_limit_is_a_parameter(env_id):
     assert tandemrl.make(env_id, max_episode_steps=7).max_episode_steps == 7
     assert tandemrl.make(env_id, max_episode_steps=None).max_episode_steps is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("env_id", [env_id for env_id in IDS if env_id.startswith(("MinAtar", "Doors"))])
+def test_the_games_play_on_a_gpu_as_on_the_cpu(env_id):
+    actions = np.random.default_rng(0).integers(tandemrl.make(env_id).action_space.n, size=(300, 64))
+    sides = [tandemrl.make_vec(env_id, 64, device=device) for device in ("cpu", "cuda:0")]
+    torch.testing.assert_close(*(envs.reset(seed=0) for envs in sides), check_device=False)
+    for row in actions:
+        torch.testing.assert_close(*(envs.step(row) for envs in sides), check_device=False)

@@ -138,3 +138,14 @@ def test_spaces_are_narrowed_to_32_bits():
     )
     described = jax.tree.map(lambda struct: f"{struct.dtype}{struct.shape}", space_structs(space))
     assert described == {"a": "int32()", "b": {"c": "float32(2, 3)", "d": "bool(1,)"}, "e": "uint8(2,)"}
+
+
+def test_observing_the_kept_state_equals_choosing_between_two_observations(monkeypatch):
+    def play():
+        envs = Batched(tandemrl.make("MinAtar/Breakout-v0"), 8)
+        return jax.lax.scan(envs.step, envs.reset(seed_words(0))[0], jnp.arange(240).reshape(30, 8) % 6)[1]
+
+    observed = play()
+    monkeypatch.setattr(tandemrl.StickyActions, "_observer", lambda env: None)
+    assert observed.terminated.any()
+    jax.tree.map(np.testing.assert_array_equal, observed, play())

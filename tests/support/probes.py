@@ -85,3 +85,37 @@ def _sample(space, key):
         return {name: _sample(part, key) for name, part in space.spaces.items()}
     dtype = jax.dtypes.canonicalize_dtype(space.dtype)
     return jax.random.bernoulli(key, shape=space.shape).astype(dtype)
+
+
+class Payer(Env):
+    """Pays the action and `bonus` at each of `length` steps."""
+
+    action_space = spaces.Box(-100, 100, (1,), np.float32)
+
+    def __init__(self, length=2, bonus=0.0, width=1):
+        self.max_episode_steps, self.bonus = length, bonus
+        self.observation_space = spaces.Box(-1, 1, (width,), np.float32)
+
+    def reset(self, key):
+        return jnp.zeros(()), jnp.zeros(self.observation_space.shape)
+
+    def step(self, key, state, action):
+        return Step(state, jnp.zeros(self.observation_space.shape), action[0] + self.bonus, False)
+
+
+class Spoiled(Env):
+    """Its reward or observation is `value` at step `at` of its one long episode."""
+
+    observation_space = action_space = UNIT
+
+    def __init__(self, part="reward", at=70, value="nan"):
+        self.part, self.at, self.value = part, at, float(value)
+
+    def reset(self, key):
+        return jnp.zeros((), jnp.int32), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        obs, reward = (
+            jnp.where((state + 1 == self.at) & (self.part == name), self.value, 0.0) for name in ("obs", "reward")
+        )
+        return Step(state + 1, obs[None], reward, False)

@@ -21,3 +21,13 @@ def is_server(uri: str) -> bool:
 def mlflow_environment() -> dict[str, str]:
     """The environment variables for a process that imports MLflow."""
     return {**os.environ, "MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+
+
+def client_environment() -> dict[str, str]:
+    """The same for one that mirrors. It retries by itself, where MLflow's retries would hold one call for minutes."""
+    defaults = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+    return defaults | mlflow_environment() | {"MLFLOW_ENABLE_ASYNC_LOGGING": "false"}
+
+
+def describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")

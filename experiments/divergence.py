@@ -1,0 +1,76 @@
+"""Finds the NaN or infinity that ends a run, and names it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tandemrl._errors import DivergedError, RunError
+from tandemrl.agents import ranks
+
+_QUANTITIES = {"obs": "observation", "reward": "reward", "next_obs": "observation"}
+_MAY_BE_UNDEFINED = {"losses/explained_variance"}
+
+
+class RolloutCheck:
+    """Takes a run's rollouts in order, and counts their transitions."""
+
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def __call__(self, rollout: Any) -> None:
+        found = []
+        for key, quantity in _QUANTITIES.items():
+            for path, tensor in _floats(rollout.get(key, None)):
+                # One sum is the quickest look. It may overflow, so only the search decides.
+                if not math.isfinite(tensor.sum()):
+                    rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
+                    for row, column in (~rows.isfinite()).nonzero()[:1].tolist():
+                        name = f"{quantity} {path!r}" if path else quantity
+                        found.append((row, f"the {name} of env {row % tensor.shape[1]} is {rows[row, column]:g}"))
+        if found:
+            row, fault = min(found, key=lambda entry: entry[0])
+            raise _diverged(self._step + row + 1, fault)
+        if "reward" in rollout:
+            self._step += rollout["reward"].numel()
+
+
+def check_losses(step: int, metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
+        if "loss" in name and name not in _MAY_BE_UNDEFINED and not math.isfinite(value):
+            raise _diverged(step, f"{name} is {value:g}")
+
+
+def check_weights(step: int, policy: nn.Module) -> None:
+    for name, weight in policy.named_parameters():
+        if not weight.isfinite().all():
+            raise _diverged(step, f"the policy's {name} is not finite")
+
+
+def check_state(step: int, state: dict[str, Any]) -> None:
+    """A last update can spoil a network after its loss was taken. Infinity is let through, since bounds may be."""
+    for path, tensor in _floats({name: part for name, part in state.items() if name not in ("replay", "collector")}):
+        if tensor.isnan().any():
+            raise _diverged(step, f"{path} is nan")
+
+
+def check_ranks_agree(policy: nn.Module) -> None:
+    if ranks.size > 1:
+        weights = torch.cat([weight.detach().flatten() for weight in policy.parameters()])
+        if not (ranks.joined(weights[None]) == weights).all():
+            raise RunError("The ranks' weights differ. Under torchrun, an agent must step by `learning.descend`.")
+
+
+def _floats(tree: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(tree, Tensor):
+        if torch.is_floating_point(tree):
+            yield path, tree
+    elif hasattr(tree, "items"):
+        for key, part in tree.items():
+            yield from _floats(part, f"{path}.{key}" if path else str(key))
+
+
+def _diverged(step: int, fault: str) -> DivergedError:
+    return DivergedError(f"The run diverged at step {step:,}: {fault}.")

@@ -1,0 +1,1 @@
+"""Statistics over runs, and the pages that show them."""

@@ -1,0 +1,96 @@
+"""Finds run folders, and sorts them into groups that differ only in their seed. It runs nothing that they name."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tandemrl._errors import InputError
+from tandemrl.experiments import run_folder
+from tandemrl.experiments.display import shown
+from tandemrl.experiments.loading import saved_config
+from tandemrl.experiments.tuning import study_folder
+
+_WITHOUT_EFFECT = {
+    *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),
+    *("tensorboard", "capture_video", "save_model", "torch_deterministic"),
+}
+_LONGEST_LABEL = 3
+
+
+@dataclass
+class Group:
+    config: dict[str, Any]
+    name: str = ""
+    runs: dict[int, Path] = field(default_factory=dict)
+    """The finished ones, by seed."""
+    unfinished: list[Path] = field(default_factory=list)
+    repeats: list[Path] = field(default_factory=list)
+
+    @property
+    def env(self) -> str:
+        """What it was scored on. Only groups that share this are compared."""
+        kwargs = self.config.get("eval_env_kwargs")
+        kwargs = kwargs if isinstance(kwargs, dict) else self.config.get("env_kwargs", {})
+        return " ".join([str(self.config["env_id"]), *(f"{key}={value}" for key, value in sorted(kwargs.items()))])
+
+
+def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
+    """By env."""
+    groups: dict[str, Group] = {}
+    for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
+        saved = saved_config(folder)
+        config = {name: value for name, value in saved.items() if name not in _WITHOUT_EFFECT}
+        group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))
+        result = run_folder.read_json(folder / run_folder.RESULT)
+        if result is None:
+            group.unfinished.append(folder)
+        elif group.runs.setdefault(result["seed"], folder) != folder:
+            group.repeats.append(folder)
+    by_env = defaultdict(list)
+    for group in groups.values():
+        by_env[group.env].append(group)
+    for rivals in by_env.values():
+        _name(rivals)
+    return by_env
+
+
+def _runs_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        raise InputError(f"There is no folder {path}.")
+    if not (found := _search(path)):
+        raise InputError(f"{path} holds no run folder and no finished study.")
+    return found
+
+
+def _search(path: Path) -> list[Path]:
+    """A study stands for its winner's held-out runs: its trials were selected, so they would flatter it."""
+    if (path / run_folder.CONFIG).is_file() and (path / run_folder.METRICS).is_file():
+        return [path]
+    if (path / study_folder.DEFINITION).is_file():
+        summary = run_folder.read_json(path / study_folder.SUMMARY) or {"held_out": []}
+        runs = summary["held_out"]
+        folders = (study_folder.run_of(path, study_folder.HELD_OUT, summary["winner"], run["seed"]) for run in runs)
+        return [folder for folder in folders if folder.is_dir()]
+    inside = (sub for sub in sorted(path.iterdir()) if sub.is_dir() and not sub.is_symlink() and sub.name[0] != ".")
+    return [folder for sub in inside for folder in _search(sub)]
+
+
+def _name(rivals: list[Group]) -> None:
+    """Each by its agent and the few options that set it apart from that agent's other groups, or else its folder."""
+
+    def agent(group: Group) -> str:
+        name = group.config.get("exp_name", "none")
+        return Path(group.config["agent"]).stem if name == "none" else str(name)
+
+    for group in rivals:
+        kin = [other.config for other in rivals if agent(other) == agent(group)]
+        apart = [f"{key}={value}" for key, value in group.config.items() if any(c.get(key) != value for c in kin)]
+        if len(apart) > _LONGEST_LABEL:
+            first = [*group.runs.values(), *group.unfinished][0]
+            apart = [f"({shown(first.parent if first.name.startswith('seed-') else first)})"]
+        group.name = " ".join([agent(group), *apart])
+    for number, group in enumerate(rivals, 1):
+        if any(other.name == group.name for other in rivals[: number - 1]):
+            group.name += f" #{number}"

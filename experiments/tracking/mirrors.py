@@ -1,0 +1,175 @@
+"""What MLflow gets of a run folder and of a study. The folder is the record, so a mirror can start at any time."""
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+import tandemrl
+from tandemrl._errors import InputError
+from tandemrl.experiments import run_folder
+from tandemrl.experiments.loading import saved_config
+from tandemrl.experiments.metrics import read_rows, seconds_at
+from tandemrl.experiments.tracking import store
+from tandemrl.experiments.tracking.remote import Point, Remote, connect, experiment_id
+from tandemrl.experiments.tuning import study_folder
+
+_LINK = ".tracking.json"
+_NAME = "mlflow.runName"
+_TRIAL_STATUS = {"RUNNING": "RUNNING", "COMPLETE": "FINISHED", "PRUNED": "FINISHED", "FAIL": "FAILED", "LOST": "KILLED"}
+
+
+def mirror_of(folder: Path) -> "Mirror":
+    return _StudyMirror(folder) if (folder / study_folder.DEFINITION).is_file() else _RunMirror(folder)
+
+
+class Mirror:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.run_id: str | None = None
+        self._remote: Remote | None = None
+        self._lock = FileLock(folder / ".tracking.lock", thread_local=False)
+
+    def update(self, status: str = "RUNNING") -> None:
+        """Sends what is new. Any other status ends the run. After an error, the next call carries on."""
+        if not self._lock.is_locked:
+            self._lock.acquire()  # The sidecar of a killed run may still be at work.
+        try:
+            self._remote = self._remote or self._attach()
+            self.run_id = self._remote.run_id
+            self._send(self._remote)
+            self._remote.set_status(status)
+            if status != "RUNNING":
+                self._conclude(self._remote)
+                self._lock.release()
+        except Exception:
+            self._remote = None
+            raise
+
+    def _attach(self) -> Remote:
+        link = self._link()
+        self._identity = link["id"]
+        # Only a store that is a file here is followed: someone else's folder must not send data to their server.
+        known = link["store"] and Path(link["store"]).is_file() and not os.environ.get("MLFLOW_TRACKING_URI")
+        self._client = connect(f"sqlite:///{link['store']}" if known else store.tracking_uri())
+        self._experiment = experiment_id(self._client, link["experiment"])
+        tags = {_NAME: self.folder.name, "tandemrl.run_dir": str(self.folder), "tandemrl.version": tandemrl.__version__}
+        return Remote(self._client, self._experiment, self._identity, link["started"], tags)
+
+    def _link(self) -> dict[str, Any]:
+        """Which MLflow run this folder is. It is written before the first call, whose answer might get lost."""
+        path = self.folder / _LINK
+        if (link := run_folder.read_json(path)) is None:
+            file = store.sqlite_file(store.tracking_uri())
+            link = {
+                "id": uuid.uuid4().hex,
+                "started": time.time(),
+                "store": file and str(file.absolute()),
+                "experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME") or self._params()["env_id"],
+            }
+            run_folder.write_json(path, link)
+        if not (re.fullmatch(r"\w+", str(link.get("id"))) and link.keys() >= {"started", "store", "experiment"}):
+            raise InputError(f"{path} is damaged. Without it, the folder gets a new MLflow run.")
+        return link
+
+    def _params(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _send(self, remote: Remote) -> None:
+        raise NotImplementedError
+
+    def _conclude(self, remote: Remote) -> None:
+        raise NotImplementedError
+
+
+class _RunMirror(Mirror):
+    def _params(self) -> dict[str, Any]:
+        return saved_config(self.folder)
+
+    def _send(self, remote: Remote) -> None:
+        remote.describe(self._params(), {})
+        remote.log_metrics(_points(self.folder))
+
+    def _conclude(self, remote: Remote) -> None:
+        remote.log_files(self.folder / name for name in (run_folder.CONFIG, run_folder.CURVE, run_folder.GIF))
+        if result := run_folder.read_json(self.folder / run_folder.RESULT):
+            remote.log_model(self.folder / run_folder.MODEL, result["steps"], str(result["steps"]))
+            (self.folder / run_folder.MODEL).unlink(missing_ok=True)
+
+
+class _StudyMirror(Mirror):
+    """A parent run, and a child for each trial."""
+
+    def _attach(self) -> Remote:
+        self._children: dict[Path, Remote] = {}
+        return super()._attach()
+
+    def _params(self) -> dict[str, Any]:
+        definition = study_folder.read_definition(self.folder)
+        space = {name: str(values) for name, values in definition["space"].items()}
+        fixed = {name: value for name, value in definition["options"].items() if name not in space}
+        return fixed | {"study": definition["study"], "space": space}
+
+    def _send(self, remote: Remote) -> None:
+        remote.describe(self._params(), {})
+        for path in study_folder.trial_records(self.folder):
+            if path not in self._children or self._children[path].status == "RUNNING":
+                self._send_trial(remote, path)
+
+    def _send_trial(self, parent: Remote, path: Path) -> None:
+        trial = run_folder.read_json(path)
+        assert trial is not None
+        number, state = trial["number"], trial["state"]
+        name = f"trial {number}" + ("" if state in ("RUNNING", "COMPLETE") else f" ({state.lower()})")
+        if path not in self._children:
+            tags = {_NAME: name, "mlflow.parentRunId": parent.run_id}
+            identity = f"{self._identity}_{number}"
+            self._children[path] = Remote(self._client, self._experiment, identity, trial["started"], tags)
+        child = self._children[path]
+        if child.status != "RUNNING":
+            return
+        fixed = study_folder.read_definition(self.folder)["options"]
+        params = {key: value for key, value in fixed.items() if key != "seed"} | {"seeds": trial["seeds"]}
+        labels = {_NAME: name, "state": state, "optuna.number": number}
+        child.describe(params | trial["params"] | trial["options"], labels | _if_any("note", trial["note"]))
+        points: list[Point] = [("objective", value, step, 0) for step, value in trial["curve"]]
+        runs = sorted(path.parent.glob("seed-*"))
+        for run in runs:
+            points += _points(run, f"{run.name}/" if len(trial["seeds"]) > 1 else "")
+        child.log_metrics(points)
+        if state == "COMPLETE":
+            parent.log_metrics([("trials/objective", trial["value"], number, 0)])
+        if state != "RUNNING":
+            for run in runs:
+                child.log_files((run / run_folder.CONFIG, run / run_folder.CURVE), run.name)
+            child.set_status(_TRIAL_STATUS[state])  # last, so that a child which has ended is whole
+
+    def _conclude(self, remote: Remote) -> None:
+        names = study_folder.DEFINITION, study_folder.BEST, study_folder.REPORT, study_folder.SUMMARY
+        remote.log_files(self.folder / name for name in names)
+        summary = run_folder.read_json(self.folder / study_folder.SUMMARY)
+        if summary is None:
+            return
+        # Tags, since more trials may change the winner, and MLflow never changes a parameter.
+        remote.describe({}, {"best": summary["best"] | {"trial": summary["winner"]}})
+        scores = {"held_out/mean": summary["score"], "held_out/std": summary["std"], "search": summary["search_score"]}
+        remote.log_metrics((f"score/{name}", value, summary["trials"], 0) for name, value in scores.items())
+        if summary["model"]:
+            pickled = study_folder.run_of(self.folder, study_folder.HELD_OUT, summary["winner"], summary["model"])
+            remote.log_model(pickled / run_folder.MODEL, summary["trials"], f"{summary['winner']} {summary['model']}")
+
+
+def _points(folder: Path, prefix: str = "") -> Iterator[Point]:
+    for row in read_rows(folder / run_folder.METRICS):
+        yield from (
+            (prefix + name, value, row["step"], seconds_at(row)) for name, value in row.items() if name != "step"
+        )
+
+
+def _if_any(name: str, value: str | None) -> dict[str, str]:
+    return {name: value} if value else {}

@@ -1,0 +1,92 @@
+"""A handle on the sidecar, a second process that draws the curve and talks to MLflow.
+
+Importing MLflow and matplotlib and creating a store take seconds. The sidecar does that on another core while the
+training process imports torch and JAX and trains. Messages are JSON lines; `sidecar_main` is the other end.
+"""
+
+import contextlib
+import json
+import shlex
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from tandemrl.experiments.display import shown
+from tandemrl.experiments.tracking.store import client_environment
+
+_LONGEST_WAIT = 300
+
+
+class Sidecar:
+    """A context manager. Leaving it ends each MLflow run with its true status, and the process.
+
+    `patience` is the seconds that a tracking server then gets to take what is left.
+    """
+
+    def __init__(self, *, track: bool, draw: bool = True, patience: float = 5.0) -> None:
+        self.run_ids: dict[Path, str] = {}
+        self._folders: list[Path] = []
+        self._sending = threading.Lock()
+        self._process = None
+        if track or draw:
+            duties = json.dumps({"track": track, "draw": draw, "patience": patience})
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tandemrl.experiments.tracking.sidecar_main", duties],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=client_environment() | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "agg"},
+                text=True,
+                process_group=0,  # Ctrl-C is for the training process, which then tells the sidecar.
+            )
+
+    def watch(self, folder: Path, status: str = "RUNNING") -> None:
+        """Announces a valid run or study, or its end. Until the first, the sidecar has written nothing."""
+        self._folders.append(folder)
+        self._send("watch", folder=str(folder), status=status)
+
+    def draw_curve(self, folder: Path) -> None:
+        """Says that metrics.jsonl is complete."""
+        self._send("curve", folder=str(folder))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._process is None:
+            return
+        try:
+            if self._folders:
+                self._end("FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED")
+        finally:
+            self._process.kill()
+            with contextlib.suppress(BrokenPipeError), self._process:
+                pass  # Closes the pipes.
+            self._process.wait()
+
+    def _end(self, status: str) -> None:
+        assert self._process is not None
+        self._send("end", status=status)
+        try:
+            reply = json.loads(self._process.communicate(timeout=_LONGEST_WAIT)[0])
+        except (subprocess.TimeoutExpired, ValueError):
+            reply = {
+                "run_ids": {},
+                "problems": [],
+                "unsent": dict.fromkeys(map(str, self._folders), "its process died"),
+            }
+        self.run_ids = {Path(folder): run_id for folder, run_id in reply["run_ids"].items()}
+        for folder, reason in reply["unsent"].items():
+            command = f"tandemrl sync {shlex.quote(shown(Path(folder)))}"
+            reply["problems"].append(f"MLflow did not get everything ({reason}). It is all in the folder: `{command}`")
+        for problem in reply["problems"]:
+            warnings.warn(f"{problem}.", stacklevel=2)
+
+    def _send(self, kind: str, **message: Any) -> None:
+        if self._process is not None:
+            with self._sending, contextlib.suppress(BrokenPipeError):  # `_end` reports it.
+                print(json.dumps({"kind": kind, **message}), file=self._process.stdin, flush=True)
