@@ -2,6 +2,7 @@
 #   make TARGET BASE_PYTHON=python3.12   builds .venv from another interpreter
 #   make TARGET PYTHON=python            uses that environment as it is, and installs nothing
 BASE_PYTHON ?= python3
+NEWEST_PYTHON ?= 3.13
 WORKERS ?= 2
 
 ifeq ($(origin PYTHON),command line)
@@ -15,7 +16,7 @@ endif
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-extras test-gpu scores minatar bench
+.PHONY: demo setup test lint test-extras test-services test-gpu test-oldest test-newest scores minatar bench
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -41,10 +42,25 @@ test-extras: $(SETUP)
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
 	$(call with_overlay,gymnasium-users) tests/bridge/test_gymnasium_envs.py tests/bridge/test_host.py -k "video or stable or mujoco"
 
+test-services: $(SETUP)
+	$(call with_overlay,services) tests/services
+
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest -q -m gpu
 	@if $(HAS_GPU); then $(PYTHON) -m tandemrl bench --device cuda --quick; \
 	else echo "No NVIDIA GPU was found, so the rollout benchmark is skipped."; fi
+
+# Each has an environment of its own, resolved from the ranges in pyproject.toml. uv finds or fetches its Python.
+with_versions = uv=$$($(PYTHON) benchmarks/overlays.py uv)/bin/uv && \
+	$$uv venv --quiet --allow-existing --python $(1) .peers/$@ && \
+	$$uv pip install --quiet --python .peers/$@ --upgrade --resolution $(2) -r pyproject.toml --group test && \
+	$(MAKE) test PYTHON=$(CURDIR)/.peers/$@/bin/python
+
+test-oldest: $(SETUP)
+	$(call with_versions,3.11,lowest-direct)
+
+test-newest: $(SETUP)
+	$(call with_versions,$(NEWEST_PYTHON),highest)
 
 scores: $(SETUP)
 	$(PYTHON) benchmarks/scores.py
@@ -61,7 +77,7 @@ bench: $(SETUP)
 	"Name one that is: make $(or $(MAKECMDGOALS),demo) BASE_PYTHON=python3.11" >&2; exit 1; }
 	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
 	@echo "Installing the pinned dependencies in .venv. The first time, this takes a few minutes."
-	$(PYTHON) -m pip install --quiet -r requirements.txt
+	$(PYTHON) -m pip install --quiet $(PIP_FLAGS) -r requirements.txt
 	@if $(HAS_GPU); then echo "Found an NVIDIA GPU: adding jax[cuda13]."; \
 	$(PYTHON) -m pip install --quiet -r requirements.txt "jax[cuda13]==$(JAX_VERSION)"; fi
 	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable .
