@@ -13,7 +13,7 @@ from overlays import overlay
 from pages import fill, table
 from report import spread, verdict
 
-# It never ends early. Where envs do, TorchRL keeps compiling, which would swamp the comparison.
+# It never ends early, so neither side resets.
 ENV, NUM_ENVS, STEPS, ROUNDS = "halfcheetah", 64, 32, 5
 
 
@@ -31,7 +31,9 @@ def sides() -> dict[str, Callable[[], object]]:
         nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs), nn.Tanh()
     )
     policy = TensorDictModule(net, in_keys=["observation"], out_keys=["action"])
-    theirs = iter(Collector(BraxEnv(ENV, batch_size=[NUM_ENVS]), policy, frames_per_batch=NUM_ENVS * STEPS))
+    # By default it clears JAX's caches every 20 steps, and then spends nearly all its time compiling.
+    their_envs = BraxEnv(ENV, batch_size=[NUM_ENVS], cache_clear_frequency=False)
+    theirs = iter(Collector(their_envs, policy, frames_per_batch=NUM_ENVS * STEPS))
     return {"tandemrl": tandemrl.Collector(envs, net, STEPS, mode="fused").collect, "TorchRL": lambda: next(theirs)}
 
 

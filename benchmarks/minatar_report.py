@@ -48,7 +48,7 @@ def verdict(part: str, runs: list[Record], scored: bool) -> str:
 def setting(runs: list[Record]) -> str:
     capped = sum(run["capped"] for run in runs)
     note = f" {capped} of the greedy episodes were cut off at 10,000 steps." if capped else ""
-    return f"Each run had {'; '.join(sorted({run['machine'] for run in runs}))}. Minutes are processor time.{note}"
+    return f"Each run had {'; '.join(sorted({run['machine'] for run in runs}))}.{note}"
 
 
 def score_table(part: str, records: Records) -> str:

@@ -1,4 +1,4 @@
-"""Train every default preset on five held-out seeds, and write the table of scores in docs/agents.md."""
+"""Train every default preset on five held-out seeds, and write the tables of scores in docs/algorithms/."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from pages import fill, table
 from pool import Record, Run, options_digest, recorded, train_all
 
 RECORDS = PEERS / "scores.jsonl"
-PAGE = ROOT / "docs" / "agents.md"
+PAGES = ROOT / "docs" / "algorithms"
 MODES = {"eager": "plain", "jit": "`--jit`"}
 
 
@@ -79,7 +79,6 @@ def judge(target: Target, mode: str, records: dict[Run, Record]) -> tuple[list[s
     complete = len(done) == len(SEEDS)
     met = complete and sum(value >= target.at_least for value in values) >= target.seeds
     return [
-        target.agent.upper(),
         target.env_id if target.measure == "return" else f"{target.env_id}, {target.measure}",
         MODES[mode],
         f"{median(values):.{digits}f}" if done else "–",
@@ -115,13 +114,11 @@ def main() -> int:
 
     records = recorded(RECORDS)
     judged = {(target, mode): judge(target, mode, records) for target in TARGETS for mode in target.modes}
-    header = ["Agent", "Env", "Updates run", "Median", "Seeds 101 to 105", "Steps", "Updates", "Target", "Result"]
-    text = table(header, [cells for cells, _ in judged.values()])
-    print(text)
-    try:
-        fill(PAGE, "scores", text)
-    except LookupError as error:
-        sys.exit(str(error))
+    header = ["Env", "Updates run", "Median", "Seeds 101 to 105", "Steps", "Updates", "Target", "Result"]
+    for agent in dict.fromkeys(target.agent for target in wanted):
+        text = table(header, [cells for (target, _), (cells, _) in judged.items() if target.agent == agent])
+        print(f"{agent}\n{text}")
+        fill(PAGES / f"{agent}.md", "scores", text)
     return 0 if all(judged[row][1] for row in chosen) else 1
 
 
