@@ -23,6 +23,8 @@ from tandemrl.experiments.tuning.space import read_space
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+QUICK = "README", "bridge", "environments", "jit", "other-environments"
+"""The other pages train many agents, so they are left to `make test-docs`."""
 SERVICES = r"--ray|--scheduler|--tensorboard|^torchrun|^tandemrl ui"
 """Other tests run such commands. Here their flags are only read."""
 
@@ -102,7 +104,14 @@ def only_read(words):
 
 
 @pytest.mark.filterwarnings("ignore:.*(--learning-starts|too few to learn from|anneals to 0)")
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if BLOCK.search(page.read_text())])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
+        for name, page in PAGES.items()
+        if BLOCK.search(page.read_text())
+    ],
+)
 def test_the_snippets_run(name, short):
     names = {"tandemrl": tandemrl, "torch": torch, "nn": nn, "F": nn.functional, "gymnasium": gymnasium}
     names |= ASSUMED.get(name, dict)()

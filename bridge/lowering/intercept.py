@@ -52,7 +52,7 @@ def _layer_by_layer(native: Callable[..., Any], decomposition: Callable[..., Any
             x = F.dropout(x, dropout, training) if layer else x
             own = weights[layer * each : (layer + 1) * each]
             x, *final = decomposition(x, start, own, biased, 1, 0.0, training, both_ways, False)
-            finals.append(final)
+            finals.append([tensor.flatten(0, -3) for tensor in final])  # torch 2.11 gives an LSTM's one axis too many
         return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
 
     return run
