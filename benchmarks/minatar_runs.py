@@ -49,7 +49,7 @@ def game(env_id: str) -> str:
 
 
 def folder(run: Run) -> Path:
-    return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.mode}-{run.seed}"
+    return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.mode}-{run.seed}-{run.digest}"
 
 
 def curve(rows: list[Record], steps: int) -> list[tuple[int, float]]:
@@ -68,14 +68,19 @@ def curve(rows: list[Record], steps: int) -> list[tuple[int, float]]:
 
 def train(run: Run) -> Record:
     import tandemrl
+    from tandemrl.experiments import run_folder
     from tandemrl.experiments.metrics import read_rows
 
     run_dir = folder(run)
-    shutil.rmtree(run_dir, ignore_errors=True)
     options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}
-    started = time.process_time()
-    policy = tandemrl.train(run.agent, run.env_id, run_dir=run_dir, **options).policy
-    seconds = time.process_time() - started  # Unlike the clock, it leaves out other programs' turns on the core.
+    started = time.process_time()  # Unlike the clock, it leaves out other programs' turns on the core.
+    if (run_dir / run_folder.CHECKPOINT).exists() and not (run_dir / run_folder.RESULT).exists():
+        started -= run_folder.read_checkpoint(run_dir)["seconds"]
+        policy = tandemrl.resume(run_dir).policy
+    else:
+        shutil.rmtree(run_dir, ignore_errors=True)
+        policy = tandemrl.train(run.agent, run.env_id, run_dir=run_dir, **options).policy
+    seconds = time.process_time() - started
     result = json.loads((run_dir / "result.json").read_text())
     exploring = tandemrl.evaluate(
         policy, run.env_id, episodes=EVAL_EPISODES, seed=result["eval"]["seed"], epsilon=EPSILON
