@@ -16,7 +16,7 @@ endif
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-docs test-extras test-services test-gpu test-oldest test-newest scores minatar bench
+.PHONY: demo setup test lint test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -42,8 +42,8 @@ test-extras: $(SETUP)
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
 	$(call with_overlay,gymnasium-users) tests/bridge/test_gymnasium_envs.py tests/bridge/test_host.py -k "video or stable or mujoco"
 
-test-docs: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(WORKERS) -m "" tests/test_docs.py
+test-slow: $(SETUP)
+	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow
 
 test-services: $(SETUP)
 	$(call with_overlay,services) tests/services

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 QUICK = "README", "bridge", "environments", "jit", "other-environments"
-"""The other pages train many agents, so they are left to `make test-docs`."""
+"""The other pages train many agents, so they are left to `make test-slow`."""
 SERVICES = r"--ray|--scheduler|--tensorboard|^torchrun|^tandemrl ui"
 """Other tests run such commands. Here their flags are only read."""
 

@@ -25,6 +25,7 @@ def test_the_scripted_paddle_breaks_many_more_bricks_than_the_half_of_random_pla
 
 
 @pytest.mark.parametrize("rung", ["rung1_envs", "rung2_collector", "rung3_jit"])
+@pytest.mark.slow
 def test_each_rung_of_the_porting_guide_learns(rung, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "porting")
     monkeypatch.setattr("sys.argv", [rung, "--total-timesteps", "25600"])

@@ -108,6 +108,7 @@ def test_ppos_preset_follows_the_script_for_the_action_space(env_id, values):
 
 
 @pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+@pytest.mark.slow
 def test_an_edited_copy_of_any_agent_trains_by_path(agent, tmp_path):
     shutil.copy(find_agent(agent).path, path := tmp_path / "mine.py")
     path.write_text(path.read_text().replace("episode_metrics(rollout)", "episode_metrics(rollout) | {'mine': 7}"))

@@ -160,6 +160,7 @@ def test_a_value_that_is_not_finite_stops_the_run_and_spares_its_checkpoint(opti
     assert all(weight.isfinite().all() for weight in weights)
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_its_mlflow_run_with_each_metric_once(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT), prepend=os.pathsep)
     flags = "--env-id=probes:Payer --run-dir=run --total-timesteps=2000 --checkpoint-every=1500 --pause=0.005"

@@ -41,6 +41,7 @@ def killed(tmp_path_factory):
     return folder, before
 
 
+@pytest.mark.slow
 def test_no_finished_trial_is_lost_and_each_killed_one_is_retried(killed):
     folder, before = killed
     after = trial_records(folder / "s")
@@ -53,6 +54,7 @@ def test_no_finished_trial_is_lost_and_each_killed_one_is_retried(killed):
 
 
 @two_cores
+@pytest.mark.slow
 def test_workers_last_from_trial_to_trial_and_end_with_their_driver(killed):
     workers, cores = logged(killed[0] / "s", "process/id"), len(os.sched_getaffinity(0))
     assert 2 <= len(workers) <= 4
@@ -63,6 +65,7 @@ def test_workers_last_from_trial_to_trial_and_end_with_their_driver(killed):
         assert not status or ") Z " in status
 
 
+@pytest.mark.slow
 def test_mlflow_has_a_parent_and_one_child_for_each_trial(killed):
     import mlflow
     import torch

@@ -67,11 +67,11 @@ def rows(tree):
     return (structure.unflatten(values) for values in zip(*leaves, strict=True))
 
 
-@pytest.mark.parametrize("name", ORIGINALS)
-def test_a_hundred_thousand_steps_equal_the_originals(name):
-    starts, played = play(name, ENVS, STEPS)
+def assert_equal_play(name, envs, length):
+    """Plays beside the original, and requires each step to equal its step. Returns the late states met."""
+    starts, played = play(name, envs, length)
     reached = Counter()
-    for slot in range(ENVS):
+    for slot in range(envs):
         start, steps = jax.tree.map(lambda x, slot=slot: x[slot], (starts, played))
         original = minatar.Environment(ORIGINALS[name])
         game = original.env
@@ -86,7 +86,19 @@ def test_a_hundred_thousand_steps_equal_the_originals(name):
                 game.random, original.last_action = scripted(name, game, row["reset_draws"]), 0
                 original.reset()
                 assert np.array_equal(original.state(), row["reset_obs"])
-    assert reached.keys() == LATE_STATES[name].keys()
+    return reached.keys()
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_the_first_steps_equal_the_originals(name):
+    assert_equal_play(name, 4, 500)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_hundred_thousand_steps_equal_the_originals(name):
+    reached = assert_equal_play(name, ENVS, STEPS)
+    assert reached == LATE_STATES[name].keys()
 
 
 def test_seaquests_slots_hold_the_most_that_the_original_can_have():
