@@ -57,7 +57,7 @@ test-gpu: $(SETUP)
 with_versions = uv=$$($(PYTHON) benchmarks/overlays.py uv)/bin/uv && \
 	$$uv venv --quiet --allow-existing --python $(1) .peers/$@ && \
 	$$uv pip install --quiet --python .peers/$@ --upgrade --resolution $(2) -r pyproject.toml --group test && \
-	$(MAKE) test PYTHON=$(CURDIR)/.peers/$@/bin/python
+	$(MAKE) test test-slow PYTHON=$(CURDIR)/.peers/$@/bin/python
 
 test-oldest: $(SETUP)
 	$(call with_versions,3.11,lowest-direct)

@@ -51,6 +51,7 @@ def test_the_wheel_holds_every_module_and_preset_under_one_name(wheel):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "folder", "git"])
+@pytest.mark.slow
 def test_an_install_gives_a_command_that_works_outside_the_checkout(origin, wheel, tmp_path):
     source = wheel if origin == "wheel" else copy_project(tmp_path / "project")
     if origin == "git":

@@ -33,6 +33,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, age
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, agent, options):
     env = Delayed(actions_for(agent))
     options = QUICK[agent] | {"total_timesteps": 1000, "learning_starts": 200, "anneal_lr": True} | options

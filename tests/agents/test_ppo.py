@@ -37,6 +37,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
 
 
 @pytest.mark.parametrize(("space", "jit"), [(TWO, False), (UNIT, True)], ids=["discrete", "continuous"])
+@pytest.mark.slow
 def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, space, jit):
     last = finished(
         "ppo",

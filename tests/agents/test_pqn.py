@@ -52,6 +52,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
 def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, jit):
     last = finished("pqn", Delayed(TWO), device, total_timesteps=1000, learning_rate=0.01, end_e=0.3, jit=jit)
     assert last.policy(torch.tensor([[-0.5, 0.0], [0.5, 0.0]], device=device)).tolist() == [0, 1]

@@ -134,6 +134,7 @@ def test_stepping_before_a_reset_says_so():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps(device):
     envs = started("CartPole-v1", 256, device=device)
     actions = torch.zeros(256, dtype=torch.int64, device=device)

@@ -83,6 +83,7 @@ def test_async_is_left_out_where_it_does_not_fit(monkeypatch):
     assert {side.name for side in sides} == set(bench_report.SIDES) - {"async"}
 
 
+@pytest.mark.slow
 def test_a_run_prints_and_writes_every_side(tmp_path, capsys, device):
     run("--env-id", "CartPole-v1", "--num-envs", 2, "--device", device, "--quick", "--out", tmp_path)
     results = json.loads((tmp_path / "bench.json").read_text())

@@ -52,6 +52,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("agent", MODELS)
+@pytest.mark.slow
 def test_eval_plays_their_file_and_save_model_writes_one(agent, tmp_path, capsys):
     env_id, build = MODELS[agent]
     modules = build()
@@ -85,6 +86,7 @@ def test_a_file_that_does_not_fit_says_why(contents, agent, env_id, message, tmp
         cleanrl_models.read(tmp_path / "a.cleanrl_model", agent, tandemrl.make(env_id))
 
 
+@pytest.mark.slow
 def test_tensorboard_and_videos_leave_the_run_as_it_was(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cli._dispatch(f"train dqn --preset cleanrl --num-envs 1 --run-dir plain {SHORT}".split())

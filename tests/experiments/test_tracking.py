@@ -26,6 +26,7 @@ def start(sidecar, folder):
     sidecar.watch(folder)
 
 
+@pytest.mark.slow
 def test_runs_share_a_new_store_and_each_gets_its_true_status(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -87,6 +87,7 @@ def test_each_metric_is_taken_on_the_untuned_env(metric, score, no_page):
         ("optuna.samplers:QMCSampler", "none", "QMCSampler NopPruner"),
     ],
 )
+@pytest.mark.slow
 def test_samplers_and_pruners(sampler, pruner, kinds, no_page):
     space = X | {"count": {"low": 1, "high": 9}}
     study = tune(trials=11, sampler=sampler, pruner=pruner, evaluations=2, space=space).optuna
@@ -186,6 +187,7 @@ def test_the_report_is_one_file_in_which_names_stay_text():
     assert "\\u003ca href" not in page.scripts and "\\u003cimg" not in page.scripts
 
 
+@pytest.mark.slow
 def test_real_trials_share_programs_and_repeat_alone(tmp_path, monkeypatch, no_page):
     """Two seeds take turns in each trial, and are evaluated on the way. Neither changes a weight."""
     (tmp_path / "space.toml").write_text("learning_rate = [0.001, 0.01]\n[env_kwargs]\nmax_episode_steps = [50]")

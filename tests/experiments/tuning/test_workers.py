@@ -95,6 +95,7 @@ def test_mlflow_has_a_parent_and_one_child_for_each_trial(killed):
 
 
 @pytest.mark.parametrize("jobs", [None, pytest.param(2, marks=two_cores)])
+@pytest.mark.slow
 def test_several_seeds(jobs, tmp_path):
     from probes import Payer
 

@@ -121,6 +121,7 @@ def test_seaquests_slots_hold_the_most_that_the_original_can_have():
 
 
 @pytest.mark.parametrize(("name", "steps"), [("Asterix", 11), ("Breakout", 0), ("Freeway", 0), ("Seaquest", 31)])
+@pytest.mark.slow
 def test_our_own_draws_fill_each_cell_as_often_as_the_originals(name, steps):
     """After the first of everything has entered. Space Invaders draws nothing."""
     count, original = 3000, minatar.Environment(ORIGINALS[name])
@@ -153,6 +154,7 @@ def test_the_defaults_and_action_sets_are_the_originals(name):
     assert list(full.observation_space.shape) == original.state_shape()
 
 
+@pytest.mark.slow
 def test_without_ramping_the_difficulty_stays():
     def level_after_a_step(name, ramping, action, **late):
         game = tandemrl.make(f"MinAtar/{name}-v0", sticky_action_prob=0, difficulty_ramping=ramping)
