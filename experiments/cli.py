@@ -183,7 +183,10 @@ def main(argv: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
         raise SystemExit(1) from None
     finally:
-        gc.freeze()  # Spares the interpreter a last search of every torch and JAX object.
+        if "triton" in sys.modules:  # It comes with torch's CUDA build, and would report frozen objects as leaks.
+            gc.unfreeze()
+        else:
+            gc.freeze()  # Spares the interpreter a last search of every torch and JAX object.
 
 
 def _dispatch(arguments: list[str]) -> None:
