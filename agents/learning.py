@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import ranks
 from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.bridge.devices import default_generator
 from tandemrl.bridge.jit import jit
 
 Losses = dict[str, Tensor]
@@ -124,7 +125,7 @@ def save_parts(parts: dict[str, Any], device: torch.device, **counters: int) -> 
     """A copy of each part's state, the counters, and torch's random stream on `device`."""
     state = {name: part.state_dict() for name, part in parts.items()}
     live = [name for name, part in parts.items() if isinstance(part, nn.Module | torch.optim.Optimizer)]
-    stream = torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+    stream = default_generator(device).get_state()
     return state | {name: copy.deepcopy(state[name]) for name in live} | counters | {"random": stream}
 
 
@@ -137,5 +138,4 @@ def load_parts(parts: dict[str, Any], device: torch.device, state: dict[str, Any
         elif isinstance(part, ReplayBuffer):  # It lives where its transitions are, and a checkpoint is read to the CPU.
             saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}
         part.load_state_dict(saved)
-    stream = state["random"].cpu()
-    torch.set_rng_state(stream) if device.type == "cpu" else torch.cuda.set_rng_state(stream, device)
+    default_generator(device).set_state(state["random"].cpu())

@@ -14,6 +14,7 @@ from tandemrl._errors import InputError, LoweringError, unknown
 from tandemrl.bridge import clock, trees
 from tandemrl.bridge.base import VectorEnv
 from tandemrl.bridge.compiled import JaxVectorEnv
+from tandemrl.bridge.devices import default_generator
 from tandemrl.bridge.fused import FusedRollouts, Rollout
 from tandemrl.bridge.policy import Policy
 from tandemrl.jaxenvs.parameters import integer
@@ -134,8 +135,7 @@ class Collector:
 
     @contextmanager
     def _own_random_stream(self) -> Iterator[None]:
-        device = self._envs.device
-        default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        default = default_generator(self._envs.device)
         outer = default.get_state()
         default.set_state(self._generator.get_state())
         try:

@@ -92,7 +92,9 @@ class JaxVectorEnv(VectorEnv):
         arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
         if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
             raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        self._state = jax.tree.unflatten(structure, jax.device_put(arrays, jax_device(self.device)))
+        # Later states lie in JAX's memory, so this one must too. `Mirror` gives the reason.
+        owned = jax.device_put(arrays, jax_device(self.device), may_alias=False)
+        self._state = jax.tree.unflatten(structure, jax.block_until_ready(owned))
 
     def close_extras(self, **kwargs: Any) -> None:
         self._raise_fault()

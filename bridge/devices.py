@@ -64,6 +64,14 @@ def jax_device(device: torch.device) -> Any:
     raise _missing_jax_cuda(device)
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that torch draws from on `device`."""
+    if device.type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]
+
+
 def use_compilation_cache() -> None:
     """Keeps compiled programs between processes: in $JAX_COMPILATION_CACHE_DIR, or else the user's cache folder."""
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]

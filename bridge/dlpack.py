@@ -150,23 +150,26 @@ def export_tree(value: Any) -> Any:
 
 
 class Mirror:
-    """A long-lived tensor that compiled programs read at every call, in place where that is possible.
+    """A long-lived tensor that the programs of `compile_for` read at every call, in place where that is possible.
 
     A call's results must be exported before torch writes to the tensor again: that is what orders the two libraries.
     """
 
     def __init__(self, tensor: torch.Tensor, device: torch.device) -> None:
-        self.tensor, self._device = tensor, device
-        self._shared = tensor.device == device and tensor.is_contiguous() and not sharing_obstacle(tensor)
-        # On CUDA each call imports anew, because the import is what makes JAX wait for torch's earlier writes.
-        self._array = import_tensor(tensor) if self._shared and tensor.is_cpu else None
-        if self._array is not None and not shares_memory(tensor, self._array):
-            self._array = None
+        self.tensor = self._shared = tensor
+        # A CUDA graph's copies fail once an argument moves between torch's memory and JAX's, which cannot be resized.
+        foreign = tensor.is_cuda and not tensor.untyped_storage().resizable()
+        if foreign or tensor.device != device or not tensor.is_contiguous() or sharing_obstacle(tensor):
+            with torch.inference_mode(False):
+                self._shared = fresh(tensor).to(device)
+        array = import_tensor(self._shared)
+        self._array = array if shares_memory(self._shared, array) else None
 
     def array(self) -> jax.Array:
-        if self._array is not None:
-            return self._array
-        return import_tensor(self.tensor if self._shared else fresh(self.tensor).to(self._device))
+        if self._shared is not self.tensor:
+            check_fits(self.tensor)
+            self._shared.copy_(self.tensor)
+        return import_tensor(self._shared) if self._array is None else self._array
 
 
 class Inbox:

@@ -13,7 +13,7 @@ from torch import nn
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.actions import Actions
-from tandemrl.bridge.devices import resolve_device
+from tandemrl.bridge.devices import default_generator, resolve_device
 from tandemrl.experiments import media
 from tandemrl.experiments.actions import placeholders, randomize
 from tandemrl.experiments.players import HostPlayer, JaxPlayer
@@ -178,9 +178,7 @@ def _acting(policy: object, seed: int, device: torch.device) -> Iterator[None]:
             policy.eval()
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(seed)
+            default_generator(device).manual_seed(seed)
             yield
     finally:
         for module, training in modes.items():

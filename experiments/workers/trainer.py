@@ -162,10 +162,9 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def _generator(run: Run) -> Any:
-    import torch
+    from tandemrl.bridge.devices import default_generator
 
-    device = run.envs.device
-    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    return default_generator(run.envs.device)
 
 
 def _random_state(run: Run) -> Any:

@@ -44,6 +44,33 @@ def test_collector_and_jit_see_weights_written_on_a_side_stream():
             assert (collector.collect()["reward"] == value + 1).all()
 
 
+def test_a_step_waits_for_actions_written_on_a_side_stream():
+    envs = make_vec(Counter(), 64, device=GPU)
+    envs.reset(seed=0)
+    with torch.cuda.stream(torch.cuda.Stream(GPU)):
+        for value in (1, 3, 5):
+            torch.cuda._sleep(LONG_KERNEL)
+            assert (envs.step(torch.full((64,), value, device=GPU))[1] == value).all()
+
+
+def test_torch_does_not_reuse_a_dropped_tensor_that_jax_has_yet_to_read():
+    size = 1 << 24
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 2000, lambda _, y: y + x, jnp.zeros_like(x)))
+    for _ in range(3):
+        result = slow(to_jax(torch.ones(size, device=GPU)))
+        others = [torch.zeros(size, device=GPU) for _ in range(4)]
+        assert (to_torch(result) == 2000).all()
+        del others
+
+
+def test_one_program_reads_tensors_in_torchs_memory_and_in_jaxs():
+    held = {}
+    bump = jit(lambda: [tensor.add_(1).sum() for tensor in held["tensors"]])
+    for make in (lambda: to_torch(jnp.ones(8)), lambda: torch.ones(8, device=GPU)) * 2:
+        held["tensors"] = [make() for _ in range(8)]
+        assert [float(total) for total in bump() + bump()] == [16] * 8 + [24] * 8
+
+
 def test_a_rollout_copies_nothing_but_its_error_flag_to_the_host():
     network = nn.Linear(4, 2, device=GPU)
     collector = Collector(make_vec("CartPole-v1", 1024, device=GPU), lambda obs: network(obs).argmax(-1), 64)

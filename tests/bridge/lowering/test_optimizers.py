@@ -23,7 +23,8 @@ OPTIMIZERS = {
     "SGD": SGD,
     "SGD with momentum": partial(SGD, lr=0.01, momentum=0.9),
     "damped SGD": partial(SGD, momentum=0.9, dampening=0.5, maximize=True),
-    "Nesterov SGD": partial(SGD, lr=0.01, momentum=0.9, nesterov=True),
+    # The foreach form, a GPU's default, leaves its own scratch values in .grad.
+    "Nesterov SGD": partial(SGD, lr=0.01, momentum=0.9, nesterov=True, foreach=False),
 }
 
 
