@@ -14,9 +14,11 @@ SETUP := .venv/installed
 endif
 
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+# These suites build their tensors on the CPU, so there the default device must be the CPU too.
+NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench
+.PHONY: demo setup test lint test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -25,7 +27,7 @@ demo: $(SETUP)
 setup: $(SETUP)
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile
+	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -34,7 +36,7 @@ lint: $(SETUP)
 	PYTHONPATH=src $(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 # Each overlay holds the packages of one group of tests, whose pins conflict with another's or with .venv's.
-with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest -q
+with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(NO_GPU) $(PYTHON) -m pytest -q
 
 test-extras: $(SETUP)
 	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
@@ -43,13 +45,13 @@ test-extras: $(SETUP)
 	$(call with_overlay,gymnasium-users) tests/bridge/test_gymnasium_envs.py tests/bridge/test_host.py -k "video or stable or mujoco"
 
 test-slow: $(SETUP)
-	$(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow
+	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow
 
 test-services: $(SETUP)
 	$(call with_overlay,services) tests/services
 
 test-gpu: $(SETUP)
-	$(PYTHON) -m pytest -q -m gpu
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu
 	@if $(HAS_GPU); then $(PYTHON) -m tandemrl bench --device cuda --quick; \
 	else echo "No NVIDIA GPU was found, so the rollout benchmark is skipped."; fi
 
@@ -73,6 +75,9 @@ minatar: $(SETUP)
 
 bench: $(SETUP)
 	$(PYTHON) benchmarks/compare.py
+
+bench-gpu: $(SETUP)
+	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: requirements.txt pyproject.toml
 	@test -x .venv/bin/pip || $(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

@@ -34,6 +34,7 @@ class Case:
     """In the library's own names. Ours become command-line flags."""
     warm_from: str | None = None
     """The case whose compilation cache this one starts with."""
+    device: str = "cpu"
 
     @property
     def ours(self) -> bool:

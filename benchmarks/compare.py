@@ -55,6 +55,25 @@ def run_stage(stage: list[Case], rows: list[str], records: Records, store: Path)
     return failed
 
 
+def run_stages(stages: list[list[Case]], rows: list[str], records: Records, store: Path, *, resume: bool) -> list[str]:
+    """Install and run what `rows` need. Returns the runs that failed."""
+    chosen = [case for stage in stages for case in stage if seeds(case, rows)]
+    for case in chosen:
+        measure.interpreter(case)
+    for folder in ("src/tandemrl", "jaxenvs", "bridge", "agents", "experiments"):
+        compileall.compile_dir(ROOT / folder, quiet=1)
+    for case in () if resume else chosen:
+        records.retire(case.name, seeds(case, rows))
+    try:
+        failed = [label for stage in stages for label in run_stage(stage, rows, records, store)]
+    except KeyboardInterrupt:
+        print("\nInterrupted. Carry on with --resume.")
+        sys.exit(130)
+    if failed:
+        print(f"Failed, and left for --resume: {'; '.join(failed)}", file=sys.stderr)
+    return failed
+
+
 def main() -> int:
     args = parse()
     stages, store, page = cases.STAGES, PEERS, ROOT / "docs" / "benchmarks.md"
@@ -63,27 +82,10 @@ def main() -> int:
         store.mkdir(parents=True, exist_ok=True)
         page = Path(shutil.copy(page, store))
     records = Records(store / "results.jsonl", (case for stage in stages for case in stage))
-    failed = []
-    if not args.report:
-        stages = [[c for c in stage if seeds(c, args.only) and (c.ours or not args.redo_ours)] for stage in stages]
-        chosen = [case for stage in stages for case in stage]
-        for case in chosen:
-            measure.interpreter(case)
-        for folder in ("src/tandemrl", "jaxenvs", "bridge", "agents", "experiments"):
-            compileall.compile_dir(ROOT / folder, quiet=1)
-        if not args.resume:
-            for case in chosen:
-                records.retire(case.name, seeds(case, args.only))
-        try:
-            for stage in stages:
-                failed += run_stage(stage, args.only, records, store)
-        except KeyboardInterrupt:
-            print("\nInterrupted. Carry on with --resume.")
-            return 130
+    stages = [[case for case in stage if case.ours or not args.redo_ours] for stage in stages]
+    failed = [] if args.report else run_stages(stages, args.only, records, store, resume=args.resume)
     report.write(records, page)
     print(f"Wrote {page}")
-    if failed:
-        print(f"Failed, and left for --resume: {'; '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
 
 

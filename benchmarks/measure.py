@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +17,7 @@ from typing import Any
 import environments
 import process
 from cases import EVAL_EPISODES, Case
+from overlays import overlay
 
 from tandemrl import __version__
 
@@ -34,7 +36,13 @@ PACKAGES = {
 
 
 def interpreter(case: Case) -> Path:
-    return environments.python(ENVIRONMENTS[case.library]) if case.library in ENVIRONMENTS else Path(sys.executable)
+    own = case.library in ENVIRONMENTS and case.device == "cpu"
+    return environments.python(ENVIRONMENTS[case.library]) if own else Path(sys.executable)
+
+
+def overlays(case: Case) -> list[str]:
+    """On a GPU the peers share our CUDA builds of torch and JAX."""
+    return [] if case.ours or case.device == "cpu" else [str(overlay("gpu-peers"))]
 
 
 def flags(settings: dict[str, Any]) -> list[str]:
@@ -49,12 +57,12 @@ def flags(settings: dict[str, Any]) -> list[str]:
 def command(case: Case, seed: int) -> list[str]:
     """Every command leaves its results in its working directory."""
     python = interpreter(case)
-    tandemrl = str(python.with_name("tandemrl"))
+    tandemrl = str(python), "-m", "tandemrl"
     if case.job == "throughput":
-        return [tandemrl, "bench", *flags(case.settings | {"device": "cpu", "out": "."})]
+        return [*tandemrl, "bench", *flags(case.settings | {"device": case.device, "out": "."})]
     if case.ours and case.job != "envs":
         fixed = {"env_id": case.env_id, "seed": seed, "eval_episodes": EVAL_EPISODES, "run_dir": "run"}
-        return [tandemrl, "train", case.job, *flags(fixed | case.settings)]
+        return [*tandemrl, "train", case.job, *flags(fixed | {"device": case.device} | case.settings)]
     worker = "step_envs" if case.job == "envs" else "train_rejax" if case.library == "rejax" else "train_sb3"
     job = {"library": case.library, "seed": seed, "settings": case.settings}
     if case.job != "envs":
@@ -88,9 +96,14 @@ def machine() -> str:
     return f"{cores} core{'s' * (cores > 1)} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
 
 
+def gpu() -> str:
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.run(query, check=True, capture_output=True, text=True).stdout.splitlines()[0]
+
+
 def versions(case: Case) -> str:
-    site = [str(path) for path in interpreter(case).parents[1].glob("lib/*/site-packages")]
-    found = [package for name in PACKAGES[case.library] for package in distributions(name=name, path=site)]
+    site = [*overlays(case), *map(str, interpreter(case).parents[1].glob("lib/*/site-packages")), *sys.path]
+    found = [next(iter(distributions(name=name, path=site))) for name in PACKAGES[case.library]]
     ours = [f"tandemrl {__version__}"] if case.ours else []
     return ", ".join(ours + [f"{package.name} {package.version}" for package in found])
 
@@ -98,7 +111,11 @@ def versions(case: Case) -> str:
 def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
     """`store` keeps each run's log, and each of our cases' latest compilation cache."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "MLFLOW_"))}
-    env |= {"MLFLOW_DISABLE_TELEMETRY": "true", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    env["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    if case.device == "cpu":
+        env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    else:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*overlays(case), env.get("PYTHONPATH")]))
     if case.ours:
         cache = store / "caches" / (case.warm_from or case.name)
         if not case.warm_from:
@@ -116,4 +133,5 @@ def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
         except (OSError, KeyError) as error:
             raise process.Failed(f"its results could not be read: {error!r}") from error
     identity = {"case": case.name, "fingerprint": case.fingerprint, "seed": seed, "date": time.strftime("%Y-%m-%d")}
-    return identity | asdict(usage) | done | {"machine": machine(), "versions": versions(case)}
+    place = f"{machine()}, with {'no GPU' if case.device == 'cpu' else f'one {gpu()}'}"
+    return identity | asdict(usage) | done | {"machine": place, "versions": versions(case)}

@@ -18,11 +18,28 @@ def image(page: Path, name: str, caption: str, draw: Callable[[Path], None]) -> 
     return f"![{caption}](img/{name})"
 
 
-def fill(page: Path, region: str, text: str) -> None:
-    """Replace what stands between `<!-- region -->` and `<!-- /region -->`."""
+def _split(page: Path, region: str) -> tuple[str, str, str]:
+    """The page up to and with `<!-- region -->`, what follows that, and the page from `<!-- /region -->` on."""
     opening, closing = f"<!-- {region} -->", f"<!-- /{region} -->"
     before, _, rest = (page.read_text() if page.exists() else "").partition(opening)
-    _, closed, after = rest.partition(closing)
+    inside, closed, after = rest.partition(closing)
     if not closed:
         raise LookupError(f"{page} has no region from {opening} to {closing}")
-    page.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}")
+    return before + opening, inside, closing + after
+
+
+def published(page: Path, region: str) -> list[str]:
+    """The lines that the region has now."""
+    return _split(page, region)[1].strip().splitlines()
+
+
+def published_rows(page: Path, region: str) -> list[list[str]]:
+    """The cells of the region's table, without its header."""
+    return [line[2:-2].split(" | ") for line in published(page, region) if line.startswith("| ")][2:]
+
+
+def fill(page: Path, region: str, text: str) -> None:
+    """Replace the region's text. With nothing measured here, what was published stays."""
+    before, inside, after = _split(page, region)
+    if text != EMPTY or not inside.strip():
+        page.write_text(f"{before}\n\n{text}\n\n{after}")

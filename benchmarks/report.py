@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from cases import CARTPOLE, CLASSIC, MINATAR, PENDULUM, SOLVED
-from pages import EMPTY, fill, image, table
+from pages import EMPTY, fill, image, published, published_rows, table
 from records import Record, Records
 
 LABELS = {
@@ -31,6 +31,7 @@ STEPPERS = {
 }
 WORK_HEADER = ["Envs × rollout", "Steps", "Updates", "Peak MB"]
 NOTHING = "–"
+UNSOLVED = "no peer solved it"
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,19 @@ class Ratio:
     target: float | None
     partial: bool
 
+    @classmethod
+    def read(cls, cells: list[str]) -> "Ratio":
+        work, against, value, target, result = cells
+        times = math.inf if value == UNSOLVED else float(value[:-1])
+        return cls(work, against, times, None if target == NOTHING else float(target[:-1]), "missing" in result)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The same whichever peer is the fastest to a solved policy."""
+        return self.work, "" if self.work.startswith("Launch") else self.against
+
     def cells(self) -> list[str]:
-        value = f"{self.value:.2f}×" if math.isfinite(self.value) else "no peer solved it"
+        value = f"{self.value:.2f}×" if math.isfinite(self.value) else UNSOLVED
         if self.target is None:
             return [self.work, self.against, value, NOTHING, NOTHING]
         return [self.work, self.against, value, f"{self.target:g}×", verdict(self.value >= self.target, self.partial)]
@@ -70,7 +82,7 @@ def label(records: Records, name: str) -> str:
 
 
 def column(runs: list[Record], key: str) -> list[float]:
-    return [run[key] for run in runs]
+    return [run[key] for run in runs if key in run]
 
 
 def missing(records: Records, row: str, *names: str) -> bool:
@@ -211,26 +223,29 @@ def plot(found: list[Ratio], path: Path) -> None:
 def summary(records: Records, page: Path) -> str:
     if not (found := ratios(records)):
         return EMPTY
+    found = list({ratio.key: ratio for ratio in [*map(Ratio.read, published_rows(page, "summary")), *found]}.values())
     text = table(["Work", "Against", "Times faster", "Target", "Result"], [ratio.cells() for ratio in found])
     return f"{text}\n\n{image(page, 'peers.png', 'Speed relative to each peer', lambda path: plot(found, path))}"
 
 
-def throughput(records: Records, page: Path) -> str:
+def throughput(records: Records, page: Path, name: str = "throughput.png") -> str:
     from tandemrl.experiments import bench_report
 
     if not (runs := records.runs("throughput")):
         return EMPTY
     results = runs[0]["bench"]
-    picture = image(page, "throughput.png", "Throughput by env count", lambda path: bench_report.plot(results, path))
+    picture = image(page, name, "Throughput by env count", lambda path: bench_report.plot(results, path))
     return f"{picture}\n\n{bench_report.tables(results)}"
 
 
-def setup(records: Records) -> str:
+def setup(records: Records, page: Path) -> str:
     runs = [run for name in records.cases for run in records.runs(name)]
     if not runs:
         return EMPTY
     machines, dates, versions = (sorted({run[key] for run in runs}) for key in ("machine", "date", "versions"))
-    lines = [f"Measured on {'; '.join(machines)}, with no GPU ({', '.join(dates)}).", "", *(f"- {v}" for v in versions)]
+    listed = [line for line in published(page, "setup") if line.startswith("- ")] + [f"- {v}" for v in versions]
+    latest = {line.split()[1]: line for line in listed}
+    lines = [f"Measured on {'; '.join(machines)} ({', '.join(dates)}).", "", *sorted(latest.values())]
     if (lingered := max(column(runs, "lingered"))) > 0.5:
         lines += ["", f"Helper processes ran for up to {lingered:.1f} s after their command had exited and been timed."]
     return "\n".join(lines)
@@ -240,7 +255,7 @@ def write(records: Records, page: Path) -> None:
     whole = {"wall": "Whole process, s"}
     regions = {
         "summary": summary(records, page),
-        "setup": setup(records),
+        "setup": setup(records, page),
         "dqn": same_work_table(records, "dqn", whole),
         "rejax": same_work_table(records, "rejax", {"train": "Running, s", "compile": "Compile, s"}),
         "sac": same_work_table(records, "sac", whole),

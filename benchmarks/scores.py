@@ -11,11 +11,12 @@ from statistics import median
 from cases import EVAL_EPISODES, SEEDS
 from environments import PEERS, ROOT
 from overlays import overlay
-from pages import fill, table
+from pages import fill, published_rows, table
 from pool import Record, Run, options_digest, recorded, train_all
 
 RECORDS = PEERS / "scores.jsonl"
 PAGES = ROOT / "docs" / "algorithms"
+MISSING = "runs missing"
 MODES = {"eager": "plain", "jit": "`--jit`"}
 
 
@@ -85,7 +86,7 @@ def judge(target: Target, mode: str, records: dict[Run, Record]) -> tuple[list[s
         ", ".join(f"{record[target.measure]:.{digits}f}" if record else "–" for record in found),
         *(f"{done[0][key]:,}" if done else "–" for key in ("steps", "updates")),
         f"{target.at_least:g}" + (f" on {target.seeds} seeds" if target.seeds > len(SEEDS) // 2 + 1 else ""),
-        "met" if met else "**missed**" if complete else "runs missing",
+        "met" if met else "**missed**" if complete else MISSING,
     ], met
 
 
@@ -116,9 +117,12 @@ def main() -> int:
     judged = {(target, mode): judge(target, mode, records) for target in TARGETS for mode in target.modes}
     header = ["Env", "Updates run", "Median", "Seeds 101 to 105", "Steps", "Updates", "Target", "Result"]
     for agent in dict.fromkeys(target.agent for target in wanted):
-        text = table(header, [cells for (target, _), (cells, _) in judged.items() if target.agent == agent])
+        page = PAGES / f"{agent}.md"
+        before = {tuple(cells[:2]): cells for cells in published_rows(page, "scores")}
+        rows = [cells for (target, _), (cells, _) in judged.items() if target.agent == agent]
+        text = table(header, [before.get(tuple(cells[:2]), cells) if cells[-1] == MISSING else cells for cells in rows])
         print(f"{agent}\n{text}")
-        fill(PAGES / f"{agent}.md", "scores", text)
+        fill(page, "scores", text)
     return 0 if all(judged[row][1] for row in chosen) else 1
 
 

@@ -34,7 +34,7 @@ def main(library: str, agent: str, env_id: str, seed: int, episodes: int, settin
         torch.nn.utils.clip_grad_norm_ = lambda *args, **kwargs: None  # type: ignore[assignment]
     module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
     envs = make_vec_env(env_id, num_envs, seed=seed)
-    model = getattr(module, agent.upper())("MlpPolicy", envs, seed=seed, device="cpu", **settings)
+    model = getattr(module, agent.upper())("MlpPolicy", envs, seed=seed, **settings)
 
     start = time.perf_counter()
     model.learn(total)
@@ -48,6 +48,7 @@ def main(library: str, agent: str, env_id: str, seed: int, episodes: int, settin
         "evaluate": time.perf_counter() - trained,
         "num_envs": num_envs,
         "num_steps": model.train_freq.frequency,
+        "device": str(model.device),
         "torch_threads": torch.get_num_threads(),
     }
 
