@@ -133,5 +133,5 @@ def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
         except (OSError, KeyError) as error:
             raise process.Failed(f"its results could not be read: {error!r}") from error
     identity = {"case": case.name, "fingerprint": case.fingerprint, "seed": seed, "date": time.strftime("%Y-%m-%d")}
-    place = f"{machine()}, with {'no GPU' if case.device == 'cpu' else f'one {gpu()}'}"
+    place = machine() if case.device == "cpu" else f"{machine()}, with one {gpu()}"
     return identity | asdict(usage) | done | {"machine": place, "versions": versions(case)}
