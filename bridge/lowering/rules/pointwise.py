@@ -12,6 +12,8 @@ from jax import lax
 from tandemrl.bridge.lowering.graph import Constant
 from tandemrl.bridge.lowering.rules.table import RULES, Array, Out, Rule, rule
 
+_WORTH_SKIPPING = 1 << 16  # elements
+
 
 def _scaled(x: Any, alpha: Any) -> Any:
     return x if alpha == 1 else x * alpha
@@ -33,7 +35,17 @@ def _power(x: Any, y: Any) -> Array:
 
 def _lerp(start: Array, end: Array, weight: Any) -> Array:
     """Torch's formula, which is exact at both ends."""
-    return jnp.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+    def blend(start: Array) -> Array:
+        return jnp.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+    def unless_idle(start: Array) -> Array:
+        # A target network's rate is 0 at most updates. Unlike a branch, a loop of no turns copies nothing.
+        return lax.fori_loop(0, (weight != 0).astype(jnp.int32), lambda _, value: blend(value), start)
+
+    if isinstance(weight, Array) and weight.ndim == 0 and start.shape == end.shape and start.size > _WORTH_SKIPPING:
+        return lax.platform_dependent(start, cpu=unless_idle, default=blend)
+    return blend(start)
 
 
 def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:

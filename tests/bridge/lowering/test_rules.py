@@ -265,6 +265,13 @@ def test_the_shapes_with_a_faster_form_match_torch(device, layer, shape):
     torch.testing.assert_close(jit(run)(x), run(x), rtol=1e-4, atol=1e-4)
 
 
+def test_a_large_target_follows_at_each_rows_rate(device):
+    rates = torch.tensor([0, 0.25, 0, 1, 0, 0.75], device=device)
+    online, target = (torch.zeros(300, 300, device=device) for _ in range(2))
+    seen = jit(lambda rate: target.lerp_(online.add_(4), rate).amax()).scan(rates)
+    assert seen.tolist() == [0, 2, 2, 16, 16, 22] and (target == 22).all()
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_stacked_recurrent_layers_keep_their_dropout(kind, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
