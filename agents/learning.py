@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import ranks
 from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.bridge.devices import default_generator
+from tandemrl.bridge.devices import default_generator, restore_stream
 from tandemrl.bridge.jit import jit
 
 Losses = dict[str, Tensor]
@@ -138,4 +138,4 @@ def load_parts(parts: dict[str, Any], device: torch.device, state: dict[str, Any
         elif isinstance(part, ReplayBuffer):  # It lives where its transitions are, and a checkpoint is read to the CPU.
             saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}
         part.load_state_dict(saved)
-    default_generator(device).set_state(state["random"].cpu())
+    restore_stream(default_generator(device), state["random"])

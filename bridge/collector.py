@@ -14,7 +14,7 @@ from tandemrl._errors import InputError, LoweringError, unknown
 from tandemrl.bridge import clock, trees
 from tandemrl.bridge.base import VectorEnv
 from tandemrl.bridge.compiled import JaxVectorEnv
-from tandemrl.bridge.devices import default_generator
+from tandemrl.bridge.devices import default_generator, restore_stream
 from tandemrl.bridge.fused import FusedRollouts, Rollout
 from tandemrl.bridge.policy import Policy
 from tandemrl.jaxenvs.parameters import integer
@@ -107,7 +107,7 @@ class Collector:
         self._envs.load_state_dict(state["envs"])
         self._carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
         self._episodes = state["episodes"].to(self._envs.device, copy=True)
-        self._generator.set_state(state["generator"].cpu())
+        restore_stream(self._generator, state["generator"])
 
     def _restarted(self, carry: list[Tensor], ended: Tensor) -> list[Tensor]:
         pairs = zip(self._policy.initial_carry, carry, strict=True)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,15 @@ def default_generator(device: torch.device) -> torch.Generator:
         return torch.default_generator
     torch.cuda.init()
     return torch.cuda.default_generators[device.index]
+
+
+def restore_stream(generator: torch.Generator, state: torch.Tensor) -> None:
+    """Continues a saved random stream. A CPU's state does not fit a GPU, nor the reverse: it then seeds a new one."""
+    state = state.cpu()
+    if state.shape == generator.get_state().shape:
+        generator.set_state(state)
+    else:
+        generator.manual_seed(zlib.crc32(state.numpy().tobytes()))
 
 
 def use_compilation_cache() -> None:

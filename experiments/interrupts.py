@@ -10,7 +10,11 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, number: int = signal.SIGINT, advice: str = "") -> None:
         super().__init__(advice)
-        self.exit_status = 128 + number
+        self._number, self.exit_status = number, 128 + number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process pool pickles what its workers raise."""
+        return Interrupted, (self._number, str(self))
 
 
 class Interrupts:

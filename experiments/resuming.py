@@ -26,6 +26,8 @@ class ResumeOptions:
     """A new horizon for the schedules."""
     checkpoint_every: int | None = None
     """Transitions between checkpoints (default: as before)."""
+    device: str | None = None
+    """cpu, cuda or cuda:N (default: as before)."""
     trust_code: bool = False
     """Run the agent file, network or env that the run names."""
 
@@ -41,7 +43,7 @@ def resume(run_dir: str | os.PathLike[str], **options: Any) -> Result:
     """
     folder, chosen = Path(run_dir).expanduser().absolute(), ResumeOptions(**convert(options, RESUME_OPTIONS))
     with _reopened(folder, chosen) as settings:
-        return run(settings, resumed=folder) if settings else _finished(folder, chosen.trust_code)
+        return run(settings, resumed=folder) if settings else _finished(folder, chosen)
 
 
 def from_flags(run_dir: str, **flags: Any) -> None:
@@ -94,13 +96,16 @@ def _changed(settings: Settings, chosen: ResumeOptions) -> Settings:
                 stacklevel=3,
             )
     every = settings.run.checkpoint_every if chosen.checkpoint_every is None else chosen.checkpoint_every
-    return replace(settings, run=replace(settings.run, checkpoint_every=every), values=values)
+    options = replace(settings.run, checkpoint_every=every)
+    if chosen.device not in (None, options.device):  # The saved threads suited the old device.
+        options = replace(options, device=chosen.device, cuda=True, threads=None)
+    return replace(settings, run=options, values=values)
 
 
-def _finished(folder: Path, trust_code: bool) -> Result:
+def _finished(folder: Path, chosen: ResumeOptions) -> Result:
     from tandemrl.experiments.evaluation import Evaluator
 
-    saved = open_run(folder, None, trust_code)
+    saved = open_run(folder, chosen.device, chosen.trust_code)
     scores = Evaluator(saved.env, saved.options.eval_episodes, saved.device).run(
         saved.policy, evaluation_seed(saved.seed)
     )

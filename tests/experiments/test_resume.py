@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import signal
 import sqlite3
@@ -16,6 +17,7 @@ import tandemrl
 from tandemrl._errors import DivergedError, InputError, RunError
 from tandemrl.experiments import run_folder
 from tandemrl.experiments.catalog import BUILTIN_AGENTS
+from tandemrl.experiments.interrupts import Interrupted
 from tandemrl.experiments.metrics import MetricsLog, read_rows
 
 TINY = {"preset": "none", "hidden_sizes": 8, "num_envs": 4, "num_steps": 8, "total_timesteps": 320, "device": "cpu"}
@@ -86,6 +88,37 @@ def test_a_run_on_a_gpu_resumes_there_and_loads_on_the_cpu(agent, monkeypatch):
     assert next(tandemrl.resume("cut").policy.parameters()).is_cuda
     weights = (tandemrl.load(folder, device="cpu").state_dict() for folder in ("cut", whole.run_dir))
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_a_run_moves_to_a_gpu_and_back(agent):
+    tandemrl.train(agent, run_dir="run", **options_of(agent) | {"jit": True})
+    for device, steps in (("cuda:0", 480), ("cpu", 640)):
+        moved = tandemrl.resume("run", device=device, total_timesteps=steps, schedule_timesteps=steps)
+        assert next(moved.policy.parameters()).device == torch.device(device)
+    assert [row["step"] for row in read_rows(moved.run_dir / "metrics.jsonl")] == list(range(32, 641, 32))
+
+
+def test_a_gpus_run_goes_on_without_one():
+    folder = tandemrl.train("dqn", run_dir="run", **options_of("dqn")).run_dir
+    before, config = run_folder.read_checkpoint(folder), folder / "config.toml"
+    before["state"]["random"] = before["state"]["collector"]["generator"] = torch.arange(16, dtype=torch.uint8)
+    run_folder.write_checkpoint(folder, before)
+    config.write_text(config.read_text().replace('device = "cpu"', 'device = "cuda:7"'))
+    longer = {"total_timesteps": 352, "schedule_timesteps": 352}
+    with pytest.raises(InputError, match="cuda:7"):
+        tandemrl.resume(folder, **longer)
+    tandemrl.resume(folder, device="cpu", **longer)
+    after = run_folder.read_checkpoint(folder)
+    assert (after["step"], tomllib.loads(config.read_text())["device"]) == (352, "cpu")
+    kept = (saved["state"]["replay"]["transitions"]["obs"][52:] for saved in (before, after))
+    assert torch.equal(*kept)
+
+
+def test_an_interruption_crosses_from_a_worker_process():
+    copy = pickle.loads(pickle.dumps(Interrupted(signal.SIGTERM, "To go on")))
+    assert (copy.exit_status, str(copy)) == (143, "To go on")
 
 
 def test_an_extended_run_keeps_its_horizon(capsys):
