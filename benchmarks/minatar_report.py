@@ -27,6 +27,8 @@ MARKS = {
     "SpaceInvaders": Marks(100, 44, 185),
 }
 DQN_BREAKOUT = 17
+SWEPT_BREAKOUT = 8.9
+"""What Young and Tian's sweep gives DQN at a step size of 2^-12, which is the recipe's."""
 MINUTES = {"pqn": 5, "dqn": 10, "replication": 60}
 NEAR = 0.2
 """How far from the published return, as a share of it, a replication may land."""
@@ -69,9 +71,12 @@ def replication_table(records: Records) -> str:
     runs, published = [records[run] for run in PARTS["replication"].runs()], MARKS[game(BREAKOUT)].dqn
     last = [mean(value for step, value in run["curve"] if step > 0.91 * run["steps"]) for run in runs]
     result = verdict("replication", runs, abs(mean(last) - published) <= NEAR * published)
-    scores = seeds(last), f"{published:g}", seeds([run["return"] for run in runs])
-    header = ["Training return, last tenth", "Published", "Greedy", "Updates", "Minutes", "Result"]
-    return table(header, [[*scores, f"{runs[0]['updates']:,}", f"{minutes(runs):.1f}", result]])
+    scores = seeds(last), f"{published:g}", f"{SWEPT_BREAKOUT:g}", seeds([run["return"] for run in runs])
+    header = ["Training return, last tenth", "Published", "Published, at this step size", "Greedy"]
+    return table(
+        [*header, "Updates", "Minutes", "Result"],
+        [[*scores, f"{runs[0]['updates']:,}", f"{minutes(runs):.1f}", result]],
+    )
 
 
 def plot(part: str, records: Records, path: Path) -> None:
