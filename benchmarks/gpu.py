@@ -14,7 +14,7 @@ from environments import PEERS, ROOT
 from pages import fill, table
 from records import Records
 
-ROWS = ("throughput", "pqn", "dqn", "sac", "envs")
+ROWS = ("dqn", "sac", "pqn", "throughput", "envs")
 STORE, PAGE = PEERS / "gpu", ROOT / "docs" / "benchmarks-gpu.md"
 
 DQN_WORK = {"total_timesteps": 20_000, "learning_starts": 1_000}
@@ -26,18 +26,18 @@ THROUGHPUT = {"env_id": CARTPOLE, "num_envs": [256, 4096, 65536]}
 STAGES = [
     [replace(case, device="cuda") for case in stage]
     for stage in (
-        [Case("throughput", "tandemrl", "throughput", {"throughput": 1}, settings=THROUGHPUT)],
-        [Case("pqn", "tandemrl", "pqn", {"pqn": ROUNDS}, "MinAtar/Breakout-v0", {"jit": True})],
-        [
-            Case(f"envs-{library}", library, "envs", {"envs": 1}, settings=ENV_STEPS)
-            for library in ("tandemrl", "gymnax")
-        ],
         [
             Case("dqn-jit", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_DQN | {"jit": True}),
             Case("dqn-sb3", "sb3", "dqn", {"dqn": ROUNDS}, CARTPOLE, cases.SB3_CLEANRL_DQN | DQN_WORK),
             Case("dqn-eager", "tandemrl", "dqn", {"dqn": 1}, CARTPOLE, OUR_DQN),
             Case("sac-jit", "tandemrl", "sac", {"sac": ROUNDS}, PENDULUM, cases.OUR_ZOO_SAC | SAC_WORK),
             Case("sac-sb3", "sb3", "sac", {"sac": ROUNDS}, PENDULUM, cases.ZOO_SAC | SAC_WORK),
+        ],
+        [Case("pqn", "tandemrl", "pqn", {"pqn": ROUNDS}, "MinAtar/Breakout-v0", {"jit": True})],
+        [Case("throughput", "tandemrl", "throughput", {"throughput": 1}, settings=THROUGHPUT)],
+        [
+            Case(f"envs-{library}", library, "envs", {"envs": 1}, settings=ENV_STEPS)
+            for library in ("tandemrl", "gymnax")
         ],
     )
 ]

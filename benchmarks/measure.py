@@ -88,12 +88,13 @@ def outcome(case: Case, folder: Path) -> dict[str, Any]:
     }
 
 
-def machine() -> str:
+def machine(device: str = "cpu") -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = len(os.sched_getaffinity(0))
-    return f"{cores} core{'s' * (cores > 1)} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
+    host = f"{cores} core{'s' * (cores > 1)} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
+    return host if device == "cpu" else f"{host}, with one {gpu()}"
 
 
 def gpu() -> str:
@@ -133,5 +134,4 @@ def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
         except (OSError, KeyError) as error:
             raise process.Failed(f"its results could not be read: {error!r}") from error
     identity = {"case": case.name, "fingerprint": case.fingerprint, "seed": seed, "date": time.strftime("%Y-%m-%d")}
-    place = machine() if case.device == "cpu" else f"{machine()}, with one {gpu()}"
-    return identity | asdict(usage) | done | {"machine": place, "versions": versions(case)}
+    return identity | asdict(usage) | done | {"machine": machine(case.device), "versions": versions(case)}

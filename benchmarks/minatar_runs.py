@@ -82,16 +82,17 @@ def train(run: Run) -> Record:
         policy = tandemrl.train(run.agent, run.env_id, run_dir=run_dir, **options).policy
     seconds = time.process_time() - started
     result = json.loads((run_dir / "result.json").read_text())
+    device = next(policy.parameters()).device.type
     exploring = tandemrl.evaluate(
         policy, run.env_id, episodes=EVAL_EPISODES, seed=result["eval"]["seed"], epsilon=EPSILON
     )
     return {
         **{key: result[key] for key in ("steps", "updates")},
-        "seconds": seconds,
+        "seconds": seconds if device == "cpu" else result["seconds"],
         "wall": result["seconds"],
         "return": result["eval"]["mean"],
         "capped": result["eval"]["capped"],
         "exploring": exploring.mean,
         "curve": curve(read_rows(run_dir / "metrics.jsonl"), result["steps"]),
-        "machine": machine(),
+        "machine": machine(device),
     }
