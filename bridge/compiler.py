@@ -10,20 +10,14 @@ import torch
 
 from tandemrl.bridge import clock
 from tandemrl.bridge.devices import jax_device
-from tandemrl.bridge.dlpack import import_tensor
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """For ops too short to be worth waking a thread for. It reuses buffers, which chains the ops on one thread."""
 IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 """For loops that update weights. Without it, each turn first copies them."""
 
-_GPU_OPTIONS = {
-    # Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
-    "xla_gpu_enable_triton_gemm": False,
-    # With WHILE, a whole loop is one CUDA graph. Otherwise the host launches each turn, and reads the loop's condition.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
-    "xla_gpu_graph_min_graph_size": 1,
-}
+# Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 Program = Callable[..., Any]
 
@@ -47,7 +41,7 @@ def compile_for(
     cpu_options: dict[str, Any] | None = None,
     work: Hashable | None = None,
 ) -> Program:
-    """`function`, compiled for arguments shaped like `args`. It runs after torch's queued work, and on `device`.
+    """`function`, compiled for arguments shaped like `args`. Its results lie on `device`.
 
     `work` tells it from every other function, for `keep_programs`.
     """
@@ -62,21 +56,10 @@ def compile_for(
 
 
 def _compile(device: torch.device, function: Program, args: Any, cpu_options: dict[str, Any] | None) -> Program:
-    if device.type == "cpu":
-        return _build(device, function, args, cpu_options)
-    # JAX waits for the work that torch had queued when an argument was imported. An import is too slow to repeat for
-    # each weight, so every call gets one new argument that it does not read.
-    token = torch.zeros((), device=device)
-    program = _build(device, lambda _, *args: function(*args), (import_tensor(token), *args), _GPU_OPTIONS)
-    return lambda *args: program(import_tensor(token), *args)
-
-
-def _build(device: torch.device, function: Program, args: Any, options: dict[str, Any] | None) -> Program:
     target = jax_device(device)
     with clock.section("compile"), jax.default_device(target):
-        sharding = jax.sharding.SingleDeviceSharding(target)
-        lowered = jax.jit(function, out_shardings=sharding, keep_unused=device.type != "cpu").lower(*args)
-        if options:
+        lowered = jax.jit(function, out_shardings=jax.sharding.SingleDeviceSharding(target)).lower(*args)
+        if options := cpu_options if device.type == "cpu" else _GPU_OPTIONS:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options change between releases
                 return lowered.compile(options)
         return lowered.compile()

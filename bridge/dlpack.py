@@ -150,7 +150,7 @@ def export_tree(value: Any) -> Any:
 
 
 class Mirror:
-    """A long-lived tensor that the programs of `compile_for` read at every call, in place where that is possible.
+    """A long-lived tensor that compiled programs read at every call, in place where that is possible.
 
     A call's results must be exported before torch writes to the tensor again: that is what orders the two libraries.
     """
@@ -162,8 +162,9 @@ class Mirror:
         if foreign or tensor.device != device or not tensor.is_contiguous() or sharing_obstacle(tensor):
             with torch.inference_mode(False):
                 self._shared = fresh(tensor).to(device)
-        array = import_tensor(self._shared)
-        self._array = array if shares_memory(self._shared, array) else None
+        # On CUDA each call imports anew, because the import is what makes JAX wait for torch's earlier writes.
+        array = import_tensor(self._shared) if self._shared.is_cpu else None
+        self._array = array if array is not None and shares_memory(self._shared, array) else None
 
     def array(self) -> jax.Array:
         if self._shared is not self.tensor:

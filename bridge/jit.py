@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import lax
 from torch import Tensor
@@ -135,7 +136,6 @@ class _Loop:
         self.capacity = max(1, min(_MOST_ROWS, *fitting))
 
         inbox = Inbox(lowered.device)
-        self._count = inbox.reserve("count", (), torch.int32)
         self._inputs, self._noise = (
             [inbox.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in refs]
             for refs in (graph.inputs, graph.noise)
@@ -152,9 +152,7 @@ class _Loop:
         lowered.verify([export_array(array)[0] for array in outputs], packed)
 
     def _arguments(self, lowered: Lowered, count: int) -> tuple[Any, ...]:
-        self._count.tensor.fill_(count)
-        staged = ([mirror.array() for mirror in group] for group in (self._inputs, self._noise))
-        return self._count.array(), *lowered.load(), *staged
+        return np.int32(count), *lowered.load(), [m.array() for m in self._inputs], [m.array() for m in self._noise]
 
     def run(self, lowered: Lowered, inputs: list[Tensor], count: int) -> list[Tensor]:
         for mirror, tensor in zip(self._inputs, inputs, strict=True):
