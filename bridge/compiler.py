@@ -17,7 +17,7 @@ IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 """For loops that update weights. Without it, each turn first copies them."""
 
 # Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
-_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 Program = Callable[..., Any]
 
