@@ -60,23 +60,14 @@ def evolve(ledger: Ledger, code: UserCode) -> None:
     """Enters each member in the study at the end, with its last options. A stopped population goes on where it was."""
     import ray
     from ray import tune
-    from ray.tune.schedulers import PopulationBasedTraining
 
-    plan, ranges = ledger.plan, mutable(ledger.plan)
+    plan = ledger.plan
     homes = [plan.folder / POPULATION / f"{index:04}" for index in range(ledger.budget)]
     pending = [home for home in homes if len(_history(home)) < plan.options.evaluations]
     if pending:
         founders = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=plan.base.values["seed"] % 2**32))
         drawn = {home: plan.space.suggest(founders.ask()) for home in homes}
         members = [{"values": history[-1]["values"] if (history := _history(h)) else drawn[h]} for h in pending]
-        scheduler = PopulationBasedTraining(
-            time_attr="generation",
-            perturbation_interval=1,
-            hyperparam_mutations={"values": {name: functools.partial(_draw, r) for name, r in ranges.items()}},
-            custom_explore_fn=functools.partial(clamped, ranges),
-            synch=True,
-            log_config=False,
-        )
         here = {"CPU": 0, f"node:{ray.util.get_node_ip_address()}": 0.001}
         member = tune.with_resources(_member_class(plan, code, pending), tune.PlacementGroupFactory([here]))
         with _scratch(plan.folder) as scratch:
@@ -87,7 +78,7 @@ def evolve(ledger: Ledger, code: UserCode) -> None:
                 tune_config=tune.TuneConfig(
                     metric="objective",
                     mode="max",
-                    scheduler=scheduler,
+                    scheduler=_scheduler(mutable(plan), plan.base.values["seed"]),
                     reuse_actors=True,
                     trial_name_creator=lambda trial: str(trial.config["index"]),
                 ),
@@ -108,12 +99,38 @@ def evolve(ledger: Ledger, code: UserCode) -> None:
             _enter(ledger, index, home)
 
 
+def _scheduler(ranges: dict[str, Range], seed: int) -> Any:
+    from ray.tune.schedulers import PopulationBasedTraining
+
+    class Seeded(PopulationBasedTraining):
+        """Tune selects and mutates with the global `random`, when a generation's last result arrives."""
+
+        def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+            outside = random.getstate()
+            random.seed(f"{seed} {result['generation']}")
+            try:
+                return super().on_trial_result(tune_controller, trial, result)
+            finally:
+                random.setstate(outside)
+
+    return Seeded(
+        time_attr="generation",
+        perturbation_interval=1,
+        hyperparam_mutations={"values": {name: functools.partial(_draw, span) for name, span in ranges.items()}},
+        custom_explore_fn=functools.partial(clamped, ranges),
+        synch=True,
+        log_config=False,
+    )
+
+
 def _announcer(homes: list[Path]) -> Any:
     from ray import tune
 
     class Announcer(tune.Callback):
+        """Reads the options from the result, since the trial's own may already be the next generation's."""
+
         def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-            member, options = int(homes[int(str(trial))].name), describe_options(trial.config["values"])
+            member, options = int(homes[int(str(trial))].name), result["options"]
             print(f"Generation {result['generation']}, member {member}: {result['objective']:.4g}  {options}")
 
     return Announcer()
@@ -226,7 +243,8 @@ def _member_class(plan: Plan, code: UserCode, homes: list[Path]) -> type:
             with _replacing(home) as fresh:
                 write_files(fresh, (files or read_files(home)) | {SCHEDULE: schedule.encode()})
             score = -math.inf if "error" in outcome else objective([generation["eval"] for generation in history])
-            return {"objective": score, "generation": len(history), "done": len(history) == len(shares)}
+            progress = {"generation": len(history), "done": len(history) == len(shares)}
+            return {"objective": score, "options": describe_options(values), **progress}
 
         def save_checkpoint(self, checkpoint_dir: str) -> None:
             shutil.copytree(self.home, Path(checkpoint_dir, "member"), copy_function=_link)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tomllib
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from isolation import isolated
@@ -58,16 +60,35 @@ def test_seeds_on_a_local_cluster_give_what_they_give_here(run):
     assert here["eval"] == there["eval"] and (work / "there" / "seed-1" / "policy.gif").exists()
 
 
+def evolved(run, name, generations):
+    """The study's folder, and each member's generations."""
+    options = QUICK | {"trials": 4, "evaluations": generations, "space": "space.toml", "scheduler": "pbt", "jobs": 1}
+    options["total_timesteps"] = 10 * generations  # one step of the toy agent each
+    study = run(*command("tune", "mine.py", "--env-id=probes:Payer", "--no-track", *flags(**options, study_dir=name)))
+    schedules = sorted((study / name).glob("trials/*/*/schedule.json"))
+    return study / name, [json.loads(path.read_text())["generations"] for path in schedules]
+
+
+def test_a_seed_repeats_a_population_and_each_line_printed_has_the_options_that_were_trained(run, capfd):
+    _, first = evolved(run, "first", 5)
+    printed = set(re.findall(r"Generation (\d), member (\d): (\S+)  x=(\S+)", capfd.readouterr().out))
+    _, second = evolved(run, "second", 5)
+    assert first == second and any(a["values"] != b["values"] for line in first for a, b in pairwise(line))
+    founders = [(float(score), float(x)) for generation, _, score, x in printed if generation == "1"]
+    assert len(printed) == 20 and len(founders) == 4
+    assert [score for score, _ in founders] == pytest.approx([quality(x) / 5 for _, x in founders], abs=1e-3)
+
+
 def test_population_based_training_copies_the_better_and_mutates_in_range(run):
-    options = {"trials": 4, "evaluations": 9, "space": "space.toml", "study_dir": "s", "scheduler": "pbt", "jobs": 1}
-    study = run(*command("tune", "mine.py", "--env-id=probes:Payer", "--no-track", *flags(**QUICK, **options))) / "s"
+    generations = 18  # Mutation is luck: a correct population passes 0.8 by then on 99% of seeds, and by 9 on 71%.
+    study, lines = evolved(run, "s", generations)
     records = trial_records(study)
-    lines = [json.loads(path.read_text())["generations"] for path in sorted(study.glob("trials/*/*/schedule.json"))]
     assert len(records) == len(lines) == 4
     for record, line in zip(records, lines, strict=True):
         schedule = [generation["values"]["x"] for generation in line]
-        assert len(schedule) == 9 and all(-1 <= x <= 0.2 for x in schedule) and record["params"]["x"] == schedule[-1]
-        assert record["value"] == pytest.approx(sum(map(quality, schedule)) / 9, abs=1e-5)  # weights follow the line
+        assert len(schedule) == generations and all(-1 <= x <= 0.2 for x in schedule)
+        assert record["params"]["x"] == schedule[-1]
+        assert record["value"] == pytest.approx(fmean(map(quality, schedule)), abs=1e-5)  # weights follow the line
         assert len({generation["values"]["count"] for generation in line}) == 1
     assert any(a["values"] != b["values"] for line in lines for a, b in pairwise(line))
     assert len({line[0]["values"]["x"] for line in lines}) < 4
