@@ -18,7 +18,7 @@ from tandemrl.bridge.devices import default_generator, restore_stream
 from tandemrl.bridge.fused import FusedRollouts, Rollout
 from tandemrl.bridge.policy import Policy
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.wrappers import seed_words
+from tandemrl.jaxenvs.wrappers.batched import seed_words
 
 _MODES = ("auto", "fused", "stepwise")
 

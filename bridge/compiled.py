@@ -15,7 +15,7 @@ from tandemrl.bridge.base import VectorEnv, begin_reset
 from tandemrl.bridge.compiler import IN_SEQUENCE, compile_for
 from tandemrl.bridge.devices import jax_device
 from tandemrl.bridge.dlpack import Inbox, export_array, export_tree, to_jax, to_torch
-from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, seed_words
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
 

@@ -20,7 +20,7 @@ from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_words, take_keys
 from tandemrl.jaxenvs.parameters import integer, step_limit
-from tandemrl.jaxenvs.wrappers import episodic, restart_if
+from tandemrl.jaxenvs.wrappers.batched import episodic, restart_if
 
 _CPU = torch.device("cpu")
 

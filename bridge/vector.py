@@ -13,7 +13,7 @@ from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import limit_for
 from tandemrl.jaxenvs.registry import as_env
-from tandemrl.jaxenvs.wrappers import Batched
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 __all__ = ["VectorEnv", "make_vec"]
 

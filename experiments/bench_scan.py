@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tandemrl.jaxenvs.wrappers import Batched
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 Layers = list[tuple[jax.Array, jax.Array]]
 """Each layer's weights, as inputs × outputs, and its bias."""

@@ -16,7 +16,7 @@ from tandemrl.bridge.devices import jax_device
 from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments import bench_gymnasium, bench_scan
 from tandemrl.jaxenvs.registry import make
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 EPSILON = 0.1
 ROLLOUT_STEPS = 64

@@ -15,7 +15,7 @@ from tandemrl.bridge.slots import HostSlots
 from tandemrl.experiments.actions import placeholders
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.wrappers import Batched, BatchedState, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, seed_words
 
 Outcome = tuple[Any, Any, Any, Any]
 """For each env: whether its episode ended, whether it terminated, and its return and length."""

@@ -14,7 +14,7 @@ from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_words
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
-from tandemrl.jaxenvs.wrappers import Batched
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 _NUM_ENVS = 8
 _NUM_STEPS = 256

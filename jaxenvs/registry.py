@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Env
 
 _BUILTIN = {
-    "Acrobot-v1": "acrobot:Acrobot",
-    "CartPole-v1": "cartpole:CartPole",
-    "Doors-v0": "doors:Doors",
-    "MountainCar-v0": "mountain_car:MountainCar",
-    "MountainCarContinuous-v0": "mountain_car_continuous:MountainCarContinuous",
-    "Pendulum-v1": "pendulum:Pendulum",
+    "Acrobot-v1": "classic.acrobot:Acrobot",
+    "CartPole-v1": "classic.cartpole:CartPole",
+    "Doors-v0": "classic.doors:Doors",
+    "MountainCar-v0": "classic.mountain_car:MountainCar",
+    "MountainCarContinuous-v0": "classic.mountain_car_continuous:MountainCarContinuous",
+    "Pendulum-v1": "classic.pendulum:Pendulum",
     **{
         f"MinAtar/{game}-{version}": f"minatar.{module}:{game}.{version}"
         for module, game in [

@@ -53,7 +53,7 @@ def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     import jax
 
     import tandemrl
-    from tandemrl.jaxenvs.wrappers import Batched, seed_words
+    from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
     envs = Batched(tandemrl.make(env_id), actions.shape[1])
 

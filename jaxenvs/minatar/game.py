@@ -15,7 +15,7 @@ from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.minatar import board
 from tandemrl.jaxenvs.parameters import flag, probability, step_limit
-from tandemrl.jaxenvs.sticky import StickyActions
+from tandemrl.jaxenvs.wrappers.sticky import StickyActions
 
 NOOP, LEFT, UP, RIGHT, DOWN, FIRE = range(6)
 Outcome = tuple[Any, jax.Array, jax.Array]

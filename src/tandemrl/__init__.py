@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Step as Step
     from tandemrl.jaxenvs.registry import make as make
     from tandemrl.jaxenvs.registry import register as register
-    from tandemrl.jaxenvs.sticky import StickyActions as StickyActions
+    from tandemrl.jaxenvs.wrappers.sticky import StickyActions as StickyActions
 
 _HOMES = {
     "Collector": "bridge.collector",
@@ -44,7 +44,7 @@ _HOMES = {
     "ReplayBuffer": "agents.replay",
     "RunError": "_errors",
     "Step": "jaxenvs.core",
-    "StickyActions": "jaxenvs.sticky",
+    "StickyActions": "jaxenvs.wrappers.sticky",
     "check_env": "jaxenvs.checker",
     "evaluate": "experiments.evaluation",
     "jit": "bridge.jit",

@@ -10,7 +10,7 @@ from probes import Counter
 
 import tandemrl
 from tandemrl.jaxenvs import registry
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 
 def test_a_func_env_steps_as_its_own_functions_do():

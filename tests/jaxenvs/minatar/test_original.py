@@ -10,7 +10,7 @@ from minatar_play import play
 
 import tandemrl
 from tandemrl.jaxenvs.minatar.seaquest import ENEMY_SLOTS
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 ORIGINALS = {
     "Asterix": "asterix",

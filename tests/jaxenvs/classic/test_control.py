@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tandemrl
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 PI = np.pi
 # The box that shared states are drawn from. Each reaches past the walls, wraps and ends of its env.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tandemrl
-from tandemrl.jaxenvs.doors import DoorsState
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.classic.doors import DoorsState
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 MOVES = [(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)]
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import tandemrl
 from tandemrl import Env, Step
 from tandemrl.jaxenvs.spaces import space_structs
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 
 class Counter(Env):

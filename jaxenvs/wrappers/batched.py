@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import seed_words, take_keys
 from tandemrl.jaxenvs.parameters import integer, limit_for
-from tandemrl.jaxenvs.strict import Strict
+from tandemrl.jaxenvs.wrappers.strict import Strict
 
 __all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition", "seed_words"]
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from tandemrl.jaxenvs.classic.mountain_car import MountainCar, MountainCarState
 from tandemrl.jaxenvs.core import Step
-from tandemrl.jaxenvs.mountain_car import MountainCar, MountainCarState
 
 POWER = 0.0015
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from probes import Counter
 
 import tandemrl
-from tandemrl.jaxenvs.wrappers import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
 
 
 @pytest.mark.parametrize(("space", "idle"), [(spaces.Discrete(8), 0), (spaces.Box(1, 8, ()), 1)])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tandemrl.jaxenvs.trig import sincos, wrap_angle
+from tandemrl.jaxenvs.classic.trig import sincos, wrap_angle
 
 
 @pytest.mark.parametrize("reach", [0.3, 7, 1000])

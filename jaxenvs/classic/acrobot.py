@@ -9,11 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
+from tandemrl.jaxenvs.classic.trig import sincos, wrap_angle
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import step_limit
-from tandemrl.jaxenvs.trig import sincos, wrap_angle
 
 GRAVITY = 9.8
 DT = 0.2

@@ -1,0 +1,1 @@
+"""Classic control, and the grid world Doors."""
