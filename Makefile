@@ -42,7 +42,7 @@ test-extras: $(SETUP)
 	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
 	$(call with_overlay,brax) tests/jaxenvs/adapters/test_physics.py -k brax
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
-	$(call with_overlay,gymnasium-users) tests/bridge/test_gymnasium_envs.py tests/bridge/test_host.py -k "video or stable or mujoco"
+	$(call with_overlay,gymnasium-users) tests/bridge/envs/test_gymnasium_api.py tests/bridge/envs/test_host_envs.py -k "video or stable or mujoco"
 
 test-slow: $(SETUP)
 	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow

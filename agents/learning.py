@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import ranks
 from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.bridge.devices import default_generator, restore_stream
+from tandemrl.bridge.interop.devices import default_generator, restore_stream
 from tandemrl.bridge.jit import jit
 
 Losses = dict[str, Tensor]

@@ -11,12 +11,12 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError, unknown
-from tandemrl.bridge import clock, trees
-from tandemrl.bridge.base import VectorEnv
-from tandemrl.bridge.compiled import JaxVectorEnv
-from tandemrl.bridge.devices import default_generator, restore_stream
-from tandemrl.bridge.fused import FusedRollouts, Rollout
-from tandemrl.bridge.policy import Policy
+from tandemrl.bridge.envs.base import VectorEnv
+from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
+from tandemrl.bridge.interop import clock, trees
+from tandemrl.bridge.interop.devices import default_generator, restore_stream
+from tandemrl.bridge.rollout.fused import FusedRollouts, Rollout
+from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.wrappers.batched import seed_words
 

@@ -14,13 +14,13 @@ from jax import lax
 from torch import Tensor
 
 from tandemrl._errors import InputError
-from tandemrl.bridge import trees
-from tandemrl.bridge.compiler import IN_PLACE, IN_SEQUENCE, compile_for
-from tandemrl.bridge.dlpack import Inbox, check_fits, export_array
+from tandemrl.bridge.interop import trees
+from tandemrl.bridge.interop.dlpack import Inbox, check_fits, export_array
+from tandemrl.bridge.interop.programs import IN_PLACE, IN_SEQUENCE, compile_for
+from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
+from tandemrl.bridge.lowering.emit.memory import jax_dtype
+from tandemrl.bridge.lowering.function import Cache, Lowered
 from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.interpret import Arrays, interpret
-from tandemrl.bridge.lowering.lowered import Cache, Lowered
-from tandemrl.bridge.lowering.memory import jax_dtype
 from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.lowering.recording import is_recording
 

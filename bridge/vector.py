@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from tandemrl.bridge.base import VectorEnv
-from tandemrl.bridge.compiled import JaxVectorEnv
-from tandemrl.bridge.devices import resolve_device
-from tandemrl.bridge.host import HostVectorEnv
-from tandemrl.bridge.slots import HostSlots
+from tandemrl.bridge.envs.base import VectorEnv
+from tandemrl.bridge.envs.host_envs import HostVectorEnv
+from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
+from tandemrl.bridge.envs.numpy_batch import HostSlots
+from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import limit_for

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     if counts[0] < 1:
         raise InputError(f"--num-envs must be at least 1, not {counts[0]}.")
 
-    from tandemrl.bridge.devices import resolve_device
+    from tandemrl.bridge.interop.devices import resolve_device
     from tandemrl.experiments import bench_report, bench_timing
 
     device = resolve_device(args.device)

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from torch import nn
 
 from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.devices import jax_device
+from tandemrl.bridge.interop.devices import jax_device
 from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments import bench_gymnasium, bench_scan
 from tandemrl.jaxenvs.registry import make

@@ -20,7 +20,7 @@ def report() -> bool:
 
     import torch
 
-    from tandemrl.bridge.devices import resolve_device
+    from tandemrl.bridge.interop.devices import resolve_device
 
     gpus = {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
     _show("torch devices", ", ".join(["cpu", *(f"{device} ({name})" for device, name in gpus.items())]))
@@ -38,8 +38,8 @@ def report() -> bool:
 def _check_sharing(name: str) -> bool:
     import torch
 
-    from tandemrl.bridge.devices import resolve_device
-    from tandemrl.bridge.dlpack import to_jax, to_torch
+    from tandemrl.bridge.interop.devices import resolve_device
+    from tandemrl.bridge.interop.dlpack import to_jax, to_torch
 
     try:
         tensor = torch.ones(1024, device=resolve_device(name))

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     saved = open_run(args.run_dir, given.get("device"), args.trust_code) if args.run_dir and not model else None
     env_id = saved.options.env_id if saved else registry.canonical_id(given["env_id"])
 
-    from tandemrl.bridge.devices import resolve_device, use_compilation_cache
+    from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
     from tandemrl.experiments import cleanrl_models
     from tandemrl.experiments.evaluation import Evaluator
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.actions import Actions
-from tandemrl.bridge.devices import default_generator, resolve_device
+from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.interop.devices import default_generator, resolve_device
 from tandemrl.experiments import media
 from tandemrl.experiments.actions import placeholders, randomize
 from tandemrl.experiments.players import HostPlayer, JaxPlayer

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import torch
 
-from tandemrl.bridge.devices import jax_device
-from tandemrl.bridge.dlpack import to_torch
-from tandemrl.bridge.host import HostVectorEnv
-from tandemrl.bridge.slots import HostSlots
+from tandemrl.bridge.envs.host_envs import HostVectorEnv
+from tandemrl.bridge.envs.numpy_batch import HostSlots
+from tandemrl.bridge.interop.devices import jax_device
+from tandemrl.bridge.interop.dlpack import to_torch
 from tandemrl.experiments.actions import placeholders
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env

@@ -212,7 +212,7 @@ class Run(contextlib.ExitStack):
         import torch
 
         from tandemrl.agents import ranks
-        from tandemrl.bridge.devices import resolve_device, use_compilation_cache
+        from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
         from tandemrl.bridge.vector import make_vec
         from tandemrl.experiments.divergence import RolloutCheck
 
@@ -260,7 +260,7 @@ class Run(contextlib.ExitStack):
         self._extras.follow(self.progress)
 
     def _next(self) -> bool:
-        from tandemrl.bridge import clock
+        from tandemrl.bridge.interop import clock
         from tandemrl.experiments.divergence import check_weights
 
         before, entered = clock.totals(), time.perf_counter()

@@ -20,8 +20,8 @@ def register_all() -> None:
         limit, threshold = _LIMITS_AND_THRESHOLDS.get(env_id, (None, None))
         gymnasium.register(
             gymnasium_id(env_id),
-            entry_point="tandemrl.bridge.gymnasium_envs:SingleEnv",
-            vector_entry_point="tandemrl.bridge.gymnasium_envs:NumpyVectorEnv",
+            entry_point="tandemrl.bridge.envs.gymnasium_api:SingleEnv",
+            vector_entry_point="tandemrl.bridge.envs.gymnasium_api:NumpyVectorEnv",
             max_episode_steps=limit,
             reward_threshold=threshold,
             kwargs={"env_id": env_id},

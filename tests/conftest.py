@@ -31,7 +31,7 @@ def device(request):
 @pytest.fixture
 def inline_workers(tmp_path, monkeypatch):
     """Works in an empty folder, and keeps a study's one worker inside this process."""
-    from tandemrl.bridge import compiler
+    from tandemrl.bridge.interop import programs
     from tandemrl.experiments.workers import pool, processes, trainer
 
     class Inline(pool.Worker):
@@ -47,7 +47,7 @@ def inline_workers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(processes, "start", lambda code, *_: [Inline(code)])
-    monkeypatch.setattr(compiler, "_kept", None)
+    monkeypatch.setattr(programs, "_kept", None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("os.fsync", lambda file: None)
     monkeypatch.setattr(trainer.media, "save_curve", lambda folder: None)

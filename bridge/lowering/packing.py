@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from tandemrl.bridge.dlpack import export_array
+from tandemrl.bridge.interop.dlpack import export_array
 from tandemrl.bridge.lowering.graph import Graph
 
 

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge import trees
-from tandemrl.bridge.lowering.gradients import Gradients, Grads, stand_ins
+from tandemrl.bridge.interop import trees
+from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder, identity
+from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, stand_ins
+from tandemrl.bridge.lowering.capture.intercept import portable_ops
+from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
+from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Graph, Node
-from tandemrl.bridge.lowering.intercept import portable_ops
-from tandemrl.bridge.lowering.noise import Draw
-from tandemrl.bridge.lowering.optimizers import Steps, StepsTaken
-from tandemrl.bridge.lowering.recorder import Recorder, identity
-from tandemrl.bridge.lowering.watch import Watch
+from tandemrl.bridge.lowering.guards import Watch
 
 Call = Callable[[list[Tensor]], Any]
 

@@ -60,7 +60,7 @@ class Trainer:
 
     def __init__(self, code: UserCode, remote: bool) -> None:
         gc.disable()
-        from tandemrl.bridge.compiler import keep_programs
+        from tandemrl.bridge.interop.programs import keep_programs
         from tandemrl.experiments import evaluation  # noqa: F401  # so that the slow imports happen at once
 
         gc.freeze()
@@ -162,7 +162,7 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def _generator(run: Run) -> Any:
-    from tandemrl.bridge.devices import default_generator
+    from tandemrl.bridge.interop.devices import default_generator
 
     return default_generator(run.envs.device)
 

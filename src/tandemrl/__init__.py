@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from tandemrl._errors import RunError as RunError
     from tandemrl.agents.progress import Progress as Progress
     from tandemrl.agents.replay import ReplayBuffer as ReplayBuffer
-    from tandemrl.bridge.cleanrl import make_cleanrl_vec as make_cleanrl_vec
     from tandemrl.bridge.collector import Collector as Collector
-    from tandemrl.bridge.dlpack import to_jax as to_jax
-    from tandemrl.bridge.dlpack import to_torch as to_torch
+    from tandemrl.bridge.envs.cleanrl import make_cleanrl_vec as make_cleanrl_vec
+    from tandemrl.bridge.interop.dlpack import to_jax as to_jax
+    from tandemrl.bridge.interop.dlpack import to_torch as to_torch
     from tandemrl.bridge.jit import jit as jit
     from tandemrl.bridge.vector import make_vec as make_vec
     from tandemrl.experiments.evaluation import evaluate as evaluate
@@ -50,12 +50,12 @@ _HOMES = {
     "jit": "bridge.jit",
     "load": "experiments.loading",
     "make": "jaxenvs.registry",
-    "make_cleanrl_vec": "bridge.cleanrl",
+    "make_cleanrl_vec": "bridge.envs.cleanrl",
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
     "resume": "experiments.resuming",
-    "to_jax": "bridge.dlpack",
-    "to_torch": "bridge.dlpack",
+    "to_jax": "bridge.interop.dlpack",
+    "to_torch": "bridge.interop.dlpack",
     "train": "experiments.training",
     "tune": "experiments.tuning.study",
 }

@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Normal
 
 import tandemrl
 from tandemrl import Collector, LoweringError, make_vec
-from tandemrl.bridge import fused
+from tandemrl.bridge.rollout import fused
 
 CONTRACT = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length"}
 ANY_REAL = spaces.Box(-np.inf, np.inf, (1,), np.float32)

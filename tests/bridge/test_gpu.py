@@ -9,7 +9,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from tandemrl import Collector, jit, make_vec, to_jax, to_torch
-from tandemrl.bridge.devices import jax_device
+from tandemrl.bridge.interop.devices import jax_device
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda:0"

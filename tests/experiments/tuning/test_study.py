@@ -13,7 +13,7 @@ from toy_agent import quality
 
 import tandemrl
 from tandemrl._errors import InputError, RunError
-from tandemrl.bridge import compiler
+from tandemrl.bridge.interop import programs
 from tandemrl.experiments import cli, run_folder
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
@@ -191,8 +191,8 @@ def test_the_report_is_one_file_in_which_names_stay_text():
 def test_real_trials_share_programs_and_repeat_alone(tmp_path, monkeypatch, no_page):
     """Two seeds take turns in each trial, and are evaluated on the way. Neither changes a weight."""
     (tmp_path / "space.toml").write_text("learning_rate = [0.001, 0.01]\n[env_kwargs]\nmax_episode_steps = [50]")
-    compiled, compile_ = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
+    compiled, compile_ = [], programs._compile
+    monkeypatch.setattr(programs, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
     run = "dqn --env-id CartPole-v1 --preset none --total-timesteps 1280 --learning-starts 200 --num-envs 4 --jit"
     study = "--space space.toml --sampler grid --pruner none --seeds-per-trial 2 --evaluations 2 --study-dir s"
     cli._dispatch(f"tune {run} {study} --finalists 1 --test-seeds 1 --eval-episodes 5 --no-track --no-cuda".split())

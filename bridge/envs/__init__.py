@@ -1,0 +1,1 @@
+"""Batches of envs behind the interfaces that torch code, Gymnasium and CleanRL expect."""

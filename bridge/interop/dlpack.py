@@ -1,0 +1,202 @@
+"""Hands arrays between torch and JAX without a copy.
+
+Neither library's `copy=` flag is reliable, so copies are made here and sharing is checked by pointer.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from tandemrl._errors import InputError
+from tandemrl.bridge.interop.devices import jax_device, resolve_device
+
+NARROWED = {
+    torch.int64: torch.int32,
+    torch.uint64: torch.uint32,
+    torch.float64: torch.float32,
+    torch.complex128: torch.complex64,
+}
+_ALIGNMENT = 64  # XLA copies (CPU) or refuses (CUDA) a buffer that starts anywhere else
+
+
+def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
+    """Turns each JAX array in `tree` into a tensor on the same device.
+
+    `copy=None` shares memory where it can, `True` always copies, and `False` shares or raises. JAX takes its arrays to
+    be immutable, so do not write into a shared tensor while JAX still uses the array. PRNG keys become their raw data.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer):
+            raise InputError("to_torch got a JAX tracer. Call it outside jax.jit, jax.vmap and jax.lax.scan.")
+        if isinstance(leaf, np.ndarray):
+            shareable = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+            if copy is False and not shareable:
+                raise InputError("copy=False, but torch cannot share a read-only or reversed NumPy array.")
+            return torch.from_numpy(leaf if shareable and not copy else leaf.copy())
+        if isinstance(leaf, torch.Tensor | TensorDictBase):
+            return leaf.clone() if copy else leaf
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        if len(leaf.devices()) > 1:
+            raise InputError("to_torch got an array that spans several devices. Move it to one with jax.device_put.")
+        if (device := leaf.device).platform != "cpu":
+            resolve_device(f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}")
+        tensor = torch.from_dlpack(leaf)
+        if copy is False and not shares_memory(tensor, leaf):
+            raise InputError(f"copy=False, but torch copied the {leaf.dtype} array of shape {leaf.shape}.")
+        return tensor.clone() if copy else tensor
+
+    return _map(convert, tree)
+
+
+def to_jax(tree: Any, *, copy: bool | None = None) -> Any:
+    """Turns each tensor in `tree` into a JAX array on the same device. A TensorDict becomes a dict.
+
+    `copy=None` shares memory where it can, `True` always copies, and `False` shares or raises. 64-bit values are
+    narrowed by a copy, and an integer that does not fit raises. JAX runs asynchronously: do not write into a shared
+    tensor until the results computed from it are ready.
+    """
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, TensorDictBase):
+            return _map(convert, leaf.to_dict())
+        if isinstance(leaf, np.ndarray):
+            leaf = to_torch(leaf, copy=False if copy is False else None)
+        if isinstance(leaf, jax.Array):
+            return leaf.copy() if copy else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        obstacle = sharing_obstacle(leaf)
+        if obstacle and copy is False:
+            raise InputError(f"copy=False, but the tensor of shape {tuple(leaf.shape)} {obstacle}.")
+        array = import_tensor(fresh(leaf) if obstacle or copy else leaf.detach())
+        if copy is False and not shares_memory(leaf, array):
+            raise InputError(f"copy=False, but JAX copied the tensor of shape {tuple(leaf.shape)}.")
+        return array
+
+    return _map(convert, tree)
+
+
+def _map(convert: Any, tree: Any) -> Any:
+    """`jax.tree.map`, but dicts keep the order of their keys."""
+    if type(tree) is dict:
+        return {key: _map(convert, value) for key, value in tree.items()}
+    return jax.tree.map(
+        lambda leaf: _map(convert, leaf) if type(leaf) is dict else convert(leaf),
+        tree,
+        is_leaf=lambda node: type(node) is dict,
+    )
+
+
+def shares_memory(tensor: torch.Tensor, array: jax.Array) -> bool:
+    """Whether both start at one address. Empty arrays have no memory, and count as shared."""
+    return tensor.numel() == 0 or tensor.data_ptr() == array.unsafe_buffer_pointer()
+
+
+def sharing_obstacle(tensor: torch.Tensor) -> str | None:
+    """Why JAX cannot use the tensor's memory as it is, or `None` if it can."""
+    if tensor.dtype in NARROWED:
+        return f"is {tensor.dtype}, which JAX narrows to 32 bits"
+    if tensor.numel() and tensor.data_ptr() % _ALIGNMENT:
+        return f"does not start on a {_ALIGNMENT}-byte boundary"
+    if not tensor.is_contiguous():
+        by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        if not tensor.permute(by_stride).is_contiguous():
+            return "is strided or expanded"
+    return None
+
+
+def check_fits(tensor: torch.Tensor) -> None:
+    """Raises if narrowing would change one of the tensor's integers."""
+    if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel():
+        limits = torch.iinfo(NARROWED[tensor.dtype])
+        for extreme in torch.aminmax(tensor.view(torch.int64)):
+            if not limits.min <= int(extreme) <= limits.max:
+                raise InputError(f"The integer {int(extreme)} does not fit in JAX's {limits.dtype}.")
+
+
+def fresh(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of at most 32 bits, which JAX can share and nobody else writes to."""
+    check_fits(tensor)
+    dtype = NARROWED.get(tensor.dtype, tensor.dtype)
+    return tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def import_tensor(tensor: torch.Tensor) -> jax.Array:
+    """Shares a detached tensor that has no `sharing_obstacle`. On CUDA, JAX then waits for torch's current stream."""
+    if tensor.is_cpu:
+        return jax.dlpack.from_dlpack(tensor)
+    jax_device(tensor.device)
+    with torch.cuda.device(tensor.device):  # torch exports from the current device only
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def export_array(array: jax.Array) -> torch.Tensor:
+    """Shares an array. On the CPU this waits for its value; on CUDA, torch's current stream does the waiting."""
+    # The CPU has no streams to agree on, and a bare capsule skips that exchange.
+    return torch.from_dlpack(array.__dlpack__() if array.platform() == "cpu" else array)
+
+
+def export_tree(value: Any) -> Any:
+    """`export_array` over nested dicts."""
+    return {key: export_tree(part) for key, part in value.items()} if isinstance(value, dict) else export_array(value)
+
+
+class Mirror:
+    """A long-lived tensor that compiled programs read at every call, in place where that is possible.
+
+    A call's results must be exported before torch writes to the tensor again: that is what orders the two libraries.
+    """
+
+    def __init__(self, tensor: torch.Tensor, device: torch.device) -> None:
+        self.tensor = self._shared = tensor
+        # A CUDA graph's copies fail once an argument moves between torch's memory and JAX's, which cannot be resized.
+        foreign = tensor.is_cuda and not tensor.untyped_storage().resizable()
+        if foreign or tensor.device != device or not tensor.is_contiguous() or sharing_obstacle(tensor):
+            with torch.inference_mode(False):
+                self._shared = fresh(tensor).to(device)
+        # On CUDA each call imports anew, because the import is what makes JAX wait for torch's earlier writes.
+        array = import_tensor(self._shared) if self._shared.is_cpu else None
+        self._array = array if array is not None and shares_memory(self._shared, array) else None
+
+    def array(self) -> jax.Array:
+        if self._shared is not self.tensor:
+            check_fits(self.tensor)
+            self._shared.copy_(self.tensor)
+        return import_tensor(self._shared) if self._array is None else self._array
+
+
+class Inbox:
+    """Takes small inputs into JAX by copying them into mirrors that it keeps, which costs less than importing each.
+
+    A name's array is valid until its next `put`, by when the program that read it must have had its results exported.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._mirrors: dict[Hashable, Mirror] = {}
+
+    def reserve(self, name: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Mirror:
+        """The mirror for `name`, narrowed to 32 bits, for the caller to fill."""
+        dtype, mirror = NARROWED.get(dtype, dtype), self._mirrors.get(name)
+        if mirror is None or mirror.tensor.shape != shape or mirror.tensor.dtype != dtype:
+            with torch.inference_mode(False):  # later calls may come from outside inference mode
+                mirror = self._mirrors[name] = Mirror(
+                    torch.empty(shape, dtype=dtype, device=self._device), self._device
+                )
+        return mirror
+
+    def put(self, name: Hashable, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> jax.Array:
+        """`dtype` casts without checking that the values fit."""
+        if dtype is None:
+            check_fits(tensor)
+        mirror = self.reserve(name, tensor.shape, dtype or tensor.dtype)
+        mirror.tensor.copy_(tensor.detach())
+        return mirror.array()

@@ -1,0 +1,1 @@
+"""The JAX half of the lowering: replaying a recorded graph on JAX arrays."""

@@ -1,0 +1,64 @@
+"""Runs a recorded graph on JAX arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tandemrl._errors import LoweringError
+from tandemrl.bridge.lowering.emit.memory import Memory, jax_dtype
+from tandemrl.bridge.lowering.emit.rules import RULES
+from tandemrl.bridge.lowering.graph import Graph, Node, Ref
+
+Arrays = Sequence[jax.Array]
+
+# JAX's default on a GPU is TensorFloat-32, where torch's is full float32.
+_PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
+
+
+def interpret(
+    graph: Graph, fixed: Arrays, mutable: Arrays, inputs: Arrays, noise: Arrays
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Returns the function's outputs and the new values of `mutable`."""
+    memory = Memory(graph.sizes)
+    for refs, values in ((graph.fixed, fixed), (graph.mutable, mutable), (graph.inputs, inputs), (graph.noise, noise)):
+        for ref, value in zip(refs, values, strict=True):
+            memory.write(ref, value)
+
+    def load(arg: Any) -> Any:
+        if isinstance(arg, Ref):
+            return memory.read(arg)
+        return [load(item) for item in arg] if isinstance(arg, list) else arg
+
+    with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
+        for node in graph.nodes:
+            try:
+                kwargs = {name: load(arg) for name, arg in node.kwargs.items()}
+                first = next(ref for ref in node.outputs if ref)
+                results = RULES[rule_name(node)](
+                    jax.ShapeDtypeStruct(first.shape, jax_dtype(first.dtype)), *map(load, node.args), **kwargs
+                )
+                for output, result in zip(
+                    node.outputs, results if isinstance(results, tuple) else (results,), strict=True
+                ):
+                    if output:
+                        memory.write(output, _conform(result, output))
+            except Exception as error:
+                raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
+    return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]
+
+
+def rule_name(node: Node) -> str:
+    """Rules see no strides, so a choice that depends on them is made here."""
+    transposed = node.op == "mm" and node.args[0].layout.stride[0] == 1 and min(node.args[0].shape) > 1
+    return "mm_transposed" if transposed else node.op
+
+
+def _conform(result: Any, ref: Ref) -> jax.Array:
+    """Gives a rule's result the dtype and shape that torch's had."""
+    dtype = jax_dtype(ref.dtype)
+    if not isinstance(result, jax.Array) or result.dtype != dtype or result.weak_type:
+        result = lax.convert_element_type(result, dtype)
+    return result if result.shape == ref.shape else jnp.broadcast_to(result, ref.shape)

@@ -1,0 +1,118 @@
+"""Indexing and the shape ops that copy. Views need no rules.
+
+A compiled program cannot raise, so where torch would refuse an index that is out of range, a read gives NaN (the
+lowest value for integers) and a write is dropped.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from tandemrl.bridge.lowering.emit.rules.table import Array, Out, rule
+
+# Along an axis this short, comparing with every position is faster: it fuses with other ops, where a gather does not.
+_SHORT_AXIS = 32
+
+
+def _grid(index: Array, dim: int) -> tuple[Array, ...]:
+    """The full coordinates that `gather` and `scatter` mean by `index`."""
+    return tuple(
+        index if axis == dim % index.ndim else lax.broadcasted_iota(jnp.int32, index.shape, axis)
+        for axis in range(index.ndim)
+    )
+
+
+def _picks_one(x: Array, dim: int, index: Array) -> bool:
+    """Whether `index` names one position on a short axis for each row of `x`, as an action does in Q-values."""
+    return x.ndim > 0 and x.shape[dim] <= _SHORT_AXIS and index.shape == (*x.shape[:dim], 1, *x.shape[dim:][1:])
+
+
+def _chosen(x: Array, dim: int, index: Array) -> Array:
+    return lax.broadcasted_iota(index.dtype, x.shape, dim % x.ndim) == index
+
+
+@rule("gather")
+def _gather(out: Out, x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    if _picks_one(x, dim, index) and jnp.issubdtype(x.dtype, jnp.floating):
+        picked = jnp.where(_chosen(x, dim, index), x, 0).sum(dim, keepdims=True)
+        return jnp.where((index >= 0) & (index < x.shape[dim]), picked, jnp.nan)
+    return jnp.atleast_1d(x).at[_grid(jnp.atleast_1d(index), dim)].get(mode="fill").reshape(out.shape)
+
+
+def _scatter(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
+    source = jnp.asarray(source, x.dtype)
+    source = source[tuple(map(slice, index.shape))] if source.ndim else source
+    if _picks_one(x, dim, index) and how in ("set", "add"):
+        return jnp.where(_chosen(x, dim, index), source if how == "set" else x + source, x)
+    return getattr(x.at[_grid(jnp.atleast_1d(index), dim)], how)(source, mode="drop")
+
+
+@rule("scatter")
+def _scatter_set(out: Out, x: Array, dim: int, index: Array, source: Any, reduce: str = "set") -> Array:
+    return _scatter(x, dim, index, source, reduce)
+
+
+@rule("scatter_add")
+def _scatter_add(out: Out, x: Array, dim: int, index: Array, source: Array) -> Array:
+    return _scatter(x, dim, index, source, "add")
+
+
+def _subscript(indices: list[Array | None]) -> tuple[Any, ...]:
+    if any(index is not None and index.dtype in (jnp.bool_, jnp.uint8) for index in indices):
+        raise ValueError("a boolean mask selects a number of elements that depends on the data. Use torch.where.")
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+@rule("index", "_unsafe_index")
+def _index(out: Out, x: Array, indices: list[Array | None]) -> Array:
+    return x.at[_subscript(indices)].get(mode="fill")
+
+
+@rule("index_put", "_unsafe_index_put")
+def _index_put(out: Out, x: Array, indices: list[Any], values: Array, accumulate: bool = False) -> Array:
+    *leading, mask = indices
+    if mask.dtype == jnp.bool_ and all(index is None for index in leading):
+        trailing = x.ndim - len(leading) - mask.ndim
+        if values.size == 1 or values.ndim <= trailing:  # the same values for every selected element
+            values = values.reshape(()) if values.size == 1 else values
+            return jnp.where(mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
+    target = x.at[_subscript(indices)]
+    return target.add(values, mode="drop") if accumulate else target.set(values, mode="drop")
+
+
+@rule("index_select")
+def _index_select(out: Out, x: Array, dim: int, index: Array) -> Array:
+    return jnp.take(jnp.atleast_1d(x), index, axis=dim, mode="fill").reshape(out.shape)
+
+
+@rule("embedding")
+def _embedding(out: Out, weight: Array, indices: Array, *training_options: Any) -> Array:
+    return jnp.take(weight, indices, axis=0, mode="fill")
+
+
+@rule("cat")
+def _cat(out: Out, parts: list[Array], dim: int = 0) -> Array:
+    filled = [part.astype(out.dtype) for part in parts if part.size]
+    return jnp.concatenate(filled, dim) if filled else jnp.zeros(out.shape)
+
+
+@rule("stack")
+def _stack(out: Out, parts: list[Array], dim: int = 0) -> Array:
+    return jnp.stack([part.astype(out.dtype) for part in parts], dim)
+
+
+@rule("repeat")
+def _repeat(out: Out, x: Array, repeats: list[int]) -> Array:
+    return jnp.tile(x, repeats)
+
+
+@rule("flip")
+def _flip(out: Out, x: Array, dims: list[int]) -> Array:
+    return jnp.flip(x, dims)
+
+
+@rule("constant_pad_nd")
+def _pad(out: Out, x: Array, pad: list[int], value: float = 0) -> Array:
+    widths = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2], strict=True)]
+    return lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths[::-1])

@@ -1,0 +1,116 @@
+"""The contract between a collector and the user's policy."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tandemrl._errors import InputError
+from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.interop import trees
+
+RESERVED = {"obs", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length", "info"}
+
+
+class Policy:
+    """Calls the user's policy, and checks what it returns."""
+
+    def __init__(self, function: Any, actions: Actions, carry: Any, device: torch.device) -> None:
+        if not callable(function):
+            raise InputError(f"A policy is a function or nn.Module from observations to actions, not {function!r}.")
+        self.function, self._actions, self._device = function, actions, device
+        self._rows = actions.shape[0]
+        self._dtypes: dict[str, torch.dtype] = {}
+        tensors, self._carry_outline = trees.flatten(carry)
+        self.initial_carry = [tensor.detach().to(device, copy=True) for tensor in tensors]
+        if carry is not None and (
+            trees.statics(self._carry_outline) or any(t.shape[:1] != (self._rows,) for t in tensors)
+        ):
+            raise InputError(
+                f"carry must be a tensor, or a dict or tuple of them, with {self._rows} rows: one for each env."
+            )
+
+    def keywords(self, values: dict[str, Any]) -> dict[str, Tensor]:
+        """Numbers as 0-d tensors. A keyword that has been a float stays one, so `epsilon=0` compiles nothing."""
+        tensors = {}
+        for name, value in sorted(values.items()):
+            if name == "carry":
+                raise InputError("Give the carry's initial value to the Collector, not to collect().")
+            if isinstance(value, Tensor):
+                tensors[name] = value.detach().to(self._device)
+            elif isinstance(value, bool | np.bool_):
+                tensors[name] = torch.tensor(bool(value), device=self._device)
+            elif isinstance(value, numbers.Real):
+                if not isinstance(value, numbers.Integral):
+                    self._dtypes[name] = torch.float32
+                tensors[name] = torch.tensor(value, dtype=self._dtypes.get(name, torch.int64), device=self._device)
+            else:
+                raise InputError(f"collect({name}=...) takes a number or a tensor, not {type(value).__name__}.")
+        return tensors
+
+    def __call__(
+        self, obs: Any, carry: list[Tensor], keywords: dict[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Any], list[Tensor]]:
+        """The actions, the extras to record, and the next carry."""
+        if self.initial_carry:
+            keywords = {**keywords, "carry": trees.unflatten(self._carry_outline, carry)}
+        result = self.function(obs, **keywords)
+        extras = dict(result.items()) if isinstance(result, Mapping | TensorDictBase) else {"action": result}
+        if "action" not in extras:
+            raise InputError(f'The policy returned a dict without "action"; its keys are {list(extras)}.')
+        action = extras.pop("action")
+        if isinstance(action, np.ndarray):
+            action = torch.as_tensor(action.copy(), device=self._device)
+        if not isinstance(action, Tensor):
+            raise InputError(f'The policy must return a tensor, or a dict with "action", not {type(action).__name__}.')
+        self._actions.check_shape(action.shape)
+        if clashes := RESERVED & extras.keys():
+            raise InputError(
+                f"The policy returned {sorted(clashes)}, which the batch has already. Choose another name."
+            )
+        next_carry = self._next_carry(extras)
+        for name, extra in extras.items():
+            tensors, outline = trees.flatten(extra)
+            if trees.statics(outline) or any(tensor.shape[:1] != (self._rows,) for tensor in tensors):
+                raise InputError(
+                    f"The policy's extra {name!r} must be a tensor with {self._rows} rows: one for each env."
+                )
+        return action, extras, next_carry
+
+    def _next_carry(self, extras: dict[str, Any]) -> list[Tensor]:
+        if not self.initial_carry:
+            if "carry" in extras:
+                raise InputError('The policy returned "carry", but the Collector has no carry= to start from.')
+            return []
+        if "carry" not in extras:
+            raise InputError('With carry=, the policy must return a dict that has the next one under "carry".')
+        carry = extras.pop("carry")
+        if (
+            isinstance(carry, Mapping)
+            and isinstance(self._carry_outline, trees.Branch)
+            and set(carry) == set(self._carry_outline.keys)
+        ):
+            carry = {key: carry[key] for key in self._carry_outline.keys}
+        tensors, _ = trees.flatten(carry)
+        found, wanted = ([(tuple(t.shape), t.dtype) for t in group] for group in (tensors, self.initial_carry))
+        if found != wanted:
+            raise InputError(f"The policy returned a carry of {found}, but it started as {wanted}.")
+        return tensors
+
+    def recorded(self, extras: dict[str, Any], carry: list[Tensor]) -> dict[str, Any]:
+        """The batch's entries for the extras and for the carry that the policy was given."""
+        if carry:
+            extras = {**extras, "carry": trees.unflatten(self._carry_outline, carry)}
+        return _by_name(extras)
+
+
+def _by_name(tree: Any) -> Any:
+    """A TensorDict holds no tuples, so their items go under "0", "1" and so on."""
+    if isinstance(tree, Tensor):
+        return tree
+    items = enumerate(tree) if isinstance(tree, list | tuple) else tree.items()
+    return {str(key): _by_name(value) for key, value in items}
