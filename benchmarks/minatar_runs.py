@@ -68,8 +68,8 @@ def curve(rows: list[Record], steps: int) -> list[tuple[int, float]]:
 
 def train(run: Run) -> Record:
     import tandemrl
-    from tandemrl.experiments import run_folder
-    from tandemrl.experiments.metrics import read_rows
+    from tandemrl.experiments.storage import run_folder
+    from tandemrl.experiments.storage.metrics import read_rows
 
     run_dir = folder(run)
     options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}

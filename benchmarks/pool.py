@@ -25,8 +25,8 @@ class Run:
 
 
 def options_digest(agent: str, env_id: str, **given: Any) -> str:
-    from tandemrl.experiments.catalog import find_agent
-    from tandemrl.experiments.settings import resolve
+    from tandemrl.experiments.config.agent_files import find_agent
+    from tandemrl.experiments.config.settings import resolve
 
     options = resolve(find_agent(agent), {"env_id": env_id, **given}).values
     return hashlib.sha256(json.dumps(options, sort_keys=True, default=str).encode()).hexdigest()[:12]

@@ -229,7 +229,7 @@ def summary(records: Records, page: Path) -> str:
 
 
 def throughput(records: Records, page: Path, name: str = "throughput.png") -> str:
-    from tandemrl.experiments import bench_report
+    from tandemrl.experiments.bench import report as bench_report
 
     if not (runs := records.runs("throughput")):
         return EMPTY

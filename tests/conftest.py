@@ -56,5 +56,7 @@ def inline_workers(tmp_path, monkeypatch):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Runs draw no curve and no GIF, so an untracked one starts no second process."""
-    monkeypatch.setattr("tandemrl.experiments.training.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5})
-    monkeypatch.setattr("tandemrl.experiments.runner.Run._save_gif", lambda run: None)
+    monkeypatch.setattr(
+        "tandemrl.experiments.runs.training.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5}
+    )
+    monkeypatch.setattr("tandemrl.experiments.runs.run.Run._save_gif", lambda run: None)

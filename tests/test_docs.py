@@ -13,9 +13,11 @@ from tensordict import TensorDict
 from torch import nn
 
 import tandemrl
-from tandemrl.experiments import cli, settings, training
-from tandemrl.experiments.arguments import Parser
-from tandemrl.experiments.catalog import BUILTIN_AGENTS, find_agent, read_toml
+from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config import settings
+from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent, read_toml
+from tandemrl.experiments.runs import training
 from tandemrl.experiments.tuning import study
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import read_space

@@ -10,11 +10,11 @@ import pytest
 
 import tandemrl
 from tandemrl.bridge.jit import Jitted
-from tandemrl.experiments import cli
-from tandemrl.experiments.arguments import Parser
-from tandemrl.experiments.catalog import BUILTIN_AGENTS, find_agent
-from tandemrl.experiments.evaluation import Scores
-from tandemrl.experiments.training import Result
+from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
+from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.experiments.runs.training import Result
 from tandemrl.experiments.tuning.study import Study
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 

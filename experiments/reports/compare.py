@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from tandemrl._errors import InputError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.arguments import Parser
-from tandemrl.experiments.display import columns, shown
-from tandemrl.experiments.metrics import RETURN, read_rows, seconds_at
+from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.reports import statistics
 from tandemrl.experiments.reports.groups import Group, find_groups
 from tandemrl.experiments.reports.page import COLOURS, Page, label
-from tandemrl.experiments.tuning import study_folder
+from tandemrl.experiments.runs.console import columns, shown
+from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage.metrics import RETURN, read_rows, seconds_at
 
 _METRICS = {"return": "mean", "reward-per-step": "reward_per_step"}
 _CURVE_POINTS = 100

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.display import shown
-from tandemrl.experiments.loading import saved_config
-from tandemrl.experiments.tuning import study_folder
+from tandemrl.experiments.runs.console import shown
+from tandemrl.experiments.runs.loading import saved_config
+from tandemrl.experiments.storage import run_folder, study_folder
 
 _WITHOUT_EFFECT = {
     *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments import run_folder
+from tandemrl.experiments.storage import run_folder
 
 COLOURS = "#1f6fb2", "#d9730d", "#2a9153", "#c23b3b", "#7d55b3", "#8a5a44", "#c2529c", "#148f9c"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"

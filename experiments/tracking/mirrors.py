@@ -12,12 +12,11 @@ from filelock import FileLock
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.loading import saved_config
-from tandemrl.experiments.metrics import read_rows, seconds_at
+from tandemrl.experiments.runs.loading import saved_config
+from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage.metrics import read_rows, seconds_at
 from tandemrl.experiments.tracking import store
 from tandemrl.experiments.tracking.remote import Point, Remote, connect, experiment_id
-from tandemrl.experiments.tuning import study_folder
 
 _LINK = ".tracking.json"
 _NAME = "mlflow.runName"

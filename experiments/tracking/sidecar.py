@@ -15,7 +15,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from tandemrl.experiments.display import shown
+from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.tracking.store import client_environment
 
 _LONGEST_WAIT = 300

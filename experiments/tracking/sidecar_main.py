@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments import media
+from tandemrl.experiments.evaluation import media
 from tandemrl.experiments.tracking import store
 
 _MIRROR_EVERY = 2.0

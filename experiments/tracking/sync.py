@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 
 from tandemrl._errors import InputError, RunError
-from tandemrl.experiments import run_folder
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.tracking import store
-from tandemrl.experiments.tuning import study_folder
 
 
 def sync(folder: Path) -> str:

@@ -9,9 +9,8 @@ from typing import Any
 import tomli_w
 
 from tandemrl._errors import RunError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.settings import Settings
-from tandemrl.experiments.tuning import study_folder
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.tuning.ledger import Ledger, Plan, curve_of, state_of
 from tandemrl.experiments.tuning.space import applied
 from tandemrl.experiments.workers.batch import run_jobs

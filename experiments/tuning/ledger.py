@@ -12,9 +12,8 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.settings import Settings
-from tandemrl.experiments.tuning import study_folder
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Space, Values, applied
 from tandemrl.experiments.workers.pool import ATTEMPTS

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.options import options_in_class
+from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.workers.pool import check_jobs
 
 _MOST_SEEDS = 1000

@@ -22,9 +22,8 @@ import optuna
 from optuna.trial import TrialState
 
 from tandemrl._errors import InputError, RunError
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.display import describe_options
-from tandemrl.experiments.tuning import study_folder
+from tandemrl.experiments.runs.console import describe_options
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.tuning.ledger import Ledger, Plan
 from tandemrl.experiments.tuning.search import announce
 from tandemrl.experiments.tuning.space import Range, Values, applied

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.catalog import Agent, find_agent, read_toml
-from tandemrl.experiments.options import Option
-from tandemrl.experiments.settings import RUN_OPTIONS, Settings, as_saved, convert, plain
+from tandemrl.experiments.config.agent_files import Agent, find_agent, read_toml
+from tandemrl.experiments.config.options import Option
+from tandemrl.experiments.config.settings import RUN_OPTIONS, Settings, as_saved, convert, plain
 
 ENV = "env_kwargs."
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments import capacity, run_folder
-from tandemrl.experiments.catalog import Agent, find_agent, read_toml
-from tandemrl.experiments.display import describe_study
-from tandemrl.experiments.interrupts import Interrupted
-from tandemrl.experiments.settings import Settings, all_options, convert, resolve, restore
+from tandemrl.experiments.config.agent_files import Agent, find_agent, read_toml
+from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
+from tandemrl.experiments.runs import capacity
+from tandemrl.experiments.runs.console import describe_study
+from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.tuning import study_folder
 from tandemrl.experiments.tuning.options import DEFINING, TUNE_OPTIONS, TuneOptions, sampler_name
 from tandemrl.experiments.tuning.space import Space, applied, default_space, read_space
 from tandemrl.experiments.workers.pool import Pool
@@ -73,9 +73,9 @@ def run_study(agent: Agent, given: dict[str, Any]) -> Study:
         jobs = 1 if options.scheduler else options.jobs  # Ray Tune has workers of its own.
         pool = stack.enter_context(Pool(code, jobs, options.ray, base.run.any_gpu))
         stack.enter_context(_quiet_optuna())
-        from tandemrl.experiments.reports.study_page import write_study_page
         from tandemrl.experiments.tuning import algorithms, finals, population, search
         from tandemrl.experiments.tuning.ledger import Plan
+        from tandemrl.experiments.tuning.study_page import write_study_page
 
         plan = Plan(folder, base, space, options)
         algorithms.make_sampler(options, space, 0, 0)

@@ -13,10 +13,11 @@ from typing import Any
 import cloudpickle
 
 from tandemrl._errors import DivergedError, InputError, LoweringError, RunError
-from tandemrl.experiments import media, run_folder
-from tandemrl.experiments.pickling import pickle_policy, pickled
-from tandemrl.experiments.runner import Envs, Run
-from tandemrl.experiments.settings import Settings
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation import media
+from tandemrl.experiments.runs.run import Envs, Run
+from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage.policy_pickle import pickle_policy, pickled
 from tandemrl.experiments.workers.user_code import UserCode
 
 Files = dict[str, bytes]
@@ -61,7 +62,7 @@ class Trainer:
     def __init__(self, code: UserCode, remote: bool) -> None:
         gc.disable()
         from tandemrl.bridge.interop.programs import keep_programs
-        from tandemrl.experiments import evaluation  # noqa: F401  # so that the slow imports happen at once
+        from tandemrl.experiments.evaluation import evaluator as evaluation  # noqa: F401  # so that the slow imports happen at once
 
         gc.freeze()
         gc.enable()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from tandemrl.experiments.catalog import Agent, allow_imports_from, is_users_file
-from tandemrl.experiments.settings import Settings
+from tandemrl.experiments.config.agent_files import Agent, allow_imports_from, is_users_file
+from tandemrl.experiments.config.settings import Settings
 from tandemrl.jaxenvs import registry
 
 

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from tandemrl.bridge.interop.dlpack import to_torch as to_torch
     from tandemrl.bridge.jit import jit as jit
     from tandemrl.bridge.vector import make_vec as make_vec
-    from tandemrl.experiments.evaluation import evaluate as evaluate
-    from tandemrl.experiments.loading import load as load
-    from tandemrl.experiments.resuming import resume as resume
-    from tandemrl.experiments.training import train as train
+    from tandemrl.experiments.evaluation.evaluator import evaluate as evaluate
+    from tandemrl.experiments.runs.loading import load as load
+    from tandemrl.experiments.runs.resuming import resume as resume
+    from tandemrl.experiments.runs.training import train as train
     from tandemrl.experiments.tuning.study import tune as tune
     from tandemrl.jaxenvs.checker import check_env as check_env
     from tandemrl.jaxenvs.core import Env as Env
@@ -46,17 +46,17 @@ _HOMES = {
     "Step": "jaxenvs.core",
     "StickyActions": "jaxenvs.wrappers.sticky",
     "check_env": "jaxenvs.checker",
-    "evaluate": "experiments.evaluation",
+    "evaluate": "experiments.evaluation.evaluator",
     "jit": "bridge.jit",
-    "load": "experiments.loading",
+    "load": "experiments.runs.loading",
     "make": "jaxenvs.registry",
     "make_cleanrl_vec": "bridge.envs.cleanrl",
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
-    "resume": "experiments.resuming",
+    "resume": "experiments.runs.resuming",
     "to_jax": "bridge.interop.dlpack",
     "to_torch": "bridge.interop.dlpack",
-    "train": "experiments.training",
+    "train": "experiments.runs.training",
     "tune": "experiments.tuning.study",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,6 @@
 """`python -m tandemrl`."""
 
-from tandemrl.experiments.cli import main
+from tandemrl.experiments.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -2,9 +2,9 @@ import gc
 
 import psutil
 
-from tandemrl.experiments.catalog import find_agent
-from tandemrl.experiments.runner import Run
-from tandemrl.experiments.settings import resolve
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.runs.run import Run
 
 
 def test_memory_is_flat_over_ten_million_steps(tmp_path):

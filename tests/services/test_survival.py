@@ -14,8 +14,8 @@ import torch
 from isolation import isolated
 from studies import SUPPORT, TOY, command, started, wait_for
 
-from tandemrl.experiments import run_folder
-from tandemrl.experiments.metrics import read_rows
+from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage.metrics import read_rows
 
 DQN = "train dqn --env-id CartPole-v1 --num-envs 8 --num-steps 16 --no-track --no-cuda --eval-episodes 2"
 

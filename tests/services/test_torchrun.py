@@ -8,7 +8,7 @@ import pytest
 import torch
 from isolation import isolated
 
-from tandemrl.experiments import run_folder
+from tandemrl.experiments.storage import run_folder
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from tandemrl.experiments.metrics import read_rows
+from tandemrl.experiments.storage.metrics import read_rows
 
 SUPPORT = Path(__file__).parent
 TOY = str(SUPPORT / "toy_agent.py")

@@ -6,8 +6,8 @@ import pytest
 from studies import TOY
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.catalog import BUILTIN_AGENTS, Agent, find_agent
-from tandemrl.experiments.settings import resolve
+from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, Agent, find_agent
+from tandemrl.experiments.config.settings import resolve
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Range, applied, default_space, read_space
 

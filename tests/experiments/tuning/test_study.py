@@ -14,14 +14,15 @@ from toy_agent import quality
 import tandemrl
 from tandemrl._errors import InputError, RunError
 from tandemrl.bridge.interop import programs
-from tandemrl.experiments import cli, run_folder
+from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.storage import run_folder
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
 
 
 @pytest.fixture
 def no_page(monkeypatch):
-    monkeypatch.setattr("tandemrl.experiments.reports.study_page.write_study_page", lambda *_: None)
+    monkeypatch.setattr("tandemrl.experiments.tuning.study_page.write_study_page", lambda *_: None)
 
 
 def tune(**options):

@@ -1,0 +1,1 @@
+"""The throughput benchmark behind `tandemrl bench`."""

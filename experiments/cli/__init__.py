@@ -1,0 +1,1 @@
+"""The `tandemrl` command: its parser, and one file for each subcommand."""

@@ -1,0 +1,102 @@
+"""An argparse parser that takes flags as people type them, and answers a mistake with one message."""
+
+import argparse
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from tandemrl._errors import InputError, unknown
+from tandemrl.experiments.config.options import Option, parse_literal, replaced_option
+
+_METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
+_NAMED_METAVARS = {
+    **dict.fromkeys(("config", "space"), "FILE"),
+    **dict.fromkeys(("run_dir", "study_dir"), "DIR"),
+    **dict.fromkeys(("preset", "study_name", "sampler"), "NAME"),
+    "network": "MODULE:CLASS",
+    "env_id": "ID",
+    "checkpoint_every": "STEPS",
+    "storage": "URL",
+    "ray": "ADDRESS",
+}
+_OTHER_NAMES = {"--lr": "--learning-rate", "--cuda": "--device", "--env": "--env-id", "--steps": "--total-timesteps"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        words = _normalize(arguments)
+        flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+        for name in (word.partition("=")[0] for word in words if word.startswith("--") and word != "--"):
+            if name not in flags and not {"-h", "--help"} & set(words):
+                if (meant := _OTHER_NAMES.get(name)) in flags:
+                    raise InputError(f"Unknown flag {name!r}. Did you mean {meant!r}?")
+                raise replaced_option(name[2:].replace("-", "_")) or unknown("flag", name, flags)
+        return self.parse_args(_switches(words, flags))
+
+    def add_options(self, title: str, options: Iterable[Option], description: str | None = None) -> None:
+        """Adds a flag for each option. Values stay as text, and a flag that is not given stays out of the result."""
+        group = self.add_argument_group(title, description)
+        for option in options:
+            settings: dict[str, Any] = {"metavar": _NAMED_METAVARS.get(option.name, _METAVARS.get(option.kind))}
+            if option.kind == "bool" and not option.many:
+                settings = {"action": argparse.BooleanOptionalAction}
+            elif option.kind == "dict":
+                settings |= {"action": _Pairs, "nargs": "*" if option.optional else "+"}
+            elif option.many:
+                settings["nargs"] = "*"
+            if option.choices:
+                settings["metavar"] = "{" + ",".join(map(str, option.choices)) + "}"
+            help = _help(option).replace("%", "%%")
+            group.add_argument(option.flag, dest=option.name, default=argparse.SUPPRESS, help=help, **settings)
+
+
+class _Pairs(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        pairs = vars(namespace).setdefault(self.dest, {})
+        for pair in values:
+            key, equals, text = pair.partition("=")
+            if not (key and equals):
+                raise InputError(f"{flag} takes NAME=VALUE pairs, not {pair!r}.")
+            pairs[key] = parse_literal(text)
+
+
+def _help(option: Option) -> str:
+    if option.default in (None, "", {}):
+        return option.help
+    default = " ".join(map(str, option.default)) if option.many else option.default
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    return f"{option.help} (default: {default})"
+
+
+def _switches(words: list[str], flags: list[str]) -> list[str]:
+    """Reads `--track True` and `--cuda=False`, as CleanRL's older scripts take them."""
+    read: list[str] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        for part in (name, value) if equals and f"--no-{name[2:]}" in flags else (word,):
+            if not (part.lower() in ("true", "false") and read and f"--no-{read[-1][2:]}" in flags):
+                read.append(part)
+            elif part.lower() == "false":
+                read[-1] = f"--no-{read[-1][2:]}"
+    return read
+
+
+def _normalize(arguments: list[str]) -> list[str]:
+    """Spells flags with hyphens, and ties a value such as -1e-3, which argparse takes for a flag, to its flag."""
+    words: list[str] = []
+    for word in arguments:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            words.append(name.replace("_", "-") + equals + value)
+        elif re.fullmatch(r"-([\d.]+e[-+]?\d+|inf)", word, re.I) and words and re.fullmatch(r"--[\w-]+", words[-1]):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words

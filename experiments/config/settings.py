@@ -1,0 +1,219 @@
+"""Resolves a run's options: the agent's defaults, then a preset, then a config file, then flags."""
+
+import os
+import tomllib
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from gymnasium.spaces import Box
+
+from tandemrl._errors import InputError, unknown
+from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, Agent, read_toml
+from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
+from tandemrl.jaxenvs.registry import canonical_id, make
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options that every agent's run has."""
+
+    env_id: str = ""
+    """The environment; `tandemrl envs` lists them."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the environment."""
+    eval_env_kwargs: dict[str, Any] | None = None
+    """All the arguments for the environment that the policy is scored on (default: those of training)."""
+    preset: str | None = None
+    """A named set of the agent's options, or "none" (default: the one tuned for the environment)."""
+    config: str | None = None
+    """A TOML file of options. A run's config.toml repeats that run."""
+    run_dir: str | None = None
+    """A new or empty folder for the run (default: runs/ENV-AGENT-SEED-TIME)."""
+    track: bool = True
+    """Log to MLflow: at MLFLOW_TRACKING_URI, or else in ./mlflow.db."""
+    device: str | None = None
+    """cpu, cuda or cuda:N (default: cuda if both torch and JAX have it)."""
+    cuda: bool = True
+    """Use a GPU if there is one. --no-cuda is --device cpu."""
+    torch_deterministic: bool = True
+    """Keep cuDNN to its deterministic algorithms."""
+    exp_name: str | None = None
+    """Stands for the agent's name in the default run folder and MLflow run, and in a saved model."""
+    tensorboard: bool = False
+    """Also write the metrics as TensorBoard events, in the run folder."""
+    capture_video: bool = False
+    """Film the greedy policy at each fifth of the run, in the run folder's videos/."""
+    save_model: bool = False
+    """Also save the networks as CleanRL does, for DQN, DDPG and TD3. checkpoint.pt is always saved."""
+    eval_episodes: int = 100
+    """Greedy episodes in the final evaluation."""
+    checkpoint_every: int | None = None
+    """Transitions between checkpoints (default: one every two minutes)."""
+    threads: int | None = None
+    """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
+
+    def __post_init__(self) -> None:
+        for name in ("eval_episodes", "checkpoint_every", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        if not self.cuda and self.device not in (None, "cpu"):
+            raise InputError(f"--no-cuda and --device {self.device} contradict each other.")
+
+    @property
+    def any_gpu(self) -> bool:
+        """Whether a worker may be given a GPU of its own."""
+        return self.cuda and self.device in (None, "cuda")
+
+    @property
+    def scored_on(self) -> dict[str, Any]:
+        """The arguments for the evaluation's environment."""
+        return self.env_kwargs if self.eval_env_kwargs is None else self.eval_env_kwargs
+
+
+RUN_OPTIONS = options_in_class(RunOptions)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every option of one run."""
+
+    agent: Agent
+    run: RunOptions
+    values: dict[str, Any]
+    """The fields of the agent's Config."""
+
+    def record(self) -> dict[str, Any]:
+        """What config.toml holds. It leaves out the two paths, so that a repeat gets a folder of its own."""
+        options = {"agent": self.agent.reference, **vars(self.run), **self.values}
+        return {name: plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
+
+    def to_toml(self) -> str:
+        try:
+            return tomli_w.dumps(self.record())
+        except TypeError as error:
+            raise InputError(f"An option cannot be saved in config.toml: {error}") from None
+
+
+def all_options(agent: Agent) -> dict[str, Option]:
+    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS}):
+        raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
+    return RUN_OPTIONS | agent.options
+
+
+def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
+    """The settings for these flags or keywords. Ranges are checked later, by the agent's Config."""
+    options = all_options(agent)
+    chosen = convert(given, options)
+    if chosen.get("config"):
+        from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
+        env_kwargs = from_file.get("env_kwargs", {}) | chosen.get("env_kwargs", {})
+        chosen = from_file | chosen | {"env_kwargs": env_kwargs}
+    if not chosen.get("env_id") and chosen.get("preset"):
+        chosen["env_id"] = agent.presets.get(_preset_name(agent, chosen) or "", {}).get("env_id")
+    if not chosen.get("env_id"):
+        raise InputError("Name an environment, as in --env-id CartPole-v1. `tandemrl envs` lists them.")
+    chosen["env_id"] = canonical_id(chosen["env_id"])
+    chosen.setdefault("env_kwargs", {})
+    preset = chosen["preset"] = _preset_name(agent, chosen)
+
+    values = {name: option.default for name, option in agent.options.items()}
+    if preset:
+        values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
+    values |= {name: value for name, value in chosen.items() if name in agent.options}
+    return Settings(agent, run_options(chosen), values)
+
+
+def restore(agent: Agent, record: dict[str, Any], source: Path) -> Settings:
+    """The settings behind `Settings.record`. No preset or other file has a say."""
+    saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
+    values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
+    return Settings(agent, run_options(saved), values)
+
+
+def run_options(chosen: dict[str, Any]) -> RunOptions:
+    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
+    values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
+    return RunOptions(**values)
+
+
+def convert(values: dict[str, Any], options: dict[str, Option], source: str = "") -> dict[str, Any]:
+    """`values` under their Python names and in their options' types. Errors begin with `source`."""
+    converted = {}
+    try:
+        for key, value in values.items():
+            name = key.replace("-", "_")
+            if name not in options:
+                raise replaced_option(name) or unknown("option", key, options)
+            if name in converted:
+                raise InputError(f"{name} is given twice.")
+            if value is None and name in RUN_OPTIONS:
+                continue
+            converted[name] = options[name].convert(value)
+    except InputError as error:
+        raise InputError(f"{source}: {error}" if source else str(error)) from None
+    return converted
+
+
+def as_saved(env_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as they come back from config.toml, so that a repeat builds the same environment."""
+    saved = {}
+    for key, value in env_kwargs.items():
+        try:
+            saved[key] = _tuples(tomllib.loads(tomli_w.dumps({key: value}))[key])
+        except TypeError:
+            raise InputError(
+                f"env_kwargs {key}={value!r} cannot be saved in config.toml. Use numbers, text, booleans and lists, "
+                "or register an environment that sets it."
+            ) from None
+    return saved
+
+
+def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[str, Any]:
+    values = read_toml(path / "config.toml" if path.is_dir() else path)
+    written_for = str(values.pop("agent", agent.name)).lower()
+    if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
+        raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
+    chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
+    if chosen.keys() >= agent.options.keys() and chosen.get("preset") not in agent.presets:
+        chosen["preset"] = None  # The file pins every value, so it outlives its preset.
+    return chosen
+
+
+def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
+    if "preset" not in chosen:
+        ids = chosen["env_id"].lower(), chosen["env_id"].lower().removeprefix("gymnasium:")
+        fitting = [name for name in agent.presets if any(fnmatchcase(env_id, name.lower()) for env_id in ids)]
+        return max(fitting, key=lambda name: len(name.replace("*", "")), default=None)
+    if chosen["preset"] is None:
+        return None
+    for name in agent.presets:
+        if name.lower() == chosen["preset"].lower():
+            return name
+    raise unknown("preset", chosen["preset"], [*agent.presets, "none"])
+
+
+def _preset_values(preset: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A preset's own `continuous` table overrides it for a Box action space. Only that needs the env to be built."""
+    values = {name: value for name, value in preset.items() if name not in ("env_id", "continuous")}
+    kwargs = as_saved(chosen["env_kwargs"])
+    if "continuous" in preset and isinstance(make(chosen["env_id"], **kwargs).action_space, Box):
+        values |= preset["continuous"]
+    return values
+
+
+def plain(value: Any) -> Any:
+    """`value` in a form that TOML can hold."""
+    if value is None:
+        return "none"  # TOML has no null.
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

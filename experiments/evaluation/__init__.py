@@ -1,0 +1,1 @@
+"""Scoring a policy on whole episodes, and filming it."""
