@@ -17,8 +17,8 @@ from tandemrl.bridge.interop import clock, trees
 from tandemrl.bridge.interop.devices import default_generator, restore_stream
 from tandemrl.bridge.rollout.fused import FusedRollouts, Rollout
 from tandemrl.bridge.rollout.policy import Policy
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.wrappers.batched import seed_words
 
 _MODES = ("auto", "fused", "stepwise")
 
@@ -61,11 +61,11 @@ class Collector:
         elif mode == "fused":
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
         self._may_fall_back, self._tried = mode == "auto", mode != "auto"
-        seed = None if seed is None else integer("seed", seed, minimum=0) + envs._seed_offset
+        seed = None if seed is None else integer("seed", seed, minimum=0) + envs.hooks.seed_offset
         if seed is not None or not envs._started():
             envs.reset(seed=seed)
         self._generator = torch.Generator(envs.device)
-        self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_words(seed)[0]))
+        self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_data(seed)[0]))
         self._carry, self._episodes = self._policy.initial_carry, self._envs._episode_counts()
 
     @property
@@ -156,7 +156,7 @@ class Collector:
                     next_obs, reward, terminated, truncated, info = envs.step(action)
                 except InputError:
                     for seen in (*rows, {"obs": obs}):
-                        envs._inspect(trees.map_tensors(lambda tensor: tensor[None], seen))
+                        envs.hooks.check_rollout(trees.map_tensors(lambda tensor: tensor[None], seen))
                     raise
                 episode, ended = info.pop("episode"), info.pop("_episode")
                 row = {
@@ -176,6 +176,6 @@ class Collector:
                 )
                 obs, carry = next_obs, self._restarted(next_carry, ended)
         entries = dict(torch.stack(rows).items())  # type: ignore[attr-defined]
-        envs._inspect(entries)
+        envs.hooks.check_rollout(entries)
         envs._raise_fault()
         return entries, carry

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.interop.dlpack import Inbox, check_fits, export_array
+from tandemrl.bridge.interop.dlpack import check_fits, export_array
 from tandemrl.bridge.interop.programs import IN_PLACE, IN_SEQUENCE, compile_for
+from tandemrl.bridge.interop.transport import Staging
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.emit.memory import jax_dtype
 from tandemrl.bridge.lowering.function import Cache, Lowered
@@ -70,26 +71,26 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_recording():
             return self._function(*args, **kwargs)
-        tensors, outline = trees.flatten((args, kwargs))
-        outputs, result = self._run([tensor[None] for tensor in tensors], outline, 1)
+        tensors, spec = trees.flatten((args, kwargs))
+        outputs, result = self._run([tensor[None] for tensor in tensors], spec, 1)
         return trees.unflatten(result, [output[0] for output in outputs])
 
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         """One call for each row of the tensors' leading axis, in order, with the results stacked."""
-        tensors, outline = trees.flatten((args, kwargs), drop_dims=1)
+        tensors, spec = trees.flatten((args, kwargs), drop_dims=1)
         lengths = {len(tensor) if tensor.ndim else 0 for tensor in tensors}
         if len(lengths) != 1 or 0 in lengths:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors) or "no tensors"
             raise InputError(f"scan needs tensors that share a leading axis of one row or more, but got {shapes}.")
         rows = lengths.pop()
         if is_recording():
-            calls = (trees.unflatten(outline, [tensor[row] for tensor in tensors]) for row in range(rows))
-            each, outlines = zip(*(trees.flatten(self._function(*a, **k)) for a, k in calls), strict=True)
-            return trees.unflatten(outlines[0], map(torch.stack, zip(*each, strict=True)), lead=(rows,))
-        outputs, result = self._run(tensors, outline, rows)
+            calls = (trees.unflatten(spec, [tensor[row] for tensor in tensors]) for row in range(rows))
+            each, specs = zip(*(trees.flatten(self._function(*a, **k)) for a, k in calls), strict=True)
+            return trees.unflatten(specs[0], map(torch.stack, zip(*each, strict=True)), lead=(rows,))
+        outputs, result = self._run(tensors, spec, rows)
         return trees.unflatten(result, outputs, lead=(rows,))
 
-    def _run(self, tensors: list[Tensor], outline: trees.Outline, rows: int) -> tuple[list[Tensor], trees.Outline]:
+    def _run(self, tensors: list[Tensor], spec: trees.TreeSpec, rows: int) -> tuple[list[Tensor], trees.TreeSpec]:
         for tensor in tensors:
             if tensor.requires_grad:
                 raise InputError(
@@ -99,11 +100,11 @@ class Jitted:
             check_fits(tensor)
 
         def call(inputs: list[Tensor]) -> Any:
-            args, kwargs = trees.unflatten(outline, inputs)
+            args, kwargs = trees.unflatten(spec, inputs)
             return self._function(*args, **kwargs)
 
-        key = outline, tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors)
-        lowered, loop = self._cache.get(key, call, lambda: [t[0] for t in tensors], trees.statics(outline), _Loop)
+        key = spec, tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors)
+        lowered, loop = self._cache.get(key, call, lambda: [t[0] for t in tensors], trees.statics(spec), _Loop)
         if any(map(lowered.writes_to, tensors)):
             raise InputError("The jitted function also writes to one of its arguments by another name. Pass a clone.")
         starts = range(0, rows, loop.capacity)
@@ -116,7 +117,7 @@ class Jitted:
         ]
         for index in reversed(lowered.recording.written_inputs):
             tensors[index].copy_(outputs.pop())
-        return outputs, lowered.recording.outline
+        return outputs, lowered.recording.spec
 
 
 def _row_bytes(refs: Sequence[Ref]) -> int:
@@ -135,9 +136,9 @@ class _Loop:
         fitting = _STAGING_BYTES // _row_bytes(graph.inputs + graph.noise), _OUTPUT_BYTES // _row_bytes(graph.outputs)
         self.capacity = max(1, min(_MOST_ROWS, *fitting))
 
-        inbox = Inbox(lowered.device)
+        staging = Staging(lowered.device)
         self._inputs, self._noise = (
-            [inbox.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in refs]
+            [staging.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in refs]
             for refs in (graph.inputs, graph.noise)
         )
         with torch.inference_mode(False):

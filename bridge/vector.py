@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tandemrl.bridge.envs.base import VectorEnv
+from tandemrl.bridge.envs.base import Hooks, VectorEnv
 from tandemrl.bridge.envs.host_envs import HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.numpy_batch import HostSlots
@@ -27,7 +27,13 @@ def make_vec(
     env_kwargs: dict[str, Any] | None = None,
 ) -> VectorEnv:
     """`num_envs` copies of an env, given as an id, an `Env` or a `FuncEnv`, that step together and reset themselves."""
-    env = as_env(env, env_kwargs)
+    return vectorize(as_env(env, env_kwargs), num_envs, resolve_device(device), Hooks(), max_episode_steps)
+
+
+def vectorize(
+    env: Env, num_envs: int, device: torch.device, hooks: Hooks, max_episode_steps: int | None = None
+) -> VectorEnv:
+    """`make_vec` for a caller that has resolved the env and the device, and has hooks for the collectors."""
     if isinstance(env, HostEnv):
-        return HostVectorEnv(HostSlots(env, num_envs, limit_for(env, max_episode_steps)), resolve_device(device))
-    return JaxVectorEnv(Batched(env, num_envs, max_episode_steps), resolve_device(device))
+        return HostVectorEnv(HostSlots(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
+    return JaxVectorEnv(Batched(env, num_envs, max_episode_steps), device, hooks)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.keys import seed_words
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.batched import Batched
 
@@ -169,7 +169,7 @@ def _check_rollout(batched: Batched, actions: Any) -> None:
         return obs, jax.lax.scan(batched.step, state, actions)[1]
 
     name, space = type(batched.env).__name__, batched.env.observation_space
-    first_obs, transitions = jax.device_get(play(seed_words(0), actions))
+    first_obs, transitions = jax.device_get(play(seed_data(0), actions))
     _check_bounds(space, first_obs, f"{name}.reset")
     _check_bounds(space, transitions.final_obs, f"{name}.step")
     _check_bounds(space, transitions.obs, f"{name}.reset")

@@ -16,7 +16,7 @@ from tandemrl.jaxenvs.parameters import integer
 FAST_IMPL = "philox4x32"
 
 
-def seed_words(seed: int) -> np.ndarray:
+def seed_data(seed: int) -> np.ndarray:
     """Hashes a non-negative integer of any size to the two uint32 words that start a stream."""
     return np.random.SeedSequence(integer("seed", seed, minimum=0)).generate_state(2, np.uint32)
 

@@ -53,7 +53,8 @@ def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     import jax
 
     import tandemrl
-    from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+    from tandemrl.jaxenvs.keys import seed_data
+    from tandemrl.jaxenvs.wrappers.batched import Batched
 
     envs = Batched(tandemrl.make(env_id), actions.shape[1])
 
@@ -61,7 +62,7 @@ def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
         state, out = envs.step(state, action)
         return state, (out.obs, out.reward, out.terminated, out.truncated)
 
-    return scanned(step, jax.jit(envs.reset)(seed_words(seed))[0], actions)
+    return scanned(step, jax.jit(envs.reset)(seed_data(seed))[0], actions)
 
 
 def with_gymnax(env_id: str, actions: np.ndarray, seed: int) -> Rollout:

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.interop.dlpack import Inbox
+from tandemrl.bridge.interop.transport import Staging
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 
 
@@ -34,7 +34,7 @@ class Actions:
                 f"Got actions of shape {tuple(shape)}, but {self.shape[0]} envs of {self._space} need {self.shape}."
             )
 
-    def take(self, actions: Any, inbox: Inbox) -> jax.Array:
+    def take(self, actions: Any, staging: Staging) -> jax.Array:
         """A 32-bit copy, so that the caller may overwrite `actions` at once."""
         if not isinstance(actions, torch.Tensor):
             try:
@@ -45,7 +45,7 @@ class Actions:
         if actions.dtype == torch.int64:  # narrowing must not wrap an invalid action into a valid one
             actions = actions.clamp(-(2**31), 2**31 - 1)
         dtype = torch.int32 if self._whole and not actions.is_floating_point() else torch.float32
-        return inbox.put("actions", actions, dtype)
+        return staging.put("actions", actions, dtype)
 
     def on_host(self, actions: Any) -> np.ndarray:
         """A NumPy copy in the env's dtype, once it is known to be valid."""

@@ -1,6 +1,7 @@
 """What JAX envs and host envs have in common as vector envs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -23,10 +24,28 @@ def begin_reset(envs: gymnasium.vector.VectorEnv, seed: int | None, options: dic
         envs.single_action_space.seed(int(seed))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """What the owner of a vector env asks of every collector that runs on it."""
+
+    check_rollout: Callable[[Mapping[str, Any]], None] = lambda rollout: None
+    """Sees each rollout before an invalid action in it is reported, so that it can raise for the cause instead."""
+    seed_offset: int = 0
+    """Is added to the collector's seed, so that the ranks of one run play different episodes."""
+
+
 class VectorEnv(gymnasium.vector.VectorEnv):
     """What `make_vec` returns: torch tensors in and out, and a reset in the step that ends an episode."""
 
-    def __init__(self, env: Env, num_envs: int, max_episode_steps: int | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        max_episode_steps: int | None,
+        device: torch.device,
+        *,
+        hooks: Hooks | None = None,
+    ) -> None:
         self.env, self.num_envs, self.max_episode_steps, self.device = env, num_envs, max_episode_steps, device
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
         self.render_mode = "rgb_array"
@@ -34,10 +53,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._actions = Actions(self.single_action_space, num_envs)
-        self._seed_offset = 0
-        """What a collector adds to its seed, so that the ranks of one run play different episodes."""
-        self._inspect: Callable[[Any], None] = lambda rollout: None
-        """Sees what a collector has gathered before an invalid action is reported, so that it can name the cause."""
+        self.hooks = hooks or Hooks()
 
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError

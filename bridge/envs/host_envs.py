@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandemrl.bridge.envs.base import VectorEnv, begin_reset
+from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
 from tandemrl.bridge.envs.numpy_batch import HostSlots
 from tandemrl.jaxenvs.spaces import space_structs
 
@@ -15,8 +15,8 @@ from tandemrl.jaxenvs.spaces import space_structs
 class HostVectorEnv(VectorEnv):
     """The envs are Python objects that step one after another, so a collector on them is stepwise."""
 
-    def __init__(self, slots: HostSlots, device: torch.device) -> None:
-        super().__init__(slots.env, slots.count, slots.limit, device)
+    def __init__(self, slots: HostSlots, device: torch.device, hooks: Hooks | None = None) -> None:
+        super().__init__(slots.env, slots.count, slots.limit, device, hooks=hooks)
         self._slots, self._structs = slots, space_structs(slots.env.observation_space)
         self._obs: Any = None
         self._episodes = np.zeros(self.num_envs, np.int32)

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.envs.base import VectorEnv, begin_reset
+from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
 from tandemrl.bridge.interop.devices import jax_device
-from tandemrl.bridge.interop.dlpack import Inbox, export_array, export_tree, to_jax, to_torch
+from tandemrl.bridge.interop.dlpack import export_array, export_tree, to_jax, to_torch
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
-from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, seed_words
+from tandemrl.bridge.interop.transport import Staging
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
 
@@ -44,28 +46,28 @@ class _Same:
 
 
 class JaxVectorEnv(VectorEnv):
-    def __init__(self, batched: Batched, device: torch.device) -> None:
-        super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device)
+    def __init__(self, batched: Batched, device: torch.device, hooks: Hooks) -> None:
+        super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device, hooks=hooks)
         self._batched = batched
         self._state: VectorState | None = None
         self._programs: dict[Any, Callable[..., Any]] = {}
-        self._inbox, self._unchecked = Inbox(device), 0
+        self._staging, self._unchecked = Staging(device), 0
         self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
         begin_reset(self, seed, options)
         if seed is not None:
-            words: Any = seed_words(seed)
+            words: Any = seed_data(seed)
         else:
-            words = seed_words(np.random.SeedSequence().entropy) if self._state is None else self._state.batched.stream  # type: ignore[arg-type]
+            words = seed_data(np.random.SeedSequence().entropy) if self._state is None else self._state.batched.stream  # type: ignore[arg-type]
         episodes = np.zeros(self.num_envs, np.int32) if self._state is None else self._state.episodes
         self._raise_fault()
         self._state, obs = self._run("reset", self._reset, words, episodes)
         return export_tree(obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        state, array = self._current(), self._actions.take(actions, self._inbox)
+        state, array = self._current(), self._actions.take(actions, self._staging)
         state, results = self._run(array.dtype, self._step, state, array)
         obs, final_obs, numbers, flags, lengths, info = map(export_tree, results)
         (reward, returns), (terminated, truncated, ended) = numbers.unbind(), flags.unbind()
@@ -87,12 +89,12 @@ class JaxVectorEnv(VectorEnv):
         if not state["arrays"]:
             self._state = None
             return
-        outline, _ = jax.eval_shape(self._reset, seed_words(0), np.zeros(self.num_envs, np.int32))
-        expected, structure = jax.tree.flatten(outline)
+        spec, _ = jax.eval_shape(self._reset, seed_data(0), np.zeros(self.num_envs, np.int32))
+        expected, structure = jax.tree.flatten(spec)
         arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
         if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
             raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        # Later states lie in JAX's memory, so this one must too. `Mirror` gives the reason.
+        # Later states lie in JAX's memory, so this one must too. `SharedTensor` gives the reason.
         owned = jax.device_put(arrays, jax_device(self.device), may_alias=False)
         self._state = jax.tree.unflatten(structure, jax.block_until_ready(owned))
 

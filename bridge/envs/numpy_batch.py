@@ -18,7 +18,7 @@ from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.keys import seed_words, take_keys
+from tandemrl.jaxenvs.keys import seed_data, take_keys
 from tandemrl.jaxenvs.parameters import integer, step_limit
 from tandemrl.jaxenvs.wrappers.batched import episodic, restart_if
 
@@ -53,7 +53,7 @@ class Slots:
             self._check_started()
         elif seed is None and not self.started:
             seed = np.random.SeedSequence().entropy  # type: ignore[assignment]
-        obs = self._reset(None if seed is None else seed_words(seed), where)
+        obs = self._reset(None if seed is None else seed_data(seed), where)
         self.started = True
         return obs
 
@@ -95,7 +95,7 @@ class JaxSlots(Slots):
         super().__init__(env, count, limit)
         self._one, self._device = episodic(env, self.limit), device
         self._programs: dict[str, Callable[..., Any]] = {}
-        self._layout = jax.eval_shape(self._fresh, seed_words(0))
+        self._layout = jax.eval_shape(self._fresh, seed_data(0))
         self._state: Packed = {}
 
     def render(self, index: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Splits nested torch data into its tensors and a hashable outline, and puts it together again."""
+"""Splits nested torch data into its tensors and a hashable spec, and puts it together again."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -28,18 +28,18 @@ class Static:
 class Branch(NamedTuple):
     kind: type
     keys: tuple[Any, ...]
-    children: tuple["Outline", ...]
+    children: tuple["TreeSpec", ...]
     batch_size: tuple[int, ...] = ()
 
 
-Outline = Branch | Static | None  # None stands for a tensor
+TreeSpec = Branch | Static | None  # None stands for a tensor
 
 
-def flatten(tree: Any, drop_dims: int = 0) -> tuple[list[torch.Tensor], Outline]:
-    """The tensors of `tree` and its outline. `drop_dims` leading dimensions are left out of TensorDict batch sizes."""
+def flatten(tree: Any, drop_dims: int = 0) -> tuple[list[torch.Tensor], TreeSpec]:
+    """The tensors of `tree` and its spec. `drop_dims` leading dimensions are left out of TensorDict batch sizes."""
     tensors: list[torch.Tensor] = []
 
-    def visit(node: Any) -> Outline:
+    def visit(node: Any) -> TreeSpec:
         if isinstance(node, torch.Tensor):
             tensors.append(node)
             return None
@@ -60,33 +60,33 @@ def flatten(tree: Any, drop_dims: int = 0) -> tuple[list[torch.Tensor], Outline]
     return tensors, visit(tree)
 
 
-def unflatten(outline: Outline, leaves: Iterable[Any], lead: tuple[int, ...] = ()) -> Any:
+def unflatten(spec: TreeSpec, leaves: Iterable[Any], lead: tuple[int, ...] = ()) -> Any:
     """The inverse of `flatten`. `lead` goes in front of TensorDict batch sizes."""
-    return _build(outline, iter(leaves), lead)
+    return _build(spec, iter(leaves), lead)
 
 
-def _build(outline: Outline, leaves: Iterator[Any], lead: tuple[int, ...]) -> Any:
-    if outline is None:
+def _build(spec: TreeSpec, leaves: Iterator[Any], lead: tuple[int, ...]) -> Any:
+    if spec is None:
         return next(leaves)
-    if isinstance(outline, Static):
-        return outline.value
-    kind: Any = outline.kind
-    values = [_build(child, leaves, lead) for child in outline.children]
+    if isinstance(spec, Static):
+        return spec.value
+    kind: Any = spec.kind
+    values = [_build(child, leaves, lead) for child in spec.children]
     if issubclass(kind, list | tuple):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
-    items = dict(zip(outline.keys, values, strict=True))
+    items = dict(zip(spec.keys, values, strict=True))
     if kind is TensorDict:
-        return TensorDict(items, batch_size=lead + outline.batch_size)
+        return TensorDict(items, batch_size=lead + spec.batch_size)
     return items if kind is dict else kind(**items)
 
 
-def statics(outline: Outline) -> list[Any]:
-    """The values in an outline that are not tensors."""
-    if isinstance(outline, Branch):
-        return [value for child in outline.children for value in statics(child)]
-    return [] if outline is None else [outline.value]
+def statics(spec: TreeSpec) -> list[Any]:
+    """The values in an spec that are not tensors."""
+    if isinstance(spec, Branch):
+        return [value for child in spec.children for value in statics(child)]
+    return [] if spec is None else [spec.value]
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    tensors, outline = flatten(tree)
-    return unflatten(outline, map(function, tensors))
+    tensors, spec = flatten(tree)
+    return unflatten(spec, map(function, tensors))

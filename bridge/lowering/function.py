@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop import clock
-from tandemrl.bridge.interop.dlpack import Mirror
+from tandemrl.bridge.interop.transport import SharedTensor
 from tandemrl.bridge.lowering.guards import Watch
 from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.lowering.recording import Call, record
@@ -45,8 +45,8 @@ class Lowered:
         if len(devices) > 1:
             raise LoweringError(f"Cannot lower {name}: its tensors are on {' and '.join(sorted(map(str, devices)))}.")
         self.device = devices.pop() if devices else torch.device("cpu")
-        self._fixed = [Mirror(tensor, self.device) for tensor in recording.fixed]
-        self._mutable = [Mirror(tensor, self.device) for tensor in recording.mutable]
+        self._fixed = [SharedTensor(tensor, self.device) for tensor in recording.fixed]
+        self._mutable = [SharedTensor(tensor, self.device) for tensor in recording.mutable]
         self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
         self._packing = Packing(self.graph)
         self._targets = self._packing.arranged(recording.mutable)
@@ -143,7 +143,7 @@ class Cache(Generic[Program]):
                 f"<argument {i}>": value for i, value in enumerate(statics)
             }
             lowered = Lowered(self._name, roots, call, examples := inputs())
-            signature = lowered.graph.signature, lowered.device, lowered.recording.outline
+            signature = lowered.graph.signature, lowered.device, lowered.recording.spec
             program = self._programs.pop(signature, None) or build(lowered, examples)
             lowered.recording.sample = None
         self._programs[signature] = program

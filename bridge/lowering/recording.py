@@ -47,7 +47,7 @@ class Recording:
     graph: Graph
     body: tuple[Node, ...]
     """The function's own nodes, without those that carry the gradients out."""
-    outline: trees.Outline
+    spec: trees.TreeSpec
     """How the function's result is made of the graph's outputs."""
     written_inputs: list[int]
     """The inputs that it changes in place. Their new values are the graph's last outputs."""
@@ -83,7 +83,7 @@ def record(name: str, call: Call, inputs: list[Tensor], watch: Watch) -> Recordi
             )
         if _generators(first) != _generators(second):
             raise LoweringError(f"Cannot lower {name}: it creates a torch.Generator. Create that outside.")
-        if first.outline != second.outline:
+        if first.spec != second.spec:
             raise LoweringError(f"Cannot lower {name}: it returns a Python value that differs from call to call.")
         return second
 
@@ -116,7 +116,7 @@ def _record_once(name: str, call: Call, inputs: list[Tensor], watch: Watch, grad
         if recorder.error:
             raise recorder.error
         _refuse_side_effects(name, watch)
-        outputs, outline = trees.flatten(result)
+        outputs, spec = trees.flatten(result)
         written = [index for index, tensor in enumerate(inputs) if recorder.buffer_of(tensor) in recorder.written]
         outputs += [inputs[index] for index in written]
         graph = recorder.graph(outputs)
@@ -124,7 +124,7 @@ def _record_once(name: str, call: Call, inputs: list[Tensor], watch: Watch, grad
         return Recording(
             graph=graph,
             body=body,
-            outline=outline,
+            spec=spec,
             written_inputs=written,
             fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
             mutable=mutable,

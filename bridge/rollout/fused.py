@@ -12,8 +12,9 @@ from torch import Tensor
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv, VectorState
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.interop.dlpack import Inbox, export_array, export_tree
+from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.programs import compile_for
+from tandemrl.bridge.interop.transport import Staging
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.function import Cache, Lowered
 from tandemrl.bridge.lowering.graph import Graph
@@ -26,7 +27,7 @@ Rollout = tuple[dict[str, Any], list[Tensor]]  # the batch's entries, and the ca
 class FusedRollouts:
     def __init__(self, envs: JaxVectorEnv, policy: Policy, steps: int) -> None:
         self._envs, self._policy, self._steps = envs, policy, steps
-        self._inbox = Inbox(envs.device)
+        self._staging = Staging(envs.device)
         self._cache: Cache[Any] = Cache(policy.function, "Pass values that change to collect() as keywords.")
 
     def prepare(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> tuple[Lowered, Any]:
@@ -62,7 +63,7 @@ class FusedRollouts:
         lowered, program = self.prepare(carry, keywords)
         noise = []
         for index, draw in enumerate(lowered.recording.draws):
-            mirror = self._inbox.reserve(("noise", index), (self._steps, *draw.shape), draw.dtype)
+            mirror = self._staging.reserve(("noise", index), (self._steps, *draw.shape), draw.dtype)
             if (source := (draw.generator or generator).device).type == lowered.device.type:
                 draw.fill(mirror.tensor, generator)
             else:
@@ -71,16 +72,16 @@ class FusedRollouts:
         arguments = self._arguments(lowered, carry, keywords, noise)
         state, packed, next_carry, entries, outputs, given_carry = program(*arguments)
         entries = export_tree(entries)
-        self._envs._inspect(entries)
+        self._envs.hooks.check_rollout(entries)
         self._envs._advance(state)
         lowered.store(packed)
 
         def restored(arrays: Arrays, like: Any) -> list[Tensor]:
             return [export_array(array).to(model.dtype) for array, model in zip(arrays, like, strict=False)]
 
-        # The outline ends with the next carry, whose place the given one takes in the batch.
+        # The spec ends with the next carry, whose place the given one takes in the batch.
         leaves = restored(outputs, lowered.graph.outputs) + restored(given_carry, carry)
-        action, extras, given = trees.unflatten(lowered.recording.outline, leaves, lead=(self._steps,))
+        action, extras, given = trees.unflatten(lowered.recording.spec, leaves, lead=(self._steps,))
         entries["action"] = action.to(self._envs._actions.dtype)
         return entries | self._policy.recorded(extras, given), restored(next_carry, carry)
 
@@ -89,7 +90,7 @@ class FusedRollouts:
         return self._envs._current(), *lowered.load(), *(self._put(*group) for group in inputs.items()), noise
 
     def _put(self, name: str, tensors: list[Tensor]) -> list[jax.Array]:
-        return [self._inbox.put((name, index), tensor) for index, tensor in enumerate(tensors)]
+        return [self._staging.put((name, index), tensor) for index, tensor in enumerate(tensors)]
 
     def _scan(
         self,

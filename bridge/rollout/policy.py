@@ -25,10 +25,10 @@ class Policy:
         self.function, self._actions, self._device = function, actions, device
         self._rows = actions.shape[0]
         self._dtypes: dict[str, torch.dtype] = {}
-        tensors, self._carry_outline = trees.flatten(carry)
+        tensors, self._carry_spec = trees.flatten(carry)
         self.initial_carry = [tensor.detach().to(device, copy=True) for tensor in tensors]
         if carry is not None and (
-            trees.statics(self._carry_outline) or any(t.shape[:1] != (self._rows,) for t in tensors)
+            trees.statics(self._carry_spec) or any(t.shape[:1] != (self._rows,) for t in tensors)
         ):
             raise InputError(
                 f"carry must be a tensor, or a dict or tuple of them, with {self._rows} rows: one for each env."
@@ -57,7 +57,7 @@ class Policy:
     ) -> tuple[Tensor, dict[str, Any], list[Tensor]]:
         """The actions, the extras to record, and the next carry."""
         if self.initial_carry:
-            keywords = {**keywords, "carry": trees.unflatten(self._carry_outline, carry)}
+            keywords = {**keywords, "carry": trees.unflatten(self._carry_spec, carry)}
         result = self.function(obs, **keywords)
         extras = dict(result.items()) if isinstance(result, Mapping | TensorDictBase) else {"action": result}
         if "action" not in extras:
@@ -74,8 +74,8 @@ class Policy:
             )
         next_carry = self._next_carry(extras)
         for name, extra in extras.items():
-            tensors, outline = trees.flatten(extra)
-            if trees.statics(outline) or any(tensor.shape[:1] != (self._rows,) for tensor in tensors):
+            tensors, spec = trees.flatten(extra)
+            if trees.statics(spec) or any(tensor.shape[:1] != (self._rows,) for tensor in tensors):
                 raise InputError(
                     f"The policy's extra {name!r} must be a tensor with {self._rows} rows: one for each env."
                 )
@@ -91,10 +91,10 @@ class Policy:
         carry = extras.pop("carry")
         if (
             isinstance(carry, Mapping)
-            and isinstance(self._carry_outline, trees.Branch)
-            and set(carry) == set(self._carry_outline.keys)
+            and isinstance(self._carry_spec, trees.Branch)
+            and set(carry) == set(self._carry_spec.keys)
         ):
-            carry = {key: carry[key] for key in self._carry_outline.keys}
+            carry = {key: carry[key] for key in self._carry_spec.keys}
         tensors, _ = trees.flatten(carry)
         found, wanted = ([(tuple(t.shape), t.dtype) for t in group] for group in (tensors, self.initial_carry))
         if found != wanted:
@@ -104,7 +104,7 @@ class Policy:
     def recorded(self, extras: dict[str, Any], carry: list[Tensor]) -> dict[str, Any]:
         """The batch's entries for the extras and for the carry that the policy was given."""
         if carry:
-            extras = {**extras, "carry": trees.unflatten(self._carry_outline, carry)}
+            extras = {**extras, "carry": trees.unflatten(self._carry_spec, carry)}
         return _by_name(extras)
 
 

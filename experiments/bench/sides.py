@@ -16,8 +16,9 @@ from tandemrl.bridge.interop.devices import jax_device
 from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments.bench import gymnasium_peer
 from tandemrl.experiments.bench import scan as bench_scan
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.registry import make
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 EPSILON = 0.1
 ROLLOUT_STEPS = 64
@@ -89,7 +90,7 @@ def scanned(env_id: str, num_envs: int, steps: int, policy: EpsilonGreedy, epsil
     linear = [layer for layer in policy.q if isinstance(layer, nn.Linear)]
     device = jax_device(linear[0].weight.device)
     weights = [(layer.weight.T.numpy(force=True).copy(), layer.bias.numpy(force=True)) for layer in linear]
-    start = (*jax.jit(envs.reset)(seed_words(0)), jax.random.key(0))
+    start = (*jax.jit(envs.reset)(seed_data(0)), jax.random.key(0))
     layers, rate, carry = jax.device_put((weights, np.float32(epsilon), start), device)
 
     def rollout() -> dict[str, jax.Array]:

@@ -15,7 +15,8 @@ from tandemrl.bridge.interop.dlpack import to_torch
 from tandemrl.experiments.evaluation.actions import placeholders
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, seed_words
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
 
 Outcome = tuple[Any, Any, Any, Any]
 """For each env: whether its episode ended, whether it terminated, and its return and length."""
@@ -54,7 +55,7 @@ class JaxPlayer:
         return (np.asarray(self._env.render(jax.tree.map(_as_reset_gave_it, layout, state))) for state in snapshots)
 
     def _start(self, seed: int) -> tuple[BatchedState, Any]:
-        return self._reset(jax.device_put(seed_words(seed), jax_device(self._device)))
+        return self._reset(jax.device_put(seed_data(seed), jax_device(self._device)))
 
 
 class HostPlayer:

@@ -214,7 +214,8 @@ class Run(contextlib.ExitStack):
 
         from tandemrl.agents import ranks
         from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
-        from tandemrl.bridge.vector import make_vec
+        from tandemrl.bridge.vector import vectorize
+        from tandemrl.bridge.envs.base import Hooks
         from tandemrl.experiments.runs.divergence import RolloutCheck
 
         use_compilation_cache()
@@ -222,9 +223,9 @@ class Run(contextlib.ExitStack):
         config = agent.module.Config(**settings.values)
         device, env = resolve_device(options.device if options.cuda else "cpu"), source.for_training(settings)
         capacity.check_memory(settings.values, env, device)
-        envs = self.envs = make_vec(env, config.num_envs, device=device)
+        hooks = Hooks(check_rollout=RolloutCheck(self.saved_step or 0), seed_offset=ranks.rank * _SEEDS_APART)
+        envs = self.envs = vectorize(env, config.num_envs, device, hooks)
         self.callback(envs.close)
-        envs._inspect, envs._seed_offset = RolloutCheck(self.saved_step or 0), ranks.rank * _SEEDS_APART
         self._loop = iter(agent.module.train(config, envs, *([] if state is None else [state])))
         self.callback(getattr(self._loop, "close", lambda: None))
         try:
@@ -239,7 +240,7 @@ class Run(contextlib.ExitStack):
         if first.step < (self.saved_step or 0):
             raise InputError(f"train() in {agent.path} starts again at step {first.step}, whatever its `state` is.")
         if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
-            torch.manual_seed(config.seed + envs._seed_offset)
+            torch.manual_seed(config.seed + hooks.seed_offset)
         ranks.largest(0)  # No file changes before every rank has read it.
         self.progress: Progress = first
         threads = self.enter_context(_torch_threads(options.threads or _default_threads(settings, device, first)))

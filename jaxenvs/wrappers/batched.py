@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from tandemrl.jaxenvs.core import Env, Step
-from tandemrl.jaxenvs.keys import seed_words, take_keys
+from tandemrl.jaxenvs.keys import take_keys
 from tandemrl.jaxenvs.parameters import integer, limit_for
 from tandemrl.jaxenvs.wrappers.strict import Strict
 
-__all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition", "seed_words"]
+__all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition"]
 
 
 class Steppable(Protocol):
@@ -146,9 +146,9 @@ class Batched:
         axis_name = "envs" if env._costly_reset else None
         self._one = AutoReset(episodic(env, self.max_episode_steps), axis_name, env._observer())
 
-    def reset(self, seed_words: Any) -> tuple[BatchedState, Any]:
-        """Starts every env, from the two uint32 words that `seed_words(seed)` gives."""
-        stream, keys = self._keys(jnp.asarray(seed_words, jnp.uint32))
+    def reset(self, seed_data: Any) -> tuple[BatchedState, Any]:
+        """Starts every env, from the two uint32 words that `seed_data(seed)` gives."""
+        stream, keys = self._keys(jnp.asarray(seed_data, jnp.uint32))
         episodes, obs = jax.vmap(self._one.reset)(keys)
         return BatchedState(episodes, stream), obs
 

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something the user gave is wrong. The command line prints the message and exits with 2."""
 
 
+class ActionSpaceError(InputError):
+    """An agent cannot act in its env's action space."""
+
+
 class LoweringError(RuntimeError):
     """A torch function cannot run as a JAX program. No tensor or Python value was changed."""
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tandemrl.jaxenvs.keys import FAST_IMPL, seed_words, take_keys
+from tandemrl.jaxenvs.keys import FAST_IMPL, seed_data, take_keys
 
 
 def test_keys_count_on_across_the_low_words_overflow():
@@ -28,7 +28,7 @@ def test_slots_steps_and_seeds_are_unrelated(impl):
 
         return jax.lax.scan(step, stream, length=128)[1]
 
-    values = np.array([draw(seed_words(seed)) for seed in range(8)])
+    values = np.array([draw(seed_data(seed)) for seed in range(8)])
     for axis in range(3):
         cells = np.moveaxis((values * 16).astype(int), axis, 0)
         counts = np.bincount((cells[::2] * 16 + cells[1::2]).ravel(), minlength=256)
@@ -36,7 +36,7 @@ def test_slots_steps_and_seeds_are_unrelated(impl):
 
 
 def test_seeds_of_any_size_differ():
-    words = [seed_words(seed) for seed in (0, np.int64(1), 2**32, 2**64, 2**200)]
+    words = [seed_data(seed) for seed in (0, np.int64(1), 2**32, 2**64, 2**200)]
     assert len({tuple(pair) for pair in words}) == 5
     assert all(pair.dtype == np.uint32 and pair.shape == (2,) for pair in words)
 
@@ -44,4 +44,4 @@ def test_seeds_of_any_size_differ():
 @pytest.mark.parametrize("seed", [-1, 1.5, "3", None])
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(ValueError, match="seed must be an integer of at least 0"):
-        seed_words(seed)
+        seed_data(seed)

@@ -10,7 +10,8 @@ from probes import Counter
 
 import tandemrl
 from tandemrl.jaxenvs import registry
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 
 def test_a_func_env_steps_as_its_own_functions_do():
@@ -66,7 +67,7 @@ def test_a_source_that_cannot_be_had_says_why(env_id, message, monkeypatch):
 def test_skipping_unneeded_resets_changes_no_transition(env):
     def play():
         batched, actions = Batched(env, 3), np.random.default_rng(0).integers(2, size=(60, 3), dtype=np.int32)
-        return jax.lax.scan(batched.step, batched.reset(seed_words(0))[0], actions)[1]
+        return jax.lax.scan(batched.step, batched.reset(seed_data(0))[0], actions)[1]
 
     always, env._costly_reset = play(), True
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), play(), always)

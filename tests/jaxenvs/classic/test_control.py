@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tandemrl
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 PI = np.pi
 # The box that shared states are drawn from. Each reaches past the walls, wraps and ends of its env.
@@ -83,7 +84,7 @@ def test_spaces_and_limit_equal_gymnasiums(env_id):
 @pytest.mark.parametrize("env_id", STATES)
 def test_starts_are_distributed_as_gymnasiums(env_id):
     count = 4000
-    _, ours = jax.jit(Batched(tandemrl.make(env_id), count).reset)(seed_words(0))
+    _, ours = jax.jit(Batched(tandemrl.make(env_id), count).reset)(seed_data(0))
     reference = gymnasium.make(env_id).unwrapped
     reference.reset(seed=0)
     theirs = np.array([reference.reset()[0] for _ in range(count)])

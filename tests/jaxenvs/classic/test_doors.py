@@ -9,7 +9,8 @@ import pytest
 
 import tandemrl
 from tandemrl.jaxenvs.classic.doors import DoorsState
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 MOVES = [(0, 0), (0, 1), (1, 0), (0, -1), (-1, 0)]
 
@@ -70,7 +71,7 @@ def test_shortest_paths_have_the_known_length_and_reward():
 
 
 def test_start_and_goal_are_uniform_and_independent():
-    _, obs = jax.jit(Batched(tandemrl.make("Doors-v0"), 225 * 40).reset)(seed_words(0))
+    _, obs = jax.jit(Batched(tandemrl.make("Doors-v0"), 225 * 40).reset)(seed_data(0))
     agent, goal = np.argmax(np.asarray(obs) == 1, 1), np.argmax(np.asarray(obs) == 3, 1)
     assert (agent // 15 == 14).all() and (goal // 15 == 0).all()
     counts = np.bincount(agent % 15 * 15 + goal, minlength=225)

@@ -9,8 +9,9 @@ import pytest
 from minatar_play import play
 
 import tandemrl
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.minatar.seaquest import ENEMY_SLOTS
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 ORIGINALS = {
     "Asterix": "asterix",
@@ -134,7 +135,7 @@ def test_our_own_draws_fill_each_cell_as_often_as_the_originals(name, steps):
         theirs += original.state() / count
 
     envs = Batched(tandemrl.make(f"MinAtar/{name}-v0"), count)
-    (state, obs), step = jax.jit(envs.reset)(seed_words(0)), jax.jit(envs.step)
+    (state, obs), step = jax.jit(envs.reset)(seed_data(0)), jax.jit(envs.step)
     for _ in range(steps):
         state, result = step(state, np.zeros(count, np.int32))
         obs = result.obs

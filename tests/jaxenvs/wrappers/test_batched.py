@@ -7,8 +7,9 @@ from gymnasium import spaces
 
 import tandemrl
 from tandemrl import Env, Step
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.spaces import space_structs
-from tandemrl.jaxenvs.wrappers.batched import Batched, seed_words
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 
 class Counter(Env):
@@ -31,7 +32,7 @@ class Counter(Env):
 def play(batched, steps, seed=0):
     """The first observations and the transitions, under random discrete actions."""
     actions = np.random.default_rng(0).integers(2, size=(steps, batched.num_envs))
-    state, obs = jax.jit(batched.reset)(seed_words(seed))
+    state, obs = jax.jit(batched.reset)(seed_data(seed))
     return jax.device_get((obs, jax.lax.scan(batched.step, state, actions)[1], actions))
 
 
@@ -102,7 +103,7 @@ class Untidy(Env):
 
 def test_an_untidy_env_gets_plain_fixed_types():
     batched = Batched(Untidy(), 3, 4)
-    state, _ = jax.jit(batched.reset)(seed_words(0))
+    state, _ = jax.jit(batched.reset)(seed_data(0))
     stepped, row = jax.jit(batched.step)(jax.tree.map(np.asarray, state), np.zeros(3, np.int64))
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, stepped)
     assert not any(leaf.weak_type for leaf in jax.tree.leaves((stepped, row)))
@@ -116,7 +117,7 @@ def test_an_untidy_env_gets_plain_fixed_types():
 
 def test_python_scalars_in_the_info_become_strong_arrays():
     batched = Batched(Counter(), 3)
-    _, row = batched.step(batched.reset(seed_words(0))[0], np.zeros(3, np.int32))
+    _, row = batched.step(batched.reset(seed_data(0))[0], np.zeros(3, np.int32))
     assert row.info["constant"].shape == (3,) and not row.info["constant"].weak_type
 
 
@@ -127,7 +128,7 @@ def test_bad_arguments_are_refused():
         Batched(Counter(), 1, 0)
     batched = Batched(Counter(), 2)
     with pytest.raises(ValueError, match=r"action has shape \(1,\), but should have shape \(\)"):
-        batched.step(batched.reset(seed_words(0))[0], np.zeros((2, 1), np.int32))
+        batched.step(batched.reset(seed_data(0))[0], np.zeros((2, 1), np.int32))
 
 
 def test_spaces_are_narrowed_to_32_bits():
@@ -143,7 +144,7 @@ def test_spaces_are_narrowed_to_32_bits():
 def test_observing_the_kept_state_equals_choosing_between_two_observations(monkeypatch):
     def play():
         envs = Batched(tandemrl.make("MinAtar/Breakout-v0"), 8)
-        return jax.lax.scan(envs.step, envs.reset(seed_words(0))[0], jnp.arange(240).reshape(30, 8) % 6)[1]
+        return jax.lax.scan(envs.step, envs.reset(seed_data(0))[0], jnp.arange(240).reshape(30, 8) % 6)[1]
 
     observed = play()
     monkeypatch.setattr(tandemrl.StickyActions, "_observer", lambda env: None)

@@ -1,0 +1,42 @@
+"""What an agent file may declare about itself, as `SPEC = AgentSpec(...)`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from torch import nn
+
+
+@dataclass(frozen=True)
+class EnvSpaces:
+    """One env's spaces, under the names that a vector env has for them. It stands in where there are no envs."""
+
+    single_observation_space: gymnasium.Space
+    single_action_space: gymnasium.Space
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """How many transitions an agent handles at a time. A run is checked against these before it starts."""
+
+    rollout: int
+    """Transitions that one collection gathers, summed over envs."""
+    batch: int
+    """Transitions in one update."""
+    replay: int = 0
+    """Transitions that the replay memory holds."""
+    warmup: int = 0
+    """Transitions before the first update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentSpec:
+    """What tandemrl can know of an agent without running its `train`."""
+
+    action_spaces: tuple[type[gymnasium.Space], ...]
+    """The kinds of action space that the agent takes."""
+    build_policy: Callable[[Any, EnvSpaces], nn.Module]
+    """`build_policy(config, spaces)` makes the module that `Progress.policy` is, untrained and on the CPU."""
+    sizes: Callable[[Any], Sizes]
+    """`sizes(config)` gives the agent's memory needs."""
