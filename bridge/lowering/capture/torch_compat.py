@@ -1,0 +1,102 @@
+"""The only module that touches torch's private APIs.
+
+Torch may change any of them in a release, so each has one plainly named wrapper here, and this is the file to check
+when a new torch comes out. It imports nothing of ours, so any module may import it.
+"""
+
+# ruff: noqa: SLF001
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload as OpOverload
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+MODULE_STATE = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+"""The attributes in which an `nn.Module` keeps its tensors, its children and the hooks that a call runs."""
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""The attributes in which a tensor keeps the hooks that a backward pass runs."""
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+"""The attributes in which an optimizer keeps the hooks that its step runs."""
+VALIDATES_ARGUMENTS = "_validate_args"
+"""The attribute that says whether a `Distribution` checks its parameters and samples."""
+
+
+def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in one call."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def foreach_lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float | Tensor) -> None:
+    """`target.lerp_(end, weight)` for each pair, in one call."""
+    torch._foreach_lerp_(list(targets), list(ends), [weight] * len(targets))  # type: ignore[arg-type]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that two living tensors share exactly when they share a storage."""
+    return tensor.untyped_storage()._cdata
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """A generator's identity. `id` will not do, since the dispatcher hands it over in a new Python object."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor or a view of it was changed in place. Writes through `.data` are not counted."""
+    return tensor._version
+
+
+class DispatchMode(TorchDispatchMode):
+    """A context in which `__torch_dispatch__` is called for every ATen op, below autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saying yes would import torch._dynamo, which takes seconds
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """A context in which no `DispatchMode` sees the ops that run."""
+    return _disable_current_modes()
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A context in which no `__torch_function__` is called."""
+    return torch._C.DisableTorchFunction()
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    """An op's signature: its arguments, its results, and which of them it writes to."""
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch itself computes the op by calling other ops."""
+    return op._can_decompose() and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), "CompositeImplicitAutograd"
+    )
+
+
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite op as the ops that it consists of."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """The function with which torch's compiler expresses an op through simpler ones, if it has one."""
+    return decomposition_table.get(op)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether hooks are registered on this optimizer's step."""
+    return any(getattr(optimizer, name) for name in OPTIMIZER_HOOKS)
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Tells the optimizer's schedulers that it has stepped. They warn if they step first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
