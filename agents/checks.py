@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import gymnasium
 from gymnasium import spaces
 
-from tandemrl._errors import InputError, unknown
+from tandemrl._errors import ActionSpaceError, InputError, unknown
 
 _RANGES = {
     "positive": (lambda value: value > 0, "above 0"),
@@ -43,11 +43,13 @@ def check_minibatches(config: Any, smallest: int = 1) -> None:
 
 def discrete_actions(agent: str, space: gymnasium.Space) -> spaces.Discrete:
     if not isinstance(space, spaces.Discrete):
-        raise InputError(f"{agent} needs a Discrete action space, but the env's is {space}.")
+        raise ActionSpaceError(f"{agent} needs a Discrete action space, but the env's is {space}.")
     return space
 
 
 def bounded_actions(agent: str, space: gymnasium.Space) -> spaces.Box:
     if not isinstance(space, spaces.Box) or not space.is_bounded() or space.dtype is None or space.dtype.kind != "f":
-        raise InputError(f"{agent} needs a continuous (Box) action space with finite bounds, but the env's is {space}.")
+        raise ActionSpaceError(
+            f"{agent} needs a continuous (Box) action space with finite bounds, but the env's is {space}."
+        )
     return space

@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ from tandemrl.agents.checks import check_options, discrete_actions
 from tandemrl.agents.networks import Greedy, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -105,7 +107,7 @@ class Config:
 
 
 class QNetwork(nn.Module):
-    def __init__(self, config: Config, envs: VectorEnv, actions: int) -> None:
+    def __init__(self, config: Config, envs: EnvSpaces | VectorEnv, actions: int) -> None:
         super().__init__()
         self.dueling = config.dueling
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
@@ -130,12 +132,19 @@ def target_rates(config: Config, first: int, count: int) -> Tensor:
     return 1 - (1 - config.tau) ** periods.diff()
 
 
+def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
+    """The untrained policy: observations in, greedy actions out."""
+    space = discrete_actions("DQN", spaces.single_action_space)
+    return Greedy(QNetwork(config, spaces, int(space.n)), int(space.start))
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     space = discrete_actions("DQN", envs.single_action_space)
     actions, first_action, device = int(space.n), int(space.start), envs.device
     torch.manual_seed(config.seed)
-    q = QNetwork(config, envs, actions).to(device)
-    target, greedy, parameters = learning.Target(q), Greedy(q, first_action), learning.trainable(q)
+    greedy = build_policy(config, envs).to(device)
+    q = greedy.q
+    target, parameters = learning.Target(q), learning.trainable(q)
     optimizer: torch.optim.Optimizer
     if config.optimizer == "adam":
         optimizer = torch.optim.Adam(parameters, config.learning_rate, fused=True)
@@ -194,3 +203,16 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             metrics |= learn(batches)
             updates += due
         yield Progress(step=step, updates=updates, metrics=metrics, policy=greedy, state_dict=state_dict)
+
+
+def sizes(config: Config) -> Sizes:
+    """How many transitions the agent handles at a time."""
+    return Sizes(
+        rollout=config.num_envs * config.num_steps,
+        batch=config.batch_size,
+        replay=config.buffer_size,
+        warmup=config.learning_starts,
+    )
+
+
+SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)

@@ -20,17 +20,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from gymnasium import spaces
+from gymnasium.spaces import Box, Discrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
-from tandemrl._errors import InputError
+from tandemrl._errors import ActionSpaceError
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options
 from tandemrl.agents.networks import encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
 from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -97,7 +98,7 @@ class Config:
         check_minibatches(self, smallest=2 if self.norm_adv else 1)
 
 
-def network(config: Config, envs: VectorEnv, outputs: int, last_gain: float) -> nn.Module:
+def network(config: Config, envs: EnvSpaces | VectorEnv, outputs: int, last_gain: float) -> nn.Module:
     """Orthogonal weights. A small last gain starts the policy near uniform."""
     features, size = encoder(envs.single_observation_space, config.network)
     head = mlp(size, config.hidden_sizes, outputs, config.activation)
@@ -114,19 +115,19 @@ class Actor(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, config: Config, envs: VectorEnv) -> None:
+    def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
         super().__init__()
         space = envs.single_action_space
         self.log_std: nn.Parameter | None = None
-        if isinstance(space, spaces.Discrete):
+        if isinstance(space, Discrete):
             size, self.first_action = int(space.n), int(space.start)
-        elif isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        elif isinstance(space, Box) and space.low.dtype.kind == "f":
             size = math.prod(space.shape)
             self.log_std = nn.Parameter(torch.zeros(size))
             self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
             self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
         else:
-            raise InputError(f"PPO needs a Discrete or continuous (Box) action space, but the env's is {space}.")
+            raise ActionSpaceError(f"PPO needs a Discrete or continuous (Box) action space, but the env's is {space}.")
         self.normalizer = ObservationNormalizer(envs.single_observation_space, config.normalize_obs)
         self.network = network(config, envs, size, last_gain=0.01)
 
@@ -156,10 +157,15 @@ def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda
     return advantage
 
 
+def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
+    """The untrained policy: observations in, greedy actions out."""
+    return Actor(config, spaces)
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     device = envs.device
     torch.manual_seed(config.seed)
-    actor, critic = Actor(config, envs).to(device), network(config, envs, 1, last_gain=1.0).to(device)
+    actor, critic = build_policy(config, envs).to(device), network(config, envs, 1, last_gain=1.0).to(device)
     both, scaler = nn.ModuleList([actor, critic]), RewardScaler(envs.num_envs, config.gamma).to(device)
     parameters = learning.trainable(both)
     optimizer = torch.optim.Adam(parameters, config.learning_rate, eps=1e-5, fused=True)
@@ -233,3 +239,12 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         actor.normalizer.observe(rollout["obs"])  # only now, so that ρ starts at 1
         step += rollout.numel()
         yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
+
+
+def sizes(config: Config) -> Sizes:
+    """How many transitions the agent handles at a time."""
+    rollout = config.num_envs * config.num_steps
+    return Sizes(rollout=rollout, batch=rollout // config.num_minibatches)
+
+
+SPEC = AgentSpec(action_spaces=(Discrete, Box), build_policy=build_policy, sizes=sizes)

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options, discrete_actions
 from tandemrl.agents.networks import Greedy, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -96,13 +98,21 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
     return returns
 
 
+def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
+    """The untrained policy: observations in, greedy actions out."""
+    space = discrete_actions("PQN", spaces.single_action_space)
+    features, size = encoder(spaces.single_observation_space, config.network, config.scale_obs)
+    head = mlp(size, config.hidden_sizes, int(space.n), config.activation, layer_norm=True)
+    return Greedy(nn.Sequential(features, head), int(space.start))
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     space = discrete_actions("PQN", envs.single_action_space)
     actions, first_action, device = int(space.n), int(space.start), envs.device
     torch.manual_seed(config.seed)
-    features, size = encoder(envs.single_observation_space, config.network, config.scale_obs)
-    q = nn.Sequential(features, mlp(size, config.hidden_sizes, actions, config.activation, layer_norm=True)).to(device)
-    greedy, parameters = Greedy(q, first_action), learning.trainable(q)
+    greedy = build_policy(config, envs).to(device)
+    q = greedy.q
+    parameters = learning.trainable(q)
     optimizer = torch.optim.Adam(parameters, config.learning_rate, fused=True)
 
     def policy(obs: Any, epsilon: Tensor) -> dict[str, Tensor]:
@@ -143,3 +153,12 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon} | learn(batches)
         step, updates = step + rollout.numel(), updates + len(batches)
         yield Progress(step=step, updates=updates, metrics=metrics, policy=greedy, state_dict=state_dict)
+
+
+def sizes(config: Config) -> Sizes:
+    """How many transitions the agent handles at a time."""
+    rollout = config.num_envs * config.num_steps
+    return Sizes(rollout=rollout, batch=rollout // config.num_minibatches)
+
+
+SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)

@@ -19,6 +19,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ from tandemrl.agents.checks import bounded_actions, check_options
 from tandemrl.agents.networks import ActionRange, TwinCritics, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics, twin_metrics
 from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -101,7 +103,7 @@ class Config:
 
 
 class Actor(nn.Module):
-    def __init__(self, config: Config, envs: VectorEnv) -> None:
+    def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
         super().__init__()
         self.range = ActionRange(bounded_actions("SAC", envs.single_action_space))
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
@@ -121,10 +123,15 @@ class Actor(nn.Module):
         return self.range(self.head(self.encoder(obs))[:, : self.range.size].tanh())
 
 
+def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
+    """The untrained policy: observations in, greedy actions out."""
+    return Actor(config, spaces)
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     device = envs.device
     torch.manual_seed(config.seed)
-    actor = Actor(config, envs).to(device)
+    actor = build_policy(config, envs).to(device)
     critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(device)
     targets, entropy = learning.Target(critics), nn.ParameterDict({"log_alpha": torch.zeros((), device=device)})
     actor_parameters, critic_parameters = learning.trainable(actor), learning.trainable(critics)
@@ -216,3 +223,16 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             metrics |= learn(batches)
             updates += batches.numel()
         yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
+
+
+def sizes(config: Config) -> Sizes:
+    """How many transitions the agent handles at a time."""
+    return Sizes(
+        rollout=config.num_envs * config.num_steps,
+        batch=config.batch_size,
+        replay=config.buffer_size,
+        warmup=config.learning_starts,
+    )
+
+
+SPEC = AgentSpec(action_spaces=(Box,), build_policy=build_policy, sizes=sizes)
