@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import nn
 
 import tandemrl
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config import settings
 from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent, read_toml

@@ -10,7 +10,7 @@ import pytest
 
 import tandemrl
 from tandemrl.bridge.jit import Jitted
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
 from tandemrl.experiments.evaluation.evaluator import Scores

@@ -1,6 +1,6 @@
 """`python -m tandemrl`."""
 
-from tandemrl.experiments.cli.main import main
+from tandemrl.experiments.cli.dispatch import main
 
 if __name__ == "__main__":
     main()

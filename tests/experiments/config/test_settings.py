@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
 from tandemrl.experiments.config.options import options_in_class, options_in_source
 from tandemrl.experiments.config.settings import resolve

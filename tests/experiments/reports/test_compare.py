@@ -5,7 +5,7 @@ import pytest
 import tomli_w
 from scipy import stats
 
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.reports import statistics
 from tandemrl.experiments.reports.compare import band
 

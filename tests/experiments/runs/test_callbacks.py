@@ -10,7 +10,7 @@ from torch import nn
 
 import tandemrl
 from tandemrl.experiments.storage import cleanrl_models
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
 from tandemrl.experiments.config.settings import resolve
 

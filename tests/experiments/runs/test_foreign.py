@@ -11,7 +11,7 @@ import torch
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 
 RUN = Path(__file__).parents[2] / "fixtures" / "format-1" / "run"
 PAYLOAD = "open('ran', 'w').close()\nraise SystemExit"

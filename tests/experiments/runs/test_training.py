@@ -11,7 +11,7 @@ from PIL import Image
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.storage import run_folder
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.storage.metrics import read_rows

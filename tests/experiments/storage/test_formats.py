@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tandemrl
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS
 from tandemrl.experiments.storage.metrics import read_rows
 

@@ -14,7 +14,7 @@ from toy_agent import quality
 import tandemrl
 from tandemrl._errors import InputError, RunError
 from tandemrl.bridge.interop import programs
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.storage import run_folder
 
 pytestmark = pytest.mark.usefixtures("inline_workers")

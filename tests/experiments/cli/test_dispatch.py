@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from tandemrl.experiments.cli import main as cli
+from tandemrl.experiments.cli import dispatch as cli
 
 LIGHT = """
 import json, sys
-from tandemrl.experiments.cli.main import main
+from tandemrl.experiments.cli.dispatch import main
 for arguments in json.loads(sys.argv[1]):
     try:
         main(arguments.split())
