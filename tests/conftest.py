@@ -50,13 +50,11 @@ def inline_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "_kept", None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("os.fsync", lambda file: None)
-    monkeypatch.setattr(trainer.media, "save_curve", lambda folder: None)
+    monkeypatch.setattr(trainer.curve, "save_curve", lambda folder: None)
 
 
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Runs draw no curve and no GIF, so an untracked one starts no second process."""
-    monkeypatch.setattr(
-        "tandemrl.experiments.runs.training.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5}
-    )
+    monkeypatch.setattr("tandemrl.experiments.api.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5})
     monkeypatch.setattr("tandemrl.experiments.runs.run.Run._save_gif", lambda run: None)

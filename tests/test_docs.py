@@ -13,11 +13,14 @@ from tensordict import TensorDict
 from torch import nn
 
 import tandemrl
+from tandemrl.experiments import api
 from tandemrl.experiments.cli import dispatch as cli
+from tandemrl.experiments.cli import train
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config import settings
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent, read_toml
-from tandemrl.experiments.runs import training
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.tuning import study
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import read_space
@@ -77,7 +80,7 @@ def short(monkeypatch, inline_workers, no_pictures):
         return replace(whole, run=run, values=whole.values | {"total_timesteps": 1024})
 
     few_trials = {"trials": 2, "evaluations": 1, "finalists": 1, "test_seeds": 1}
-    for module in (cli, training, study):
+    for module in (train, api, study):
         monkeypatch.setattr(module, "resolve", few_steps)
     monkeypatch.setattr(study, "TuneOptions", lambda **options: TuneOptions(**options | few_trials))
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -93,7 +96,7 @@ def run_command(line):
         only_read(words[words.index("tandemrl") + 1 :] if program == "torchrun" else words)
     elif program not in ("source", "ray"):
         assert program == "tandemrl"
-        cli._dispatch(words)
+        cli.dispatch(words)
 
 
 def only_read(words):
@@ -102,7 +105,7 @@ def only_read(words):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(Parser, "read", read_and_stop)
-        cli._dispatch(words)
+        cli.dispatch(words)
 
 
 @pytest.mark.filterwarnings("ignore:.*(--learning-starts|too few to learn from|anneals to 0)")

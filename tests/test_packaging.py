@@ -67,7 +67,9 @@ def test_an_install_gives_a_command_that_works_outside_the_checkout(origin, whee
 
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(target)}}
     assert "train" in run(target / "bin" / "tandemrl", "--help", **outside)
-    location = run(sys.executable, "-c", "import tandemrl.experiments.cli.dispatch as cli; print(cli.__file__)", **outside)
+    location = run(
+        sys.executable, "-c", "import tandemrl.experiments.cli.dispatch as cli; print(cli.__file__)", **outside
+    )
     assert Path(location.strip()).is_relative_to(target)
 
 

@@ -16,8 +16,9 @@ from torch import nn
 
 from tandemrl import ReplayBuffer, jit, to_jax, to_torch
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import find_agent, read_toml
+from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.tuning.space import read_space
 
 NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}

@@ -12,9 +12,10 @@ import tandemrl
 from tandemrl.bridge.jit import Jitted
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.cli.parser import Parser
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.evaluation.evaluator import Scores
-from tandemrl.experiments.runs.training import Result
+from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.tuning.study import Study
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 
@@ -71,7 +72,7 @@ def flags(words, monkeypatch):
 
     monkeypatch.setattr(Parser, "read", stop)
     with pytest.raises(StopIteration) as stopped:
-        cli._dispatch(words)
+        cli.dispatch(words)
     return {flag for flag in stopped.value.value if flag not in ("-h", "--help") and not flag.startswith("--no-")}
 
 
@@ -84,7 +85,7 @@ def offered(monkeypatch):
         yield from members(name, value)
     yield from (f"env {env_id}" for env_id in env_ids() if is_builtin(env_id))
     own = {option.flag for option in find_agent("dqn").options.values()}
-    for command in cli._COMMANDS:
+    for command in cli.COMMANDS:
         yield f"tandemrl {command}"
         found = flags([command, "dqn"], monkeypatch) - (own if command in ("train", "tune") else set())
         yield from (f"tandemrl {command} {flag}" for flag in found)

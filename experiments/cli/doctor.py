@@ -1,4 +1,4 @@
-"""`tandemrl doctor`: versions, devices, and whether a hand-over really shares memory."""
+"""`tandemrl doctor`. It prints the versions before it imports torch and JAX, in case one of them cannot load."""
 
 import importlib.metadata
 import platform
@@ -6,18 +6,23 @@ import shutil
 
 from tandemrl import __version__
 from tandemrl._errors import InputError
+from tandemrl.experiments.cli.parser import Parser
+
+_PACKAGES = "torch", "jax", "jaxlib", "gymnasium", "tensordict", "numpy", "mlflow"
 
 
-def report() -> bool:
-    """Prints the findings, and returns whether all is well."""
+def run(parser: Parser, arguments: list[str]) -> None:
+    """Show versions and devices, and check that torch and JAX share memory."""
+    parser.read(arguments)
     _show("tandemrl", __version__)
     _show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    for name in ("torch", "jax", "jaxlib", "gymnasium", "tensordict", "numpy", "mlflow"):
+    for name in _PACKAGES:
         try:
             _show(name, importlib.metadata.version(name))
         except importlib.metadata.PackageNotFoundError:
             _show(name, "not installed")
 
+    import jax
     import torch
 
     from tandemrl.bridge.interop.devices import resolve_device
@@ -26,25 +31,24 @@ def report() -> bool:
     _show("torch devices", ", ".join(["cpu", *(f"{device} ({name})" for device, name in gpus.items())]))
     if not gpus and shutil.which("nvidia-smi"):
         _show("note", "an NVIDIA driver is installed, but this torch sees no GPU")
-    checks = [_check_sharing(device) for device in ("cpu", *gpus)]
-
-    import jax
-
+    sharing = [_check_sharing(device) for device in ("cpu", *gpus)]
     _show("JAX devices", ", ".join(str(device) for device in jax.devices()))
     _show("default device", str(resolve_device(None)))
-    return all(checks)
+    if not all(sharing):
+        raise SystemExit(1)
 
 
-def _check_sharing(name: str) -> bool:
+def _check_sharing(device: str) -> bool:
+    """Hands an array over in each direction, and prints and returns whether its address stayed the same."""
     import torch
 
     from tandemrl.bridge.interop.devices import resolve_device
     from tandemrl.bridge.interop.dlpack import to_jax, to_torch
 
     try:
-        tensor = torch.ones(1024, device=resolve_device(name))
+        tensor = torch.ones(1024, device=resolve_device(device))
     except InputError as error:
-        _show(f"DLPack on {name}", f"unusable. {error}")
+        _show(f"DLPack on {device}", f"unusable. {error}")
         return False
     array = to_jax(tensor)
     doubled = array * 2
@@ -52,7 +56,8 @@ def _check_sharing(name: str) -> bool:
         "torch to JAX": array.unsafe_buffer_pointer() == tensor.data_ptr(),
         "JAX to torch": to_torch(doubled).data_ptr() == doubled.unsafe_buffer_pointer(),
     }
-    _show(f"DLPack on {name}", ", ".join(f"{way} {'shares memory' if ok else 'COPIES'}" for way, ok in shared.items()))
+    findings = (f"{way} {'shares memory' if same else 'COPIES'}" for way, same in shared.items())
+    _show(f"DLPack on {device}", ", ".join(findings))
     return all(shared.values())
 
 

@@ -1,12 +1,10 @@
-"""Finds an agent's file, options and presets. Only `Agent.module` imports torch."""
+"""Agent files: finding one, and reading its options and presets without running it."""
 
 import dataclasses
 import importlib
 import importlib.util
 import os
 import sys
-import sysconfig
-import tomllib
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,22 +15,15 @@ from typing import Any
 import tandemrl.agents
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.config.options import Option, options_in_class, options_in_source
+from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_imports_from
 
-BUILTIN_AGENTS = {
-    "dqn": ("Discrete",),
-    "pqn": ("Discrete",),
-    "ppo": ("Discrete", "Box"),
-    "ddpg": ("Box",),
-    "td3": ("Box",),
-    "sac": ("Box",),
-}
-"""The kinds of action space that each agent takes."""
-_FOLDERS = "jaxenvs", "bridge", "agents", "experiments"
+_REQUIRED_OPTIONS = "seed", "total_timesteps", "num_envs"
 
 
 @dataclass(frozen=True)
-class Agent:
-    """A built-in agent or a user's file."""
+class AgentFile:
+    """The Python file of an agent, built in or the user's. It defines `Config` and `train`."""
 
     name: str
     path: Path
@@ -41,83 +32,56 @@ class Agent:
     """Where the user's file is, if `path` is a copy of it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process reads the file for itself, or its own installed agent."""
-        return (find_agent, (self.name,)) if self.builtin else (Agent, (self.name, self.path, False, self.origin))
+        """Pickles the location alone, so that another process reads the file, or its own built-in agent, itself."""
+        if self.builtin:
+            return find_agent, (self.name,)
+        return AgentFile, (self.name, self.path, False, self.origin)
 
     @property
     def reference(self) -> str:
-        """What `find_agent` takes to find it again."""
+        """The name or path that `find_agent` takes to find this agent again."""
         return self.name if self.builtin else self.origin or str(self.path)
 
     @cached_property
     def options(self) -> dict[str, Option]:
+        """The fields of the file's `Config`. They are read from the source if possible, which keeps `--help` quick."""
         try:
             options = options_in_source(self.path.read_bytes())
         except SyntaxError as error:
             raise InputError(f"{self.path}, line {error.lineno}: {error.msg}.") from None
         options = options or options_in_class(self.module.Config)
-        missing = [name for name in ("seed", "total_timesteps", "num_envs") if name not in options]
+        missing = [name for name in _REQUIRED_OPTIONS if name not in options]
         if missing:
             raise InputError(f"The Config in {self.path} lacks {', '.join(missing)}.")
         return options
 
     @cached_property
     def presets(self) -> dict[str, dict[str, Any]]:
+        """The named sets of options in `presets/NAME.toml` beside the file."""
         path = self.path.parent / "presets" / f"{self.name}.toml"
         return read_toml(path) if path.is_file() else {}
 
     @cached_property
     def module(self) -> ModuleType:
+        """The file as a module. Asking for it runs the file, which imports torch."""
         module = importlib.import_module(f"tandemrl.agents.{self.name}") if self.builtin else _run_file(self.path)
         if not (dataclasses.is_dataclass(getattr(module, "Config", None)) and hasattr(module, "train")):
             raise InputError(f"{self.path} must define a dataclass Config and train(config, envs, state=None).")
         return module
 
 
-def find_agent(reference: str | os.PathLike[str]) -> Agent:
-    """The agent with this name, or in this file."""
+def find_agent(reference: str | os.PathLike[str]) -> AgentFile:
+    """The built-in agent with this name, or the agent in this file."""
     text = os.fspath(reference)
-    if text.lower() in BUILTIN_AGENTS:
-        return Agent(text.lower(), Path(tandemrl.agents.__file__).with_name(f"{text.lower()}.py"), builtin=True)
+    name = text.lower()
+    if name in BUILTIN_AGENTS:
+        return AgentFile(name, Path(tandemrl.agents.__file__).with_name(f"{name}.py"), builtin=True)
     if not text.endswith(".py"):
         raise InputError(f"{unknown('agent', text, BUILTIN_AGENTS)} Or give the path of a .py file.")
     path = Path(text).expanduser().absolute()
     if not path.is_file():
         raise InputError(f"There is no agent file {text}.")
-    return Agent(path.stem, path, builtin=False)
-
-
-def agents_for(action_space: object) -> list[str]:
-    """The built-in agents that take this action space."""
-    return [name for name, kinds in BUILTIN_AGENTS.items() if type(action_space).__name__ in kinds]
-
-
-def allow_imports_from(folder: Path) -> None:
-    """Makes the user's modules in `folder` importable. They come last, so they hide no installed package."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """The contents of a TOML file in UTF-8, or in UTF-16 with a byte order mark."""
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
-
-
-def is_users_file(path: str | None) -> bool:
-    """Whether a module's file is the user's own, and not Python's, tandemrl's or an installed package's."""
-    if not path or {"site-packages", "dist-packages"} & set(Path(path).parts):
-        return False
-    ours = (Path(tandemrl.__file__).parent, *(Path(tandemrl.agents.__file__).parents[1] / name for name in _FOLDERS))
-    return not any(Path(path).is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *ours))
+    return AgentFile(path.stem, path, builtin=False)
 
 
 def _run_file(path: Path) -> ModuleType:

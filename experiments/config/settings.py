@@ -11,8 +11,10 @@ import tomli_w
 from gymnasium.spaces import Box
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, Agent, read_toml
+from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
+from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.jaxenvs.registry import canonical_id, make
 
 
@@ -80,10 +82,34 @@ RUN_OPTIONS = options_in_class(RunOptions)
 class Settings:
     """Every option of one run."""
 
-    agent: Agent
+    agent: AgentFile
     run: RunOptions
     values: dict[str, Any]
     """The fields of the agent's Config."""
+
+    @property
+    def seed(self) -> int:
+        """The run's seed. Every agent's Config has this field."""
+        return self.values["seed"]
+
+    @property
+    def total_steps(self) -> int:
+        """The run's `total_timesteps`. Every agent's Config has this field."""
+        return self.values["total_timesteps"]
+
+    @property
+    def jit(self) -> bool:
+        """Whether the agent has the option `jit`, and it is on."""
+        return bool(self.values.get("jit"))
+
+    @property
+    def display_name(self) -> str:
+        """What the agent is called in the names of folders and files."""
+        return self.run.exp_name or self.agent.name
+
+    def build_config(self) -> Any:
+        """An instance of the agent's Config, which checks the values' ranges. This runs the agent's file."""
+        return self.agent.module.Config(**self.values)
 
     def record(self) -> dict[str, Any]:
         """What config.toml holds. It leaves out the two paths, so that a repeat gets a folder of its own."""
@@ -97,13 +123,13 @@ class Settings:
             raise InputError(f"An option cannot be saved in config.toml: {error}") from None
 
 
-def all_options(agent: Agent) -> dict[str, Option]:
+def all_options(agent: AgentFile) -> dict[str, Option]:
     if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS}):
         raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
     return RUN_OPTIONS | agent.options
 
 
-def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
+def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     """The settings for these flags or keywords. Ranges are checked later, by the agent's Config."""
     options = all_options(agent)
     chosen = convert(given, options)
@@ -126,7 +152,7 @@ def resolve(agent: Agent, given: dict[str, Any]) -> Settings:
     return Settings(agent, run_options(chosen), values)
 
 
-def restore(agent: Agent, record: dict[str, Any], source: Path) -> Settings:
+def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
     """The settings behind `Settings.record`. No preset or other file has a say."""
     saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
     values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
@@ -171,7 +197,7 @@ def as_saved(env_kwargs: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[str, Any]:
+def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> dict[str, Any]:
     values = read_toml(path / "config.toml" if path.is_dir() else path)
     written_for = str(values.pop("agent", agent.name)).lower()
     if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
@@ -182,7 +208,7 @@ def _read_config(path: Path, agent: Agent, options: dict[str, Option]) -> dict[s
     return chosen
 
 
-def _preset_name(agent: Agent, chosen: dict[str, Any]) -> str | None:
+def _preset_name(agent: AgentFile, chosen: dict[str, Any]) -> str | None:
     if "preset" not in chosen:
         ids = chosen["env_id"].lower(), chosen["env_id"].lower().removeprefix("gymnasium:")
         fitting = [name for name in agent.presets if any(fnmatchcase(env_id, name.lower()) for env_id in ids)]

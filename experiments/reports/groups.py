@@ -8,8 +8,8 @@ from typing import Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.runs.console import shown
-from tandemrl.experiments.runs.loading import saved_config
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import run_folder, study_folder, versioned
+from tandemrl.experiments.storage.run_folder import read_config
 
 _WITHOUT_EFFECT = {
     *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),
@@ -39,10 +39,10 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     """By env."""
     groups: dict[str, Group] = {}
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
-        saved = saved_config(folder)
+        saved = read_config(folder)
         config = {name: value for name, value in saved.items() if name not in _WITHOUT_EFFECT}
         group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))
-        result = run_folder.read_json(folder / run_folder.RESULT)
+        result = versioned.read_json(folder / run_folder.RESULT)
         if result is None:
             group.unfinished.append(folder)
         elif group.runs.setdefault(result["seed"], folder) != folder:
@@ -68,7 +68,7 @@ def _search(path: Path) -> list[Path]:
     if (path / run_folder.CONFIG).is_file() and (path / run_folder.METRICS).is_file():
         return [path]
     if (path / study_folder.DEFINITION).is_file():
-        summary = run_folder.read_json(path / study_folder.SUMMARY) or {"held_out": []}
+        summary = versioned.read_json(path / study_folder.SUMMARY) or {"held_out": []}
         runs = summary["held_out"]
         folders = (study_folder.run_of(path, study_folder.HELD_OUT, summary["winner"], run["seed"]) for run in runs)
         return [folder for folder in folders if folder.is_dir()]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage import atomic
 
 COLOURS = "#1f6fb2", "#d9730d", "#2a9153", "#c23b3b", "#7d55b3", "#8a5a44", "#c2529c", "#148f9c"
 _POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -63,4 +63,4 @@ class Page:
         # A chart takes its width when it is drawn, which may be before its neighbour exists.
         refit = "<script>addEventListener('load', () => dispatchEvent(new Event('resize')))</script>"
         body = "\n".join([*self._parts, refit])
-        run_folder.write_text(path, f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n')
+        atomic.write_text(path, f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>\n')

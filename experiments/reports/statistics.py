@@ -1,7 +1,5 @@
 """Statistics for few, noisy seeds. Agarwal et al., "Deep RL at the edge of the statistical precipice", 2021."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 FEWEST_SEEDS = 5
@@ -9,11 +7,6 @@ FEWEST_SEEDS = 5
 _RESAMPLES = 5000
 
 Interval = tuple[float, float]
-
-
-def spread(scores: Sequence[float]) -> str:
-    """The mean and the sample's standard deviation."""
-    return f"{np.mean(scores):.4g}" + (f" +/- {np.std(scores, ddof=1):.3g}" if len(scores) > 1 else "")
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:

@@ -1,92 +1,123 @@
-"""What CleanRL's flags add to a run: TensorBoard events, videos, a model file and deterministic cuDNN."""
+"""Callbacks: the optional outputs of a run, such as TensorBoard events, videos and CleanRL's model file."""
 
+import importlib
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+
+import gymnasium
+import torch
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.storage import run_folder
+from tandemrl.agents.progress import Progress
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
+from tandemrl.experiments.storage import cleanrl_models, run_folder
 from tandemrl.jaxenvs.adapters.extras import require
-
-if TYPE_CHECKING:
-    from tandemrl.agents.progress import Progress
-    from tandemrl.bridge.vector import VectorEnv
-    from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.jaxenvs.core import Env
 
 _VIDEOS = 5
-"""After the one at step 0."""
+"""How many videos a run gets, besides the one at step 0."""
 
 
-class Extras:
-    """A context manager. Making it checks the flags, and writes nothing."""
+class Callback:
+    """Something that follows a run without changing it. Making one checks that it can work, and writes nothing."""
 
-    def __init__(self, settings: Settings, envs: "VectorEnv", resumed_at: int | None = None) -> None:
-        from tandemrl.experiments.evaluation.evaluator import Evaluator
-        from tandemrl.jaxenvs.adapters.host import HostEnv
+    def on_open(self, folder: Path) -> None:
+        """The run has its folder."""
 
-        self.on_host = isinstance(envs.env, HostEnv)
-        self._settings, self._envs, self._resumed_at = settings, envs, resumed_at
-        self._filmed = 0 if resumed_at is None else self._fifth(resumed_at) + 1
-        self._board: Any = None
-        self._camera: Evaluator | None = None
-        if settings.run.tensorboard:
-            require("tensorboard", "tensorboard")
-        if settings.run.capture_video:
-            self._camera = Evaluator(envs.env, 1, envs.device)
-            if not self._camera.renders:
-                raise InputError(f"{settings.run.env_id} cannot render, so --capture-video has nothing to film.")
-            self._camera.check_rendering()
+    def on_progress(self, progress: Progress) -> None:
+        """The agent has made a report."""
 
-    def __enter__(self) -> Self:
-        from torch.backends import cudnn
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """A line has been written to metrics.jsonl."""
 
-        self._deterministic, cudnn.deterministic = cudnn.deterministic, self._settings.run.torch_deterministic
-        return self
+    def on_finish(self, progress: Progress, scores: Scores) -> None:
+        """The trained policy has been evaluated."""
 
-    def __exit__(self, *_: object) -> None:
-        from torch.backends import cudnn
+    def close(self) -> None:
+        """The run is over, finished or not."""
 
-        cudnn.deterministic = self._deterministic
-        if self._board is not None:
-            self._board.close()
 
-    def open(self, folder: Path) -> Any:
-        """Returns the TensorBoard writer, if there is one."""
-        self._folder = folder
-        if self._settings.run.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+def callbacks_for(settings: Settings, env: Env, device: torch.device, resumed_at: int | None) -> list[Callback]:
+    """The callbacks that the run's flags ask for. `resumed_at` is the step that a resumed run starts from."""
+    callbacks: list[Callback] = []
+    if settings.run.tensorboard:
+        callbacks.append(TensorBoard(settings, resumed_at))
+    if settings.run.capture_video:
+        callbacks.append(Videos(settings, env, device, resumed_at))
+    if settings.run.save_model:
+        callbacks.append(CleanRLModel(settings, env.observation_space))
+    return callbacks
 
-            self._board = SummaryWriter(str(folder), purge_step=self._resumed_at and self._resumed_at + 1)
-            rows = (f"|{name}|{value}|" for name, value in self._settings.record().items())
-            self._board.add_text("hyperparameters", "\n".join(["|option|value|", "|-|-|", *rows]))
-        return self._board
 
-    def follow(self, progress: "Progress") -> None:
-        reached = self._fifth(progress.step)
-        if self._camera is not None and reached >= self._filmed:
-            self._filmed = reached + 1
-            (self._folder / run_folder.VIDEOS).mkdir(exist_ok=True)
-            self._camera.run(progress.policy, self._settings.values["seed"], film=True)
-            self._camera.write_gif(self._folder / run_folder.VIDEOS / f"step-{progress.step}.gif")
+class TensorBoard(Callback):
+    """`--tensorboard`: writes the options, the metrics and the final episodes' returns as TensorBoard events."""
 
-    def finish(self, progress: "Progress", scores: "Scores") -> None:
-        if self._board is not None:
-            for index, value in enumerate(scores.returns):
-                self._board.add_scalar("eval/episodic_return", value, index)
-        if self._settings.run.save_model:
-            self._save_model(progress)
+    def __init__(self, settings: Settings, resumed_at: int | None) -> None:
+        require("tensorboard", "tensorboard")
+        self._settings = settings
+        self._purge_step = resumed_at + 1 if resumed_at else resumed_at
+        """Events from this step on are hidden, since the resumed run writes them again."""
 
-    def _fifth(self, step: int) -> int:
-        return min(_VIDEOS * step // self._settings.values["total_timesteps"], _VIDEOS)
+    def on_open(self, folder: Path) -> None:
+        writer_class = importlib.import_module("torch.utils.tensorboard").SummaryWriter  # needs the optional package
+        self._writer = writer_class(str(folder), purge_step=self._purge_step)
+        rows = (f"|{name}|{value}|" for name, value in self._settings.record().items())
+        self._writer.add_text("hyperparameters", "\n".join(["|option|value|", "|-|-|", *rows]))
 
-    def _save_model(self, progress: "Progress") -> None:
-        from tandemrl.experiments.storage import cleanrl_models
+    def on_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
 
-        agent, values = self._settings.agent, self._settings.values
-        if obstacle := cleanrl_models.obstacle(agent.reference, values, self._envs.single_observation_space):
+    def on_finish(self, progress: Progress, scores: Scores) -> None:
+        for index, value in enumerate(scores.returns):
+            self._writer.add_scalar("eval/episodic_return", value, index)
+
+    def close(self) -> None:
+        if hasattr(self, "_writer"):
+            self._writer.close()
+
+
+class Videos(Callback):
+    """`--capture-video`: films one greedy episode at the start, and at each fifth of the run."""
+
+    def __init__(self, settings: Settings, env: Env, device: torch.device, resumed_at: int | None) -> None:
+        self._settings = settings
+        self._next_video = 0 if resumed_at is None else self._fifths_done(resumed_at) + 1
+        self._evaluator = Evaluator(env, 1, device)
+        if not self._evaluator.renders:
+            raise InputError(f"{settings.run.env_id} cannot render, so --capture-video has nothing to film.")
+        self._evaluator.check_rendering()
+
+    def on_open(self, folder: Path) -> None:
+        self._folder = folder / run_folder.VIDEOS
+
+    def on_progress(self, progress: Progress) -> None:
+        fifths = self._fifths_done(progress.step)
+        if fifths >= self._next_video:
+            self._next_video = fifths + 1
+            self._folder.mkdir(exist_ok=True)
+            self._evaluator.run(progress.policy, self._settings.seed, film=True)
+            self._evaluator.write_gif(self._folder / f"step-{progress.step}.gif")
+
+    def _fifths_done(self, step: int) -> int:
+        return min(_VIDEOS * step // self._settings.total_steps, _VIDEOS)
+
+
+class CleanRLModel(Callback):
+    """`--save-model`: saves the trained networks in the layout that CleanRL's scripts load."""
+
+    def __init__(self, settings: Settings, observation_space: gymnasium.Space) -> None:
+        self._settings = settings
+        self._observation_space = observation_space
+
+    def on_open(self, folder: Path) -> None:
+        self._path = folder / (run_folder.file_name(self._settings.display_name) + cleanrl_models.SUFFIX)
+
+    def on_finish(self, progress: Progress, scores: Scores) -> None:
+        agent = self._settings.agent
+        if obstacle := cleanrl_models.obstacle(agent.reference, self._settings.values, self._observation_space):
             warnings.warn(f"{obstacle}, so the model is saved in {run_folder.CHECKPOINT} alone.", stacklevel=2)
             return
-        path = self._folder / (run_folder.file_name(self._settings.run.exp_name or agent.name) + cleanrl_models.SUFFIX)
-        cleanrl_models.write(path, agent.name, progress.state_dict())
-        print(f"Model saved to {path}", flush=True)
+        cleanrl_models.write(self._path, agent.name, progress.state_dict())
+        print(f"Model saved to {self._path}", flush=True)

@@ -1,4 +1,4 @@
-"""Judges a run's sizes before it starts: against the memory that is free, and against its step budget."""
+"""Checks on a run's sizes before it starts: against the memory that is free, and against its step budget."""
 
 import contextlib
 import math
@@ -6,85 +6,91 @@ import re
 import resource
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+
+import jax
+import torch
 
 from tandemrl._errors import InputError
-
-if TYPE_CHECKING:
-    import torch
-
-    from tandemrl.jaxenvs.core import Env
+from tandemrl.agents.spec import Sizes
+from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.spaces import space_structs
 
 _FEWEST_ROLLOUTS = 10
-_SCALARS = 14
-"""The bytes of a transition's reward, flags and episode totals."""
+_SCALAR_BYTES = 14
+"""A transition's reward, its two flags and its episode's two totals."""
 
 
-def check_memory(values: dict[str, Any], env: "Env", device: "torch.device") -> None:
-    """Counts each twice: a checkpoint copies the replay memory, and a learner copies the rollout."""
-    import jax
+def check_memory(sizes: Sizes, env: Env, device: torch.device) -> None:
+    """Refuses a run whose replay memory and rollout cannot fit on `device`.
 
-    from tandemrl.jaxenvs.spaces import space_structs
-
-    obs, action = (jax.tree.leaves(space_structs(space)) for space in (env.observation_space, env.action_space))
-    row = 2 * sum(part.size * part.dtype.itemsize for part in obs) + _SCALARS
-    row += sum(part.size * (4 if part.dtype.kind == "f" else 8) for part in action)
-    needs = [
-        (2 * row * rows, f"{name} of {rows:,} transitions needs {_size(row * rows)}, and as much again {copy}", flag)
-        for name, rows, copy, flag in [
-            ("A replay memory", values.get("buffer_size") or 0, "to be saved", "--buffer-size"),
-            ("A rollout", _rollout(values), "to be learned from", "--num-envs or --num-steps"),
-        ]
-    ]
+    Each counts twice, because a checkpoint copies the replay memory and a learner copies the rollout.
+    """
+    row = _transition_bytes(env)
     free = free_memory(device)
-    if sum(size for size, _, _ in needs) > free:
-        _, need, flag = max(needs)
-        raise InputError(f"{need}, but {_size(free)} is free on {device}. Lower {flag}.")
+    if 2 * row * (sizes.replay + sizes.rollout) <= free:
+        return
+    if sizes.replay > sizes.rollout:
+        need = f"A replay memory of {sizes.replay:,} transitions needs {_size(row * sizes.replay)}"
+        purpose = "to be saved"
+        flags = "--buffer-size"
+    else:
+        need = f"A rollout of {sizes.rollout:,} transitions needs {_size(row * sizes.rollout)}"
+        purpose = "to be learned from"
+        flags = "--num-envs or --num-steps"
+    raise InputError(f"{need}, and as much again {purpose}, but {_size(free)} is free on {device}. Lower {flags}.")
 
 
-def warn_if_short(values: dict[str, Any]) -> None:
-    total, rollout = values["total_timesteps"], _rollout(values)
-    if values.get("learning_starts", 0) >= total:
-        message = f"learning_starts is {values['learning_starts']:,}, so these {total:,} steps make no update."
+def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int) -> None:
+    """Warns if the run would make no update, or only a handful of rollouts."""
+    if sizes.warmup >= total_steps:
+        message = f"learning_starts is {sizes.warmup:,}, so these {total_steps:,} steps make no update."
         warnings.warn(f"{message} Lower --learning-starts, or raise --total-timesteps.", stacklevel=2)
-    elif total < _FEWEST_ROLLOUTS * rollout:
-        message = f"{total:,} steps are only {math.ceil(total / rollout)} rollouts of {values['num_envs']:,} envs,"
-        warnings.warn(f"{message} too few to learn from. Lower --num-envs, or raise --total-timesteps.", stacklevel=2)
+    elif total_steps < _FEWEST_ROLLOUTS * sizes.rollout:
+        rollouts = math.ceil(total_steps / sizes.rollout)
+        message = f"{total_steps:,} steps are only {rollouts} rollouts of {num_envs:,} envs, too few to learn from."
+        warnings.warn(f"{message} Lower --num-envs, or raise --total-timesteps.", stacklevel=2)
 
 
-def free_memory(device: "torch.device") -> float:
-    """The bytes that this process can still take, or infinity where the system does not tell."""
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process can still take on `device`, or infinity where the system does not tell."""
     if device.type == "cuda":
-        import torch
-
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    free = [_field("/proc/meminfo", "MemAvailable", math.inf)]
+    free = [_proc_bytes("/proc/meminfo", "MemAvailable", math.inf)]
     for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-        if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            free.append(most - _field("/proc/self/status", used, 0))
+        most = resource.getrlimit(limit)[0]
+        if most != resource.RLIM_INFINITY:
+            free.append(most - _proc_bytes("/proc/self/status", used, 0))
     for path in _cgroup_limits():
         with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-            free.append(int(path.read_text()) - _field("/proc/self/status", "RssAnon", 0))
+            free.append(int(path.read_text()) - _proc_bytes("/proc/self/status", "RssAnon", 0))
     return max(min(free), 0)
 
 
+def _transition_bytes(env: Env) -> int:
+    """Two observations, an action as float32 or int64, and the scalars."""
+    obs = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(space_structs(env.observation_space)))
+    action_parts = jax.tree.leaves(space_structs(env.action_space))
+    action = sum(part.size * (4 if part.dtype.kind == "f" else 8) for part in action_parts)
+    return 2 * obs + action + _SCALAR_BYTES
+
+
 def _cgroup_limits() -> list[Path]:
-    root, folders = Path("/sys/fs/cgroup"), [Path()]
+    """The files that may hold a container's memory limit: of this process's cgroup and those above it, v2 and v1."""
+    root = Path("/sys/fs/cgroup")
+    groups = [Path()]
     with contextlib.suppress(OSError):
         for group in re.findall(r"^\d+:(?:memory)?:/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE):
-            folders += [Path(group), *Path(group).parents]
-    return [path for f in folders for path in (root / f / "memory.max", root / "memory" / f / "memory.limit_in_bytes")]
+            groups += [Path(group), *Path(group).parents]
+    return [root / group / "memory.max" for group in groups] + [
+        root / "memory" / group / "memory.limit_in_bytes" for group in groups
+    ]
 
 
-def _field(path: str, name: str, default: float) -> float:
+def _proc_bytes(path: str, field: str, default: float) -> float:
     with contextlib.suppress(OSError):
-        if match := re.search(rf"^{name}:\s*(\d+) kB", Path(path).read_text(), re.MULTILINE):
+        if match := re.search(rf"^{field}:\s*(\d+) kB", Path(path).read_text(), re.MULTILINE):
             return 1024 * int(match[1])
     return default
-
-
-def _rollout(values: dict[str, Any]) -> int:
-    return values["num_envs"] * (values.get("num_steps") or 1)
 
 
 def _size(count: float) -> str:

@@ -1,5 +1,6 @@
-"""What a run prints: a bar on a terminal, plain lines elsewhere, and a closing summary."""
+"""What a run prints: its progress, its scores and its closing summary."""
 
+import shlex
 import shutil
 import sys
 import time
@@ -8,51 +9,65 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments.reports.statistics import spread
+import numpy as np
+
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.config.user_modules import code_named
+from tandemrl.experiments.runs import torchrun
+
+_TEXT_WIDTH = 68
+"""The columns that the bar leaves for the text beside it."""
 
 
 class ProgressBar:
+    """A run's progress: one redrawn line on a terminal, and a new line every five seconds anywhere else."""
+
     def __init__(self, total_steps: int, first_step: int = 0) -> None:
-        self._total, self._first = max(total_steps, 1), first_step
-        self._terminal = sys.stdout.isatty()
-        self._period = 0.2 if self._terminal else 5.0
+        self._total_steps = max(total_steps, 1)
+        self._first_step = self._step = first_step
+        self._episode_return: float | None = None
+        self._on_terminal = sys.stdout.isatty()
+        self._period = 0.2 if self._on_terminal else 5.0
         self._start = time.perf_counter()
-        self._due = self._start + self._period
+        self._next_draw = self._start + self._period
         # Speed is taken over the last few seconds, so that compiling at the start soon stops counting.
-        self._recent = deque([(self._start, first_step)], maxlen=15 if self._terminal else 2)
-        self._state: tuple[int, float | None] = (first_step, None)
+        self._recent = deque([(self._start, first_step)], maxlen=15 if self._on_terminal else 2)
 
     def update(self, step: int, episode_return: float | None) -> None:
-        self._state = step, episode_return
+        """Notes where the run is, and shows it if enough time has passed."""
+        self._step = step
+        self._episode_return = episode_return
         now = time.perf_counter()
-        if now >= self._due:
-            self._due = now + self._period
+        if now >= self._next_draw:
+            self._next_draw = now + self._period
             self._recent.append((now, step))
-            then, earlier = self._recent[0]
-            speed = (step - earlier) / (now - then)
-            self._draw(speed, f"{_clock(max(self._total - step, 0) / speed) if speed else '?'} left")
+            then, earlier_step = self._recent[0]
+            speed = (step - earlier_step) / (now - then)
+            left = _clock(max(self._total_steps - step, 0) / speed) if speed else "?"
+            self._draw(speed, f"{left} left")
 
     def close(self) -> None:
+        """Shows the final state, with the whole run's speed and time."""
         seconds = max(time.perf_counter() - self._start, 1e-9)
-        self._draw((self._state[0] - self._first) / seconds, f"in {_clock(seconds)}")
-        if self._terminal:
+        self._draw((self._step - self._first_step) / seconds, f"in {_clock(seconds)}")
+        if self._on_terminal:
             print()
 
     def _draw(self, speed: float, when: str) -> None:
-        step, episode_return = self._state
-        share = min(step / self._total, 1.0)
-        score = "-" if episode_return is None else f"{episode_return:.1f}"
-        line = f"{share:4.0%}  step {step:,}  return {score}  {speed:,.0f} steps/s  {when}"
-        if not self._terminal:
+        share = min(self._step / self._total_steps, 1.0)
+        score = "-" if self._episode_return is None else f"{self._episode_return:.1f}"
+        line = f"{share:4.0%}  step {self._step:,}  return {score}  {speed:,.0f} steps/s  {when}"
+        if not self._on_terminal:
             print(line, flush=True)
             return
-        columns = shutil.get_terminal_size().columns - 1
-        width = max(min(columns - 68, 30), 8)
+        available = shutil.get_terminal_size().columns - 1
+        width = max(min(available - _TEXT_WIDTH, 30), 8)
         line = f"[{'#' * int(share * width):-<{width}}] {line}"
-        print(f"\r{line[:columns]}\x1b[K", end="", flush=True)
+        print(f"\r{line[:available]}\x1b[K", end="", flush=True)
 
 
 def describe_scores(summary: dict[str, Any]) -> str:
+    """One line on an evaluation, from the "eval" entry of result.json."""
     epsilon = summary["epsilon"]
     episodes = {0: "greedy episodes", 1: "episodes of random play"}.get(epsilon, f"episodes at epsilon {epsilon:g}")
     capped = f"; {summary['capped']} cut off at {summary['max_steps']:,} steps" if summary["capped"] else ""
@@ -62,17 +77,8 @@ def describe_scores(summary: dict[str, Any]) -> str:
     )
 
 
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def columns(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
-
-
 def describe_result(result: dict[str, Any], folder: Path) -> str:
+    """The closing summary of a run, from its result.json."""
     timing = result["timing"] | {"other": max(result["seconds"] - sum(result["timing"].values()), 0.0)}
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timing.items())
     lines = [
@@ -80,46 +86,40 @@ def describe_result(result: dict[str, Any], folder: Path) -> str:
         f"Work        {result['steps']:,} steps, {result['updates']:,} updates",
         f"Time        {result['seconds']:.1f} s: {parts}",
         f"Run folder  {shown(folder)}",
+        *mlflow_lines(result["mlflow_run_id"]),
     ]
-    return "\n".join(lines + _mlflow_line(result))
+    return "\n".join(lines)
 
 
-def describe_search(summary: dict[str, Any]) -> str:
-    states = ", ".join(f"{count} {state}" for state, count in sorted(summary["states"].items()))
-    saved = summary["steps_saved"] / max(summary["steps"] + summary["steps_saved"], 1)
-    return f"{summary['trials']} trials ({states}), {summary['steps']:,} steps; pruning saved {saved:.0%} of the steps"
+def mlflow_lines(run_id: str | None) -> list[str]:
+    """The line of a summary that points to its MLflow run, or no line if there is no such run."""
+    return [f"MLflow      run {run_id} (see it with `tandemrl ui`)"] if run_id else []
 
 
-def describe_winner(summary: dict[str, Any]) -> str:
-    scores = [run["score"] for run in summary["held_out"]]
-    if failed := scores.count(None):
-        held_out = f"no score, as {failed} of {len(scores)} held-out seeds failed"
-    else:
-        held_out = f"{summary['metric']} {spread(scores)} on {len(scores)} held-out seeds"
-    return f"{held_out} (its own trial scored {summary['search_score']:.4g})"
+def resume_command(folder: Path, settings: Settings) -> str:
+    """The shell command that continues the run in `folder`."""
+    trust = " --trust-code" if code_named(settings.record()) else ""
+    size = torchrun.world_size()
+    program = f"torchrun --nproc-per-node {size} -m tandemrl" if size > 1 else "tandemrl"
+    return f"{program} resume {shlex.quote(shown(folder))}{trust}"
 
 
-def describe_study(summary: dict[str, Any], folder: Path) -> str:
-    lines = [
-        f"Score       {describe_winner(summary)}",
-        f"Winner      trial {summary['winner']}: {describe_options(summary['best'])}",
-        f"Search      {describe_search(summary)}",
-        f"Time        {summary['seconds']:.1f} s",
-        f"Study       {shown(folder)}, with report.html, and best.toml for `tandemrl train --config`",
-    ]
-    return "\n".join(lines + _mlflow_line(summary))
+def spread(scores: Sequence[float]) -> str:
+    """The scores' mean and, if there are several, their sample standard deviation."""
+    mean = f"{np.mean(scores):.4g}"
+    return f"{mean} +/- {np.std(scores, ddof=1):.3g}" if len(scores) > 1 else mean
 
 
-def describe_options(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={brief(value)}" for name, value in values.items())
+def shown(path: Path) -> str:
+    """`path` as short as it can be typed: from the working folder, if it lies in that."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def brief(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def _mlflow_line(result: dict[str, Any]) -> list[str]:
-    return [f"MLflow      run {result['mlflow_run_id']} (see it with `tandemrl ui`)"] if result["mlflow_run_id"] else []
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A table as text, with its columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _clock(seconds: float) -> str:

@@ -1,121 +1,90 @@
-"""Reads a run folder back."""
+"""Loading a saved run's policy."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
 
 from tandemrl._errors import InputError
+from tandemrl.agents.spec import EnvSpaces
+from tandemrl.bridge.interop.devices import resolve_device
+from tandemrl.bridge.vector import make_vec
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.runs.agent_specs import spec_of
+from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.runs.run import evaluation_seed
 from tandemrl.experiments.storage import run_folder
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, allow_imports_from, find_agent, read_toml
-from tandemrl.experiments.config.settings import RunOptions, Settings, restore
-from tandemrl.jaxenvs.registry import canonical_id, is_builtin, names_code
-
-if TYPE_CHECKING:
-    import torch
-    from torch import nn
-
-    from tandemrl.jaxenvs.core import Env
+from tandemrl.experiments.storage.checkpoints import read_checkpoint
+from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.registry import make
 
 
 @dataclass(frozen=True)
 class SavedRun:
-    policy: "nn.Module"
-    env: "Env"
-    """The one that the run is scored on."""
-    device: "torch.device"
-    options: RunOptions
-    seed: int
+    """A run folder's policy, with what is needed to score it."""
+
+    policy: nn.Module
+    env: Env
+    """The env that the run is scored on."""
+    device: torch.device
+    settings: Settings
 
 
 def load(
-    run_dir: str | os.PathLike[str], *, device: "str | torch.device | None" = None, trust_code: bool = False
-) -> "nn.Module":
-    """The policy in the run's latest checkpoint, in eval mode: observations in, greedy actions out.
+    run_dir: str | os.PathLike[str], *, device: str | torch.device | None = None, trust_code: bool = False
+) -> nn.Module:
+    """Loads the policy from a run's latest checkpoint.
 
-    A run made with an agent file, a `network` or a `module:Class` env needs `trust_code=True`, because loading it runs
-    that code. An env that was registered under an id must be registered first.
+    If the run's env was registered under an id, register it again first.
+
+    Args:
+        run_dir: The run's folder.
+        device: Where to put the policy. By default, a GPU if there is one.
+        trust_code: Allows the code that the run names to be run. A run made with an agent file, a `network` or a
+            `module:Class` env cannot be loaded without it.
+
+    Returns:
+        A module in eval mode that takes a batch of observations and gives greedy actions.
     """
     return open_run(Path(run_dir).expanduser(), device, trust_code).policy
 
 
-def open_run(folder: Path, device: "str | torch.device | None", trust_code: bool) -> SavedRun:
-    settings = saved_settings(folder, trust_code)
-    checkpoint = run_folder.read_checkpoint(folder)
-    agent, options = settings.agent, settings.run
-    config = agent.module.Config(**settings.values)
-
-    import torch
-
-    from tandemrl.bridge.vector import make_vec
-
-    envs = make_vec(options.env_id, config.num_envs, device=device, env_kwargs=options.scored_on)
-    # The agent builds its networks before its first report, and seeds torch's generators to do so.
+def open_run(folder: Path, device: str | torch.device | None, trust_code: bool) -> SavedRun:
+    """`load`, with the run's env and settings."""
+    settings = run_folder.read_settings(folder, trust_code)
+    checkpoint = read_checkpoint(folder)
+    env = make(settings.run.env_id, **settings.run.scored_on)
+    device = resolve_device(device)
+    # Initialising a network draws random numbers, which must not move the caller's generators.
     with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        policy = next(iter(agent.module.train(config, envs))).policy
+        policy = _untrained_policy(settings, env, device)
     try:
         policy.load_state_dict(checkpoint["policy"])
     except (KeyError, RuntimeError) as error:
         raise InputError(
             f"The weights in {folder} do not fit the network that {run_folder.CONFIG} describes: {error}"
         ) from None
-    return SavedRun(policy.eval(), envs.env, envs.device, options, config.seed)
+    return SavedRun(policy.eval(), env, device, settings)
 
 
-def saved_config(folder: Path) -> dict[str, Any]:
-    """A run's config.toml, as plain data."""
-    path = folder / run_folder.CONFIG
-    if not path.is_file():
-        raise InputError(f"{folder} is not a run folder: it has no {run_folder.CONFIG}.")
-    saved = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
-    if missing := [name for name in ("agent", "env_id") if name not in saved]:
-        raise InputError(f"{path} lacks {' and '.join(missing)}.")
-    return saved
+def result_of_finished(folder: Path, device: str | None, trust_code: bool) -> Result:
+    """The result of a finished run. Its final evaluation is played again, to get each episode's score."""
+    saved = open_run(folder, device, trust_code)
+    evaluator = Evaluator(saved.env, saved.settings.run.eval_episodes, saved.device)
+    scores = evaluator.run(saved.policy, evaluation_seed(saved.settings.seed))
+    return Result(policy=saved.policy, eval=scores, run_dir=folder)
 
 
-def saved_settings(folder: Path, trust_code: bool) -> Settings:
-    saved = saved_config(folder)
-    reference = str(saved["agent"])
-    if not trust_code and (code := code_named(saved)):
-        raise InputError(
-            f"Loading {folder} would run {code}. If you trust it, pass --trust-code (trust_code=True in Python)."
-        )
-    if reference in BUILTIN_AGENTS:
-        agent = find_agent(reference)
-    else:
-        allow_imports_from(Path(reference).parent)
-        agent = replace(find_agent(folder / run_folder.AGENT), name=Path(reference).stem, origin=reference)
-    return restore(agent, saved | {"env_id": _known_env(str(saved["env_id"]))}, folder / run_folder.CONFIG)
-
-
-def code_named(saved: dict[str, Any]) -> str | None:
-    """What opening a run with this config would execute, beyond tandemrl and installed env packages."""
-    if (agent := str(saved["agent"])) not in BUILTIN_AGENTS:
-        return f"its agent file, a copy of {agent}"
-    if str(saved.get("network", "none")).lower() != "none":
-        return f"the network {saved['network']}"
-    if names_code(str(saved["env_id"])):
-        return f"the env {saved['env_id']}"
-    if not is_builtin(str(saved["env_id"])):  # Some envs import what an argument names, as our own in Gymnasium do.
-        for text in _texts([saved.get("env_kwargs"), saved.get("eval_env_kwargs")]):
-            if ":" in text:
-                return f"any code that its env's argument {text!r} names"
-    return None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _texts(part)
-
-
-def _known_env(env_id: str) -> str:
+def _untrained_policy(settings: Settings, env: Env, device: torch.device) -> nn.Module:
+    config = settings.build_config()
+    if spec := spec_of(settings.agent):
+        return spec.build_policy(config, EnvSpaces(env.observation_space, env.action_space)).to(device)
+    # A file without a SPEC shows its policy only in its first report, for which `train` needs real envs.
+    envs = make_vec(env, config.num_envs, device=device)
     try:
-        return canonical_id(env_id)
-    except InputError:
-        raise InputError(
-            f"The run's environment {env_id!r} is not built in. Call tandemrl.register for it, then load the run."
-        ) from None
+        return next(iter(settings.agent.module.train(config, envs))).policy
+    finally:
+        envs.close()

@@ -1,4 +1,4 @@
-"""One run, from its settings to its folder. Its owner says how far it goes, and does any printing and tracking."""
+"""One run, from its settings to its finished folder."""
 
 import contextlib
 import math
@@ -8,144 +8,133 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch import nn
 
 from tandemrl import __version__
-from tandemrl._errors import InputError
-from tandemrl.experiments.runs import capacity
-from tandemrl.experiments.storage import run_folder
-from tandemrl.experiments.config.agent_files import agents_for
-from tandemrl.experiments.runs.callbacks import Extras
-from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
-from tandemrl.experiments.storage.metrics import MetricsLog
+from tandemrl.agents import ranks
+from tandemrl.agents.progress import Progress
+from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.jaxenvs.registry import make
-
-if TYPE_CHECKING:
-    import torch
-
-    from tandemrl.agents.progress import Progress
-    from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
-    from tandemrl.jaxenvs.core import Env
+from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.experiments.runs import capacity, divergence
+from tandemrl.experiments.runs.agent_loop import AgentLoop
+from tandemrl.experiments.runs.agent_specs import sizes_of
+from tandemrl.experiments.runs.callbacks import callbacks_for
+from tandemrl.experiments.runs.env_cache import EnvCache
+from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
+from tandemrl.experiments.storage import atomic, run_folder, versioned
+from tandemrl.experiments.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from tandemrl.experiments.storage.metrics import MetricsLog
+from tandemrl.jaxenvs.adapters.host import HostEnv
 
 _WORK_FOR_THREADS = 5_000_000
 """Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
 _SECONDS_BETWEEN_CHECKPOINTS = 120.0
-_KEPT_ENVS = 32
-_SEEDS_APART = 1_000_003
+_TRAINING_PER_SAVE = 20
+"""A slow checkpoint is followed by at least this many times its duration of training."""
+
+Summary = dict[str, Any]
+"""An evaluation's figures, as result.json holds them under "eval"."""
 
 
 def evaluation_seed(seed: int) -> int:
     """The seed of a run's evaluations: fixed by the training seed, and never equal to it."""
     derived = zlib.crc32(f"evaluation {seed}".encode()) >> 1
-    return derived + (derived == seed)
-
-
-class Envs:
-    """Makes each env and evaluator once, so that runs which share it share their compiled programs."""
-
-    def __init__(self) -> None:
-        self._slot = lru_cache(_KEPT_ENVS)(lambda *key: [])
-
-    def env(self, env_id: str, kwargs: dict[str, Any]) -> "Env":
-        return self._once(lambda: make(env_id, **kwargs), env_id, kwargs)
-
-    def evaluator(self, settings: Settings, device: "torch.device") -> "Evaluator":
-        from tandemrl.experiments.evaluation.evaluator import Evaluator
-
-        env_id, kwargs, episodes = settings.run.env_id, settings.run.scored_on, settings.run.eval_episodes
-        return self._once(
-            lambda: Evaluator(self.env(env_id, kwargs), episodes, device), env_id, kwargs, episodes, device
-        )
-
-    def for_training(self, settings: Settings) -> "Env":
-        env_id = settings.run.env_id
-        env, scored = self.env(env_id, settings.run.env_kwargs), self.env(env_id, settings.run.scored_on)
-        for name in ("observation_space", "action_space"):
-            if type(ours := getattr(env, name)) is not type(theirs := getattr(scored, name)) or (
-                ours != theirs and not (hasattr(ours, "low") and ours.shape == theirs.shape)
-            ):
-                raise InputError(
-                    f"With {settings.run.env_kwargs}, {env_id} has another {name.replace('_', ' ')} than the env "
-                    "that the policy is scored on."
-                )
-        return env
-
-    def _once(self, build: Callable[[], Any], *key: Any) -> Any:
-        if not (slot := self._slot(repr(key))):
-            slot.append(build())
-        return slot[0]
+    return derived + 1 if derived == seed else derived
 
 
 class Run(contextlib.ExitStack):
-    """Making it checks every option, and writes nothing. It continues from `checkpoint`, if there is one.
+    """One agent in training, with the folder that records it. Use it as a context manager.
 
-    A run that is not `resumable` saves its policy alone, and only when asked.
+    Making it builds the envs and the agent, which checks every option, and writes nothing. Its owner then calls
+    `create` or `reopen`, `advance` as often as it likes, and `finish`. Printing and tracking are the owner's job.
+
+    Args:
+        checkpoint: The checkpoint to go on from, if any.
+        resumable: Whether checkpoints hold the agent's whole state, and are written as training goes. Otherwise they
+            hold the policy alone, and are written at the end or on request.
+        cache: Shares envs and their compiled programs with other runs.
+        started: When the run began, by `time.perf_counter`, if that was before this call.
     """
 
     def __init__(
         self,
         settings: Settings,
         *,
-        checkpoint: dict[str, Any] | None = None,
+        checkpoint: Checkpoint | None = None,
         resumable: bool = True,
-        source: Envs | None = None,
+        cache: EnvCache | None = None,
         started: float | None = None,
     ) -> None:
         super().__init__()
         saved = checkpoint or {}
         self._started = (started or time.perf_counter()) - saved.get("seconds", 0.0)
-        self._timing: dict[str, float] = saved.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
-        self._saved_log, self._resumable = saved.get("log"), resumable
+        self._saved_log = saved.get("log")
+        self._resumable = resumable
+        self._next_save = time.perf_counter() + _SECONDS_BETWEEN_CHECKPOINTS
+        self.total_steps = settings.total_steps
         self.saved_step: int | None = saved.get("step")
-        """Where the latest checkpoint is."""
+        """The step of the latest checkpoint."""
         self.opened = False
-        """Whether it has a folder. Of several ranks, only the first does."""
-        self._save_at = time.perf_counter() + _SECONDS_BETWEEN_CHECKPOINTS
-        self.total_steps: int = settings.values["total_timesteps"]
+        """Whether the run has its folder. Under torchrun, only the first rank ever does."""
         try:
-            self._build(settings, _own_state(saved), source or Envs())
+            self._build(settings, saved, cache or EnvCache())
         except BaseException:
             self.close()
             raise
 
     @property
+    def progress(self) -> Progress:
+        """The agent's latest report."""
+        return self._loop.progress
+
+    @property
     def seconds(self) -> float:
+        """How long the run has taken, with its time before any resume."""
         return round(time.perf_counter() - self._started, 3)
 
+    def warn_if_short(self) -> None:
+        """Warns if the run has too few steps to learn anything."""
+        capacity.warn_if_short(self._sizes, self.total_steps, self._loop.envs.num_envs)
+
     def create(self, requested: Path | None) -> None:
-        """Starts a new folder."""
-        agent, options = self.settings.agent, self.settings.run
-        name = f"{options.env_id}-{options.exp_name or agent.name}-{self.settings.values['seed']}"
-        folder = run_folder.create(requested, name, self.settings.to_toml())
-        self.enter_context(run_folder.locked(folder))
-        if not agent.builtin:
-            shutil.copyfile(agent.path, folder / run_folder.AGENT)
+        """Starts the run's folder: `requested`, or else a new one in ./runs."""
+        settings = self.settings
+        name = f"{settings.run.env_id}-{settings.display_name}-{settings.seed}"
+        folder = run_folder.create(requested, name, settings.to_toml())
+        self.enter_context(atomic.locked(folder))
+        if not settings.agent.builtin:
+            shutil.copyfile(settings.agent.path, folder / run_folder.AGENT)
         self._open(folder)
         self._record()
 
     def reopen(self, folder: Path) -> None:
-        """Goes on in the folder that the checkpoint came from, which the caller has locked."""
-        run_folder.remove_scratch(folder)
+        """Goes on in the folder that the checkpoint came from. The caller has locked it."""
+        atomic.remove_scratch(folder)
         finished = (folder / run_folder.RESULT).exists()
         self._open(folder)
         self.log.load_state_dict(self._saved_log, finished=finished)
         if self.progress.step != self.saved_step:
             self._record()
         if finished:  # In this order, a kill at any point leaves the run either finished or extended.
-            run_folder.write_checkpoint(folder, run_folder.read_checkpoint(folder) | {"log": self.log.state_dict()})
-        run_folder.write_text(folder / run_folder.CONFIG, self.settings.to_toml())
+            write_checkpoint(folder, read_checkpoint(folder) | {"log": self.log.state_dict()})
+        atomic.write_text(folder / run_folder.CONFIG, self.settings.to_toml())
         (folder / run_folder.RESULT).unlink(missing_ok=True)
 
-    def advance(self, until: float = math.inf, watch: Callable[["Progress"], None] = lambda progress: None) -> None:
-        """Trains up to step `until`, or to the loop's end. A signal raises `Interrupted`, after a checkpoint."""
-        from tandemrl.agents import ranks
+    def advance(self, until: float = math.inf, on_progress: Callable[[Progress], None] = lambda _: None) -> None:
+        """Trains up to step `until`, or to the end of the agent's loop.
 
-        with Interrupts() if self._resumable else contextlib.nullcontext(Interrupts()) as interrupts:
-            while self.progress.step < until and self._next():
-                watch(self.progress)
+        In a resumable run, Ctrl-C and SIGTERM wait for the next `Progress`, save a checkpoint and raise `Interrupted`.
+        """
+        interrupts = Interrupts()
+        with interrupts if self._resumable else contextlib.nullcontext():
+            while self.progress.step < until and self._loop.advance():
+                self._record()
+                on_progress(self.progress)
                 due, signal = ranks.largest(self._checkpoint_due(), interrupts.pending)
                 if due or signal:
                     self.save()
@@ -157,134 +146,105 @@ class Run(contextlib.ExitStack):
                 raise Interrupted(interrupts.pending)
 
     def save(self) -> None:
-        """Writes a checkpoint, unless the run has diverged since the one before."""
-        from tandemrl.agents import ranks
-        from tandemrl.experiments.runs.divergence import check_ranks_agree, check_state, check_weights
-
-        began, progress = time.perf_counter(), self.progress
-        check_weights(progress.step, progress.policy)
-        check_ranks_agree(progress.policy)
-        contents: dict[str, Any] = {"step": int(progress.step), "updates": int(progress.updates)}
+        """Writes a checkpoint. If the run has diverged, it raises instead, and the previous checkpoint stays."""
+        began = time.perf_counter()
+        progress = self.progress
+        divergence.check_weights(progress.step, progress.policy)
+        divergence.check_ranks_agree(progress.policy)
+        contents: Checkpoint = {"step": int(progress.step), "updates": int(progress.updates)}
         if self._resumable:
-            check_state(progress.step, state := progress.state_dict())
+            state = progress.state_dict()
+            divergence.check_state(progress.step, state)
             contents["state"], *contents["other_ranks"] = ranks.gathered(state)
         if self.opened:
             if self._resumable:
-                contents |= {"log": self.log.state_dict(), "timing": self._timing, "seconds": self.seconds}
-            run_folder.write_checkpoint(self.folder, contents | {"policy": progress.policy.state_dict()})
-        self.saved_step, now = int(progress.step), time.perf_counter()
-        self._save_at = now + max(_SECONDS_BETWEEN_CHECKPOINTS, 20 * (now - began))
+                contents |= {"log": self.log.state_dict(), "timing": self._loop.timing, "seconds": self.seconds}
+            write_checkpoint(self.folder, contents | {"policy": progress.policy.state_dict()})
+        self.saved_step = int(progress.step)
+        now = time.perf_counter()
+        self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVE * (now - began))
 
-    def evaluate(self, *, film: bool = False) -> tuple["Scores", dict[str, Any]]:
-        """Scores the policy as it is now. The run goes on as if this had not happened."""
-        from tandemrl.experiments.runs.divergence import check_weights
-
-        check_weights(self.progress.step, self.progress.policy)
-        seed = evaluation_seed(self.settings.values["seed"])
+    def evaluate(self, *, film: bool = False) -> tuple[Scores, Summary]:
+        """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
+        divergence.check_weights(self.progress.step, self.progress.policy)
+        seed = evaluation_seed(self.settings.seed)
         scores = self.evaluator.run(self.progress.policy, seed, film=film)
         return scores, self.evaluator.summarize(scores, seed)
 
-    def finish(self, *, gif: bool = True, logged: Callable[[], None] = lambda: None) -> tuple["Scores", dict[str, Any]]:
-        """After the loop's end: evaluates and writes the result. Calls `logged` once the metrics are complete."""
-        last, options = self.progress, self.settings.run
-        film = gif and self.evaluator.renders and (options.capture_video or not self._extras.on_host)
+    def finish(self, *, gif: bool = True, on_logged: Callable[[], None] = lambda: None) -> tuple[Scores, Summary]:
+        """Evaluates the trained policy, and writes result.json.
+
+        Args:
+            gif: Whether to film the first episode, if the env can render.
+            on_logged: Is called as soon as metrics.jsonl is complete.
+        """
+        # Gymnasium's own envs need extra packages to render, so they are filmed only on request.
+        wanted = self.settings.run.capture_video or not isinstance(self._loop.envs.env, HostEnv)
+        film = gif and wanted and self.evaluator.renders
         scores, summary = self.evaluate(film=film)
-        self._extras.finish(last, scores)
+        for callback in self._callbacks:
+            callback.on_finish(self.progress, scores)
         self.log.flush({f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")})
-        logged()
+        on_logged()
         if film:
             self._save_gif()
         result = {
             "version": __version__,
             "agent": self.settings.agent.reference,
-            "env_id": options.env_id,
-            "seed": self.settings.values["seed"],
-            "steps": int(last.step),
-            "updates": int(last.updates),
+            "env_id": self.settings.run.env_id,
+            "seed": self.settings.seed,
+            "steps": int(self.progress.step),
+            "updates": int(self.progress.updates),
             "seconds": self.seconds,
-            "timing": {name: round(seconds, 3) for name, seconds in self._timing.items()},
+            "timing": {name: round(seconds, 3) for name, seconds in self._loop.timing.items()},
             "eval": summary,
             "mlflow_run_id": None,
         }
-        run_folder.write_json(self.folder / run_folder.RESULT, result)
+        versioned.write_json(self.folder / run_folder.RESULT, result)
         return scores, summary
 
-    def _build(self, settings: Settings, state: dict[str, Any] | None, source: Envs) -> None:
-        import torch
-
-        from tandemrl.agents import ranks
-        from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
-        from tandemrl.bridge.vector import vectorize
-        from tandemrl.bridge.envs.base import Hooks
-        from tandemrl.experiments.runs.divergence import RolloutCheck
-
+    def _build(self, settings: Settings, checkpoint: Checkpoint, cache: EnvCache) -> None:
         use_compilation_cache()
-        agent, options = settings.agent, settings.run
-        config = agent.module.Config(**settings.values)
-        device, env = resolve_device(options.device if options.cuda else "cpu"), source.for_training(settings)
-        capacity.check_memory(settings.values, env, device)
-        hooks = Hooks(check_rollout=RolloutCheck(self.saved_step or 0), seed_offset=ranks.rank * _SEEDS_APART)
-        envs = self.envs = vectorize(env, config.num_envs, device, hooks)
-        self.callback(envs.close)
-        self._loop = iter(agent.module.train(config, envs, *([] if state is None else [state])))
-        self.callback(getattr(self._loop, "close", lambda: None))
-        try:
-            first = next(self._loop, None)
-        except InputError as error:
-            fitting = agents_for(envs.single_action_space)
-            if fitting and agent.name not in fitting and "action" in str(error):
-                raise InputError(f"{error} Agents that fit {options.env_id}: {', '.join(fitting)}.") from None
-            raise
-        if first is None:
-            raise InputError(f"train() in {agent.path} yielded no Progress.")
-        if first.step < (self.saved_step or 0):
-            raise InputError(f"train() in {agent.path} starts again at step {first.step}, whatever its `state` is.")
-        if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
-            torch.manual_seed(config.seed + hooks.seed_offset)
-        ranks.largest(0)  # No file changes before every rank has read it.
-        self.progress: Progress = first
-        threads = self.enter_context(_torch_threads(options.threads or _default_threads(settings, device, first)))
-        self.settings = replace(settings, run=replace(options, device=str(device), threads=threads))
-        self.evaluator = source.evaluator(settings, device)
-        self._extras = self.enter_context(Extras(self.settings, envs, self.saved_step))
+        options = settings.run
+        config = settings.build_config()
+        self.device = resolve_device(options.device if options.cuda else "cpu")
+        env = cache.for_training(settings)
+        self._sizes = sizes_of(settings.agent, config)
+        capacity.check_memory(self._sizes, env, self.device)
+        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint))
+        ranks.largest(0)  # A barrier: no file changes before every rank has read it.
+        threads = options.threads or _default_threads(settings, self.device, self.progress.policy, self._sizes.batch)
+        self.enter_context(_torch_threads(threads))
+        self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
+        """The settings as config.toml records them, with the device and the threads decided."""
+        self.evaluator = cache.evaluator(settings, self.device)
+        self.enter_context(_deterministic_cudnn(options.torch_deterministic))
+        self._callbacks = callbacks_for(self.settings, env, self.device, self.saved_step)
+        for callback in self._callbacks:
+            self.callback(callback.close)
 
     def _open(self, folder: Path) -> None:
         self.folder = folder
-        self.log = MetricsLog(folder / run_folder.METRICS, self.total_steps, self._extras.open(folder))
+        for callback in self._callbacks:
+            callback.on_open(folder)
+        listeners = [callback.on_metrics for callback in self._callbacks]
+        self.log = MetricsLog(folder / run_folder.METRICS, self.total_steps, listeners)
         self.opened = True
 
     def _record(self) -> None:
-        from tandemrl.experiments.runs.divergence import check_losses
-
+        """Logs and checks the latest `Progress`."""
         if self.opened:
             self.log.add(self.progress.step, self.progress.metrics)
-        check_losses(self.progress.step, self.progress.metrics)
-        self._extras.follow(self.progress)
-
-    def _next(self) -> bool:
-        from tandemrl.bridge.interop import clock
-        from tandemrl.experiments.runs.divergence import check_weights
-
-        before, entered = clock.totals(), time.perf_counter()
-        try:
-            following = next(self._loop, None)
-        except InputError:  # An invalid action may be the first sign.
-            check_weights(self.progress.step, self.progress.policy)
-            raise
-        spent = {name: seconds - before[name] for name, seconds in clock.totals().items()}
-        spent["learn"] = max(time.perf_counter() - entered - sum(spent.values()), 0.0)
-        self._timing = {name: seconds + spent[name] for name, seconds in self._timing.items()}
-        if following is not None:
-            self.progress = following
-            self._record()
-        return following is not None
+        divergence.check_losses(self.progress.step, self.progress.metrics)
+        for callback in self._callbacks:
+            callback.on_progress(self.progress)
 
     def _checkpoint_due(self) -> bool:
         if not self._resumable:
             return False
         if every := self.settings.run.checkpoint_every:
             return self.progress.step // every > (self.saved_step or 0) // every
-        return time.perf_counter() >= self._save_at
+        return time.perf_counter() >= self._next_save
 
     def _save_gif(self) -> None:
         try:
@@ -293,31 +253,28 @@ class Run(contextlib.ExitStack):
             warnings.warn(f"{run_folder.GIF} was not written: {type(error).__name__}: {error}", stacklevel=2)
 
 
-def _own_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    from tandemrl.agents import ranks
-
-    if "state" not in checkpoint:
-        return None
-    states = [checkpoint["state"], *checkpoint.get("other_ranks", [])]
-    if len(states) != ranks.size:
-        how = f"under torchrun with {len(states)} ranks" if len(states) > 1 else "without torchrun"
-        raise InputError(f"This run was started {how}, and must be resumed in the same way.")
-    return states[ranks.rank]
-
-
-def _default_threads(settings: Settings, device: "torch.device", progress: "Progress") -> int | None:
-    work = sum(weight.numel() for weight in progress.policy.parameters()) * settings.values.get("batch_size", 256)
-    little = settings.values.get("jit") or work < _WORK_FOR_THREADS
-    return 1 if little and device.type == "cpu" else None
+def _default_threads(settings: Settings, device: torch.device, policy: nn.Module, batch: int) -> int:
+    """One thread where torch has little to do on the CPU, and otherwise as many as torch has now."""
+    work = sum(weight.numel() for weight in policy.parameters()) * batch
+    little = settings.jit or work < _WORK_FOR_THREADS
+    return 1 if little and device.type == "cpu" else torch.get_num_threads()
 
 
 @contextlib.contextmanager
-def _torch_threads(count: int | None) -> Iterator[int]:
-    import torch
-
+def _torch_threads(count: int) -> Iterator[None]:
     previous = torch.get_num_threads()
-    torch.set_num_threads(count or previous)
+    torch.set_num_threads(count)
     try:
-        yield count or previous
+        yield
     finally:
         torch.set_num_threads(previous)
+
+
+@contextlib.contextmanager
+def _deterministic_cudnn(enabled: bool) -> Iterator[None]:
+    previous = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = previous

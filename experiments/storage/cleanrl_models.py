@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError, unknown
 from tandemrl.agents.networks import ActionRange, Greedy, Vector, mlp
-from tandemrl.experiments.storage.run_folder import replacing
+from tandemrl.experiments.storage.atomic import replacing
 from tandemrl.jaxenvs.core import Env
 
 SUFFIX = ".cleanrl_model"

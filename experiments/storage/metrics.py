@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,18 @@ SPEED = "charts/SPS"
 
 _LINES = 200
 
+Row = dict[str, Any]
+"""One line of the file: `step`, and the metrics by name. A value that was not finite is None."""
+Listener = Callable[[int, dict[str, float]], None]
+
 
 class MetricsLog:
     """Lines fall on steps, never on the clock, so that a seed always gives the same file but for `charts/SPS`."""
 
-    def __init__(self, path: Path, total_steps: int, board: Any = None) -> None:
-        """`board` is a TensorBoard writer that gets each line too."""
+    def __init__(self, path: Path, total_steps: int, listeners: Sequence[Listener] = ()) -> None:
         self.latest_return: float | None = None
-        self._path, self._board = path, board
+        self._path = path
+        self._listeners = listeners
         self._total_steps = total_steps
         self._interval = max(1, math.ceil(total_steps / _LINES))
         self._due = self._interval
@@ -55,12 +60,12 @@ class MetricsLog:
             row[EPISODES] = round(self._sums[EPISODES])
         row[SPEED] = round(self._step / max(self._now - self._start, 1e-9))
         self.latest_return = row.get(RETURN, self.latest_return)
-        finite = {name: value if math.isfinite(value) else None for name, value in (row | (extra or {})).items()}
+        row |= extra or {}
+        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": int(self._step), **finite}) + "\n")
-        if self._board is not None:
-            for name, value in (row | (extra or {})).items():
-                self._board.add_scalar(name, value, self._step)
+        for listener in self._listeners:
+            listener(self._step, row)
         self._written_step = self._step
         self._sums.clear()
         self._weights.clear()
@@ -95,12 +100,12 @@ class MetricsLog:
         self._weights.update(state["weights"])
 
 
-def seconds_at(row: dict[str, Any]) -> float:
+def seconds_at(row: Row) -> float:
     """How long the run had trained when it wrote `row`."""
     return row["step"] / max(row.get(SPEED) or 0, 0.5)
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[Row]:
     """The complete lines of a file that may still be growing."""
     try:
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tandemrl.experiments.config.agent_files import is_users_file
-from tandemrl.experiments.storage.run_folder import replacing
+from tandemrl.experiments.config.user_modules import is_users_file
+from tandemrl.experiments.storage.atomic import replacing
 
 if TYPE_CHECKING:
     from torch import nn

@@ -9,8 +9,8 @@ from typing import Any
 import tomli_w
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import read_toml
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.storage import atomic, run_folder, versioned
 
 BEST = "best.toml"
 DEFINITION = "study.toml"
@@ -45,7 +45,7 @@ def read_definition(folder: Path) -> dict[str, Any]:
     definition = read_toml(path)
     if missing := {"format_version", "id", "name", "command", "study", "options", "space"} - definition.keys():
         raise InputError(f"{path} lacks {', '.join(sorted(missing))}.")
-    run_folder.check_version(path, definition["format_version"])
+    versioned.check_version(path, definition["format_version"])
     return definition
 
 
@@ -70,5 +70,5 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def write_definition(folder: Path, **contents: Any) -> None:
-    definition = {"format_version": run_folder.FORMAT_VERSION, "id": uuid.uuid4().hex, **contents}
-    run_folder.write_text(folder / DEFINITION, tomli_w.dumps(definition))
+    definition = {"format_version": versioned.FORMAT_VERSION, "id": uuid.uuid4().hex, **contents}
+    atomic.write_text(folder / DEFINITION, tomli_w.dumps(definition))

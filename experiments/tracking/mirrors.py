@@ -12,9 +12,9 @@ from filelock import FileLock
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments.runs.loading import saved_config
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import run_folder, study_folder, versioned
 from tandemrl.experiments.storage.metrics import read_rows, seconds_at
+from tandemrl.experiments.storage.run_folder import read_config
 from tandemrl.experiments.tracking import store
 from tandemrl.experiments.tracking.remote import Point, Remote, connect, experiment_id
 
@@ -63,7 +63,7 @@ class Mirror:
     def _link(self) -> dict[str, Any]:
         """Which MLflow run this folder is. It is written before the first call, whose answer might get lost."""
         path = self.folder / _LINK
-        if (link := run_folder.read_json(path)) is None:
+        if (link := versioned.read_json(path)) is None:
             file = store.sqlite_file(store.tracking_uri())
             link = {
                 "id": uuid.uuid4().hex,
@@ -71,7 +71,7 @@ class Mirror:
                 "store": file and str(file.absolute()),
                 "experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME") or self._params()["env_id"],
             }
-            run_folder.write_json(path, link)
+            versioned.write_json(path, link)
         if not (re.fullmatch(r"\w+", str(link.get("id"))) and link.keys() >= {"started", "store", "experiment"}):
             raise InputError(f"{path} is damaged. Without it, the folder gets a new MLflow run.")
         return link
@@ -88,7 +88,7 @@ class Mirror:
 
 class _RunMirror(Mirror):
     def _params(self) -> dict[str, Any]:
-        return saved_config(self.folder)
+        return read_config(self.folder)
 
     def _send(self, remote: Remote) -> None:
         remote.describe(self._params(), {})
@@ -96,7 +96,7 @@ class _RunMirror(Mirror):
 
     def _conclude(self, remote: Remote) -> None:
         remote.log_files(self.folder / name for name in (run_folder.CONFIG, run_folder.CURVE, run_folder.GIF))
-        if result := run_folder.read_json(self.folder / run_folder.RESULT):
+        if result := versioned.read_json(self.folder / run_folder.RESULT):
             remote.log_model(self.folder / run_folder.MODEL, result["steps"], str(result["steps"]))
             (self.folder / run_folder.MODEL).unlink(missing_ok=True)
 
@@ -121,7 +121,7 @@ class _StudyMirror(Mirror):
                 self._send_trial(remote, path)
 
     def _send_trial(self, parent: Remote, path: Path) -> None:
-        trial = run_folder.read_json(path)
+        trial = versioned.read_json(path)
         assert trial is not None
         number, state = trial["number"], trial["state"]
         name = f"trial {number}" + ("" if state in ("RUNNING", "COMPLETE") else f" ({state.lower()})")
@@ -151,7 +151,7 @@ class _StudyMirror(Mirror):
     def _conclude(self, remote: Remote) -> None:
         names = study_folder.DEFINITION, study_folder.BEST, study_folder.REPORT, study_folder.SUMMARY
         remote.log_files(self.folder / name for name in names)
-        summary = run_folder.read_json(self.folder / study_folder.SUMMARY)
+        summary = versioned.read_json(self.folder / study_folder.SUMMARY)
         if summary is None:
             return
         # Tags, since more trials may change the winner, and MLflow never changes a parameter.

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from tandemrl.experiments.evaluation import media
+from tandemrl.experiments.storage import curve
 from tandemrl.experiments.tracking import store
 
 _MIRROR_EVERY = 2.0
@@ -91,7 +91,7 @@ def _serve(track: bool, draw: bool, patience: float) -> Message:
         except Exception as error:
             reply["problems"].append(f"MLflow did not start ({store.describe(error)})")
     if draw:
-        media.draw_curve([], "")  # Loads matplotlib and its fonts while there is time.
+        curve.draw_curve([], "")  # Loads matplotlib and its fonts while there is time.
     gc.freeze()
     gc.enable()
 
@@ -105,7 +105,7 @@ def _serve(track: bool, draw: bool, patience: float) -> Message:
             if not drawn[name]:
                 drawn[name] = True
                 try:
-                    media.save_curve(Path(name))
+                    curve.save_curve(Path(name))
                 except Exception as error:
                     reply["problems"].append(f"The curve was not drawn ({store.describe(error)})")
         if tracker is not None:

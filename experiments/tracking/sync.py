@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from tandemrl._errors import InputError, RunError
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
 from tandemrl.experiments.tracking import store
 
 
@@ -17,7 +17,7 @@ def sync(folder: Path) -> str:
         last = run_folder.RESULT
     else:
         raise InputError(f"{folder} is neither a run folder nor a study.")
-    with run_folder.locked(folder):
+    with atomic.locked(folder):
         os.environ.update(store.client_environment())
         from tandemrl.experiments.tracking.mirrors import mirror_of
 
@@ -31,5 +31,5 @@ def sync(folder: Path) -> str:
         except Exception as error:
             raise RunError(f"MLflow did not get everything ({store.describe(error)}). Try again later.") from None
         assert mirror.run_id is not None
-        run_folder.amend_json(folder / last, mlflow_run_id=mirror.run_id)
+        versioned.amend_json(folder / last, mlflow_run_id=mirror.run_id)
     return mirror.run_id

@@ -13,7 +13,7 @@ import sqlalchemy
 from optuna import pruners, samplers, storages
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.storage.run_folder import replacing
+from tandemrl.experiments.storage.atomic import replacing
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Space
 from tandemrl.jaxenvs.adapters.extras import install_command

@@ -10,7 +10,7 @@ import tomli_w
 
 from tandemrl._errors import RunError
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
 from tandemrl.experiments.tuning.ledger import Ledger, Plan, curve_of, state_of
 from tandemrl.experiments.tuning.space import applied
 from tandemrl.experiments.workers.batch import run_jobs
@@ -59,8 +59,8 @@ def conclude(ledger: Ledger, pool: Pool) -> dict[str, Any]:
         **_work(ledger),
         "mlflow_run_id": None,
     }
-    run_folder.write_text(plan.folder / study_folder.BEST, tomli_w.dumps(best_config(jobs[0].settings)))
-    run_folder.write_json(plan.folder / study_folder.SUMMARY, summary)
+    atomic.write_text(plan.folder / study_folder.BEST, tomli_w.dumps(best_config(jobs[0].settings)))
+    versioned.write_json(plan.folder / study_folder.SUMMARY, summary)
     return summary
 
 
@@ -82,7 +82,7 @@ def _train(plan: Plan, pool: Pool, jobs: list[Job]) -> None:
         if isinstance(outcome, Exception):
             print(f"{job.folder.relative_to(plan.folder)} failed: {outcome}", flush=True)
         else:
-            run_folder.amend_json(job.folder / run_folder.RESULT, evaluations=outcome.evaluations)
+            versioned.amend_json(job.folder / run_folder.RESULT, evaluations=outcome.evaluations)
 
     pending = [job for job in jobs if _score(plan, job) is None]
     for job in pending:
@@ -91,7 +91,7 @@ def _train(plan: Plan, pool: Pool, jobs: list[Job]) -> None:
 
 
 def _score(plan: Plan, job: Job) -> float | None:
-    result = run_folder.read_json(job.folder / run_folder.RESULT) or {}
+    result = versioned.read_json(job.folder / run_folder.RESULT) or {}
     return plan.options.objective(result["evaluations"]) if "evaluations" in result else None
 
 

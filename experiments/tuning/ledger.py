@@ -13,7 +13,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import study_folder, versioned
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Space, Values, applied
 from tandemrl.experiments.workers.pool import ATTEMPTS
@@ -147,5 +147,5 @@ class Ledger:
             "note": trial.user_attrs.get("note"),
             "started": trial.datetime_start.timestamp() if trial.datetime_start else time.time(),
         }
-        run_folder.write_json(folder / study_folder.TRIAL, record)
+        versioned.write_json(folder / study_folder.TRIAL, record)
         return trial

@@ -22,8 +22,8 @@ import optuna
 from optuna.trial import TrialState
 
 from tandemrl._errors import InputError, RunError
-from tandemrl.experiments.runs.console import describe_options
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import study_folder, versioned
+from tandemrl.experiments.tuning.console import describe_options
 from tandemrl.experiments.tuning.ledger import Ledger, Plan
 from tandemrl.experiments.tuning.search import announce
 from tandemrl.experiments.tuning.space import Range, Values, applied
@@ -153,7 +153,7 @@ def _draw(span: Range) -> float:
 
 def _history(home: Path) -> list[dict[str, Any]]:
     """Each generation of the member's line: its options, seed, and step and evaluation, or else its error."""
-    return (run_folder.read_json(home / SCHEDULE) or {"generations": []})["generations"]
+    return (versioned.read_json(home / SCHEDULE) or {"generations": []})["generations"]
 
 
 def _enter(ledger: Ledger, index: int, home: Path) -> None:
@@ -238,7 +238,7 @@ def _member_class(plan: Plan, code: UserCode, homes: list[Path]) -> type:
                 task = ray.remote(**needs, **anywhere, max_calls=0, max_retries=ATTEMPTS)(_generation)
                 outcome, files = ray.get(task.remote(shipped, job, shares[len(history)]))
             history.append({"values": values, "seed": seed, **outcome})
-            schedule = json.dumps({"format_version": run_folder.FORMAT_VERSION, "generations": history}, indent=2)
+            schedule = json.dumps({"format_version": versioned.FORMAT_VERSION, "generations": history}, indent=2)
             with _replacing(home) as fresh:
                 write_files(fresh, (files or read_files(home)) | {SCHEDULE: schedule.encode()})
             score = -math.inf if "error" in outcome else objective([generation["eval"] for generation in history])

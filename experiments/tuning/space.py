@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.config.agent_files import Agent, find_agent, read_toml
+from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.options import Option
 from tandemrl.experiments.config.settings import RUN_OPTIONS, Settings, as_saved, convert, plain
+from tandemrl.experiments.config.toml_files import read_toml
 
 ENV = "env_kwargs."
 
@@ -72,7 +73,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Space:
-    agent: Agent
+    agent: AgentFile
     dimensions: dict[str, Range | Choice]
     function: Callable[[Any], Any] | None = None
 
@@ -94,7 +95,7 @@ class Space:
         return {name: dimension.record() for name, dimension in self.dimensions.items()}
 
 
-def read_space(agent: Agent, table: dict[str, Any], source: str) -> Space:
+def read_space(agent: AgentFile, table: dict[str, Any], source: str) -> Space:
     dimensions = {}
     try:
         for name, entry in _flat(table).items():
@@ -110,7 +111,7 @@ def read_space(agent: Agent, table: dict[str, Any], source: str) -> Space:
     return Space(agent, dimensions)
 
 
-def default_space(agent: Agent, fixed: Collection[str]) -> Space:
+def default_space(agent: AgentFile, fixed: Collection[str]) -> Space:
     """An agent file gets that of the built-in agent whose options are most like its own. `fixed` ones are left out."""
     spaces = read_toml(Path(__file__).with_name("spaces.toml"))
     nearest = min(spaces, key=lambda name: len(find_agent(name).options.keys() ^ agent.options.keys()))
@@ -144,7 +145,7 @@ def _flat(table: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _option(agent: Agent, name: str) -> Option | None:
+def _option(agent: AgentFile, name: str) -> Option | None:
     """None for an env's parameter, which only the env can judge."""
     if name.startswith(ENV):
         return None

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import Agent, find_agent, read_toml
+from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
-from tandemrl.experiments.runs import capacity
-from tandemrl.experiments.runs.console import describe_study
+from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.runs.interrupts import Interrupted
-from tandemrl.experiments.storage import run_folder, study_folder
+from tandemrl.experiments.storage import atomic, study_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
+from tandemrl.experiments.tuning.console import describe_study
 from tandemrl.experiments.tuning.options import DEFINING, TUNE_OPTIONS, TuneOptions, sampler_name
 from tandemrl.experiments.tuning.space import Space, applied, default_space, read_space
 from tandemrl.experiments.workers.pool import Pool
@@ -58,7 +58,7 @@ def tune(agent: str | os.PathLike[str], env_id: str | None = None, **options: An
     return run_study(find_agent(agent), {"env_id": env_id, **options})
 
 
-def run_study(agent: Agent, given: dict[str, Any]) -> Study:
+def run_study(agent: AgentFile, given: dict[str, Any]) -> Study:
     started = time.perf_counter()
     options, base, space, command = _read(agent, given)
     name = options.study_name or study_folder.default_name(base.run.env_id, agent.name, command)
@@ -83,7 +83,6 @@ def run_study(agent: Agent, given: dict[str, Any]) -> Study:
             population.check(plan)
         storage = options.storage and algorithms.open_storage(options.storage)
         pool.call("check", base, _extremes(base, space, options.space or "The space"))
-        capacity.warn_if_short(base.values)
         ledger = _open(plan, name, command, storage, stack)
         sidecar.watch(folder)
         print(
@@ -105,7 +104,7 @@ def run_study(agent: Agent, given: dict[str, Any]) -> Study:
             raise Interrupted(advice="The same command resumes the study.") from None
         write_study_page(ledger, summary)
     summary |= {"mlflow_run_id": sidecar.run_ids.get(folder), "seconds": round(time.perf_counter() - started, 3)}
-    run_folder.write_json(folder / study_folder.SUMMARY, summary)
+    versioned.write_json(folder / study_folder.SUMMARY, summary)
     print(describe_study(summary, folder), flush=True)
     best = applied(base, summary["best"], summary["held_out"][0]["seed"])
     config = {name: vars(best.run).get(name, best.values.get(name)) for name in finals.best_config(best)}
@@ -118,7 +117,7 @@ def run_study(agent: Agent, given: dict[str, Any]) -> Study:
     )
 
 
-def _read(agent: Agent, given: dict[str, Any]) -> tuple[TuneOptions, Settings, Space, dict[str, Any]]:
+def _read(agent: AgentFile, given: dict[str, Any]) -> tuple[TuneOptions, Settings, Space, dict[str, Any]]:
     """The last is the command in a normal form: all that was given and that defines the study."""
     if clashes := sorted(agent.options.keys() & TUNE_OPTIONS.keys()):
         raise InputError(f"The Config in {agent.path} has fields that `tune` needs for itself: {', '.join(clashes)}.")
@@ -201,7 +200,7 @@ def _open(plan: "Plan", name: str, command: dict[str, Any], storage: Any, stack:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot create the study folder {folder}: {error.strerror}.") from None
-    stack.enter_context(run_folder.locked(folder))
+    stack.enter_context(atomic.locked(folder))
     if not study_folder.existing_definition(folder, command):
         fixed = {key: value for key, value in plan.base.record().items() if key not in _OF_THE_MACHINE}
         settings = {key: command[key] for key in DEFINING} | {"external_storage": bool(storage)}

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 
 from tandemrl._errors import RunError
+from tandemrl.experiments.runs.gpus import visible_gpus
 from tandemrl.experiments.workers.pool import ATTEMPTS, Worker, WorkerLostError
 from tandemrl.experiments.workers.user_code import UserCode
 
@@ -38,16 +39,6 @@ def shares(jobs: int, cores: list[int], gpus: list[str]) -> list[tuple[list[int]
 def thread_limits(count: int) -> dict[str, str]:
     """For torch, NumPy and XLA."""
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC"), str(count))
-
-
-def visible_gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in visible.split(",") if name]
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
-    except (OSError, subprocess.CalledProcessError):
-        return []
 
 
 class _Process(Worker):

@@ -11,18 +11,17 @@ from typing import Any
 from tandemrl._errors import InputError, RunError
 from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
-from tandemrl.experiments.reports.statistics import spread
-from tandemrl.experiments.runs import capacity, training
-from tandemrl.experiments.runs.console import describe_scores, shown
+from tandemrl.experiments.runs.console import describe_scores, resume_command, shown, spread
 from tandemrl.experiments.runs.interrupts import Interrupted
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.workers.batch import run_jobs
 from tandemrl.experiments.workers.pool import Pool, check_jobs
 from tandemrl.experiments.workers.trainer import Job, Outcome
 from tandemrl.experiments.workers.user_code import UserCode
 
-Fetch = Callable[[], training.Result]
+Fetch = Callable[[], Result]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +70,7 @@ def run_all(settings: Settings, many: SeedOptions, *, policies: bool = True) -> 
         run_folder.check_free(folder)
     ends = _in_turn(runs) if (many.jobs or 1) == 1 and not many.ray else _in_workers(runs, many, policies)
 
-    results = [run_folder.read_json(folder / run_folder.RESULT) for folder in runs]
+    results = [versioned.read_json(folder / run_folder.RESULT) for folder in runs]
     if means := [result["eval"]["mean"] for result in results if result]:
         print(f"Seeds       return {spread(means)} over {len(means)} of {len(runs)} seeds")
         print(f"Compare     tandemrl report {shlex.quote(shown(parent))}", flush=True)
@@ -81,10 +80,12 @@ def run_all(settings: Settings, many: SeedOptions, *, policies: bool = True) -> 
 
 
 def _in_turn(runs: dict[Path, Settings]) -> dict[Path, Fetch | Exception]:
+    from tandemrl.experiments.api import run_here
+
     ends: dict[Path, Fetch | Exception] = {}
     for folder, settings in runs.items():
         try:
-            ends[folder] = partial(lambda result: result, training.run(settings))
+            ends[folder] = partial(lambda result: result, run_here(settings))
         except RunError as error:
             ends[folder] = error
     return ends
@@ -97,7 +98,7 @@ def _in_workers(runs: dict[Path, Settings], many: SeedOptions, policies: bool) -
     def ended(job: Job, outcome: Outcome | Exception) -> None:
         failed = isinstance(outcome, Exception)
         ends[job.folder] = outcome if isinstance(outcome, Exception) else partial(_result, job.folder, outcome)
-        result = run_folder.read_json(job.folder / run_folder.RESULT)
+        result = versioned.read_json(job.folder / run_folder.RESULT)
         print(f"{job.folder.name}  {describe_scores(result['eval']) if result else f'failed: {outcome}'}", flush=True)
         if (job.folder / run_folder.CONFIG).exists():
             sidecar.watch(job.folder, "FAILED" if failed else "FINISHED")
@@ -106,25 +107,24 @@ def _in_workers(runs: dict[Path, Settings], many: SeedOptions, policies: bool) -
     count = many.jobs and min(many.jobs, len(runs))
     with Sidecar(track=first.run.track, draw=False) as sidecar, Pool(code, count, many.ray, first.run.any_gpu) as pool:
         pool.call("check", first, {})
-        capacity.warn_if_short(first.values)
         print(f"Training {first.agent.name} on {first.run.env_id}: {len(runs)} seeds, {len(pool.workers)} workers")
         jobs = [Job(settings=runs[f], folder=f, resumable=True, showcase=True, returns_policy=policies) for f in runs]
         try:
             run_jobs(pool, jobs, ended, begun=sidecar.watch)
         except KeyboardInterrupt:
             stopped = [folder for folder in runs if folder not in ends and (folder / run_folder.CONFIG).exists()]
-            commands = "; ".join(training.resume_command(folder, first) for folder in stopped)
+            commands = "; ".join(resume_command(folder, first) for folder in stopped)
             raise Interrupted(advice=commands and f"To go on: {commands}") from None
     for folder, run_id in sidecar.run_ids.items():
-        run_folder.amend_json(folder / run_folder.RESULT, mlflow_run_id=run_id)
+        versioned.amend_json(folder / run_folder.RESULT, mlflow_run_id=run_id)
     return ends
 
 
-def _result(folder: Path, outcome: Outcome) -> training.Result:
+def _result(folder: Path, outcome: Outcome) -> Result:
     import torch
 
     from tandemrl.experiments.evaluation.evaluator import Scores
 
     assert outcome.policy is not None and outcome.scores is not None
     policy = torch.load(io.BytesIO(outcome.policy), weights_only=False)  # straight from our own worker
-    return training.Result(policy=policy, eval=Scores(**outcome.scores), run_dir=folder)
+    return Result(policy=policy, eval=Scores(**outcome.scores), run_dir=folder)

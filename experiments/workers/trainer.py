@@ -14,9 +14,9 @@ import cloudpickle
 
 from tandemrl._errors import DivergedError, InputError, LoweringError, RunError
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.experiments.evaluation import media
-from tandemrl.experiments.runs.run import Envs, Run
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.runs.env_cache import EnvCache
+from tandemrl.experiments.runs.run import Run
+from tandemrl.experiments.storage import atomic, checkpoints, curve, run_folder
 from tandemrl.experiments.storage.policy_pickle import pickle_policy, pickled
 from tandemrl.experiments.workers.user_code import UserCode
 
@@ -68,7 +68,7 @@ class Trainer:
         gc.enable()
         keep_programs()
         self._scratch = tempfile.TemporaryDirectory(prefix="tandemrl-") if remote else None
-        self._code, self._source = code, Envs()
+        self._code, self._source = code, EnvCache()
         code.install(Path(self._scratch.name) if self._scratch else None)
         self._active: list[_Active] = []
         self._stack = contextlib.ExitStack()
@@ -89,7 +89,8 @@ class Trainer:
 
     def check(self, base: Settings, variants: dict[str, Settings]) -> None:
         """Raises for what would fail every run, or a variant's. Errors begin with that variant's name."""
-        Run(self._local(base), source=self._source).close()
+        with Run(self._local(base), cache=self._source) as run:
+            run.warn_if_short()
         for name, settings in variants.items():
             try:
                 self._local(settings).agent.module.Config(**settings.values)
@@ -103,8 +104,8 @@ class Trainer:
             if self._scratch:
                 folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch.name)))
             write_files(folder, job.earlier or {})
-            checkpoint = run_folder.read_checkpoint(folder) if job.earlier else None
-            run = Run(self._local(job.settings), checkpoint=checkpoint, resumable=job.resumable, source=self._source)
+            checkpoint = checkpoints.read_checkpoint(folder) if job.earlier else None
+            run = Run(self._local(job.settings), checkpoint=checkpoint, resumable=job.resumable, cache=self._source)
             self._stack.enter_context(run)
             run.reopen(folder) if job.earlier else run.create(folder)
             self._active.append(_Active(job, run, Outcome(), _random_state(run)))
@@ -140,7 +141,7 @@ class Trainer:
                 if not active.failed and run.saved_step != run.progress.step:
                     with _turn(active), contextlib.suppress(DivergedError):
                         run.save()
-                media.save_curve(run.folder)
+                curve.save_curve(run.folder)
                 if self._scratch:
                     active.outcome.files = read_files(run.folder)
         return [active.outcome for active in ending]
@@ -151,21 +152,21 @@ class Trainer:
 
 def read_files(folder: Path) -> Files:
     paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.name != run_folder.LOCK}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.name != atomic.LOCK}
 
 
 def write_files(folder: Path, files: Files) -> None:
     """result.json comes last, since it says that the rest is there."""
     for name in sorted(files, key=lambda name: name == run_folder.RESULT):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with run_folder.replacing(folder / name) as scratch:
+        with atomic.replacing(folder / name) as scratch:
             scratch.write_bytes(files[name])
 
 
 def _generator(run: Run) -> Any:
     from tandemrl.bridge.interop.devices import default_generator
 
-    return default_generator(run.envs.device)
+    return default_generator(run.device)
 
 
 def _random_state(run: Run) -> Any:

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import cloudpickle
 
-from tandemrl.experiments.config.agent_files import Agent, allow_imports_from, is_users_file
+from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.config.user_modules import allow_imports_from, is_users_file
 from tandemrl.jaxenvs import registry
 
 
 @dataclass
 class UserCode:
-    agent: Agent
+    agent: AgentFile
     search_path: list[str]
     sources: dict[str, bytes]
     """For a machine without the driver's disk: each module's file, by its path under an import root."""

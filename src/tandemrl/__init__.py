@@ -7,6 +7,7 @@ envs in Gymnasium's registry.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from tandemrl._moved import forward_moved_modules as _forward_moved_modules
 from tandemrl.jaxenvs.gymnasium_ids import register_all as _register_with_gymnasium
 
 __version__ = "0.1.0"
@@ -23,10 +24,10 @@ if TYPE_CHECKING:
     from tandemrl.bridge.interop.dlpack import to_torch as to_torch
     from tandemrl.bridge.jit import jit as jit
     from tandemrl.bridge.vector import make_vec as make_vec
+    from tandemrl.experiments.api import resume as resume
+    from tandemrl.experiments.api import train as train
     from tandemrl.experiments.evaluation.evaluator import evaluate as evaluate
     from tandemrl.experiments.runs.loading import load as load
-    from tandemrl.experiments.runs.resuming import resume as resume
-    from tandemrl.experiments.runs.training import train as train
     from tandemrl.experiments.tuning.study import tune as tune
     from tandemrl.jaxenvs.checker import check_env as check_env
     from tandemrl.jaxenvs.core import Env as Env
@@ -53,14 +54,15 @@ _HOMES = {
     "make_cleanrl_vec": "bridge.envs.cleanrl",
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
-    "resume": "experiments.runs.resuming",
+    "resume": "experiments.api",
     "to_jax": "bridge.interop.dlpack",
     "to_torch": "bridge.interop.dlpack",
-    "train": "experiments.runs.training",
+    "train": "experiments.api",
     "tune": "experiments.tuning.study",
 }
 __all__ = list(_HOMES)
 
+_forward_moved_modules()
 _register_with_gymnasium()
 
 

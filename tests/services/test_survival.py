@@ -14,7 +14,7 @@ import torch
 from isolation import isolated
 from studies import SUPPORT, TOY, command, started, wait_for
 
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage import checkpoints
 from tandemrl.experiments.storage.metrics import read_rows
 
 DQN = "train dqn --env-id CartPole-v1 --num-envs 8 --num-steps 16 --no-track --no-cuda --eval-episodes 2"
@@ -40,7 +40,7 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
         words = command("resume", cut)
     subprocess.run([*words, "--checkpoint-every=1e9"], check=True)
     assert rows(cut) == rows(whole) and not list(cut.glob(".*.part"))
-    policies = (run_folder.read_checkpoint(folder)["policy"] for folder in (cut, whole))
+    policies = (checkpoints.read_checkpoint(folder)["policy"] for folder in (cut, whole))
     torch.testing.assert_close(*policies, rtol=0, atol=0)
 
 

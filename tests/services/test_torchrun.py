@@ -8,7 +8,7 @@ import pytest
 import torch
 from isolation import isolated
 
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage import checkpoints
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
@@ -27,7 +27,7 @@ def test_two_ranks_play_apart_keep_equal_weights_and_learn(agent, shared, tmp_pa
     if agent == "ppo":
         done = torchrun("resume run --total-timesteps 36000", tmp_path)
         assert done.returncode == 0 and done.stdout.count("Resuming") == 1, done.stderr
-    checkpoint = run_folder.read_checkpoint(tmp_path / "run")
+    checkpoint = checkpoints.read_checkpoint(tmp_path / "run")
     first, [second] = checkpoint["state"], checkpoint["other_ranks"]
     assert first["step"] == second["step"] >= (36000 if agent == "ppo" else 30000)
     for name in shared:

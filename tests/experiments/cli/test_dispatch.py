@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tandemrl.experiments.cli import dispatch as cli
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 LIGHT = """
 import json, sys
@@ -28,7 +29,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def test_help_and_typos_import_nothing_heavy():
-    helps = [f"{command} --help" for command in ("", *cli._COMMANDS, *(f"train {a}" for a in cli.BUILTIN_AGENTS))]
+    helps = [f"{command} --help" for command in ("", *cli.COMMANDS, *(f"train {a}" for a in BUILTIN_AGENTS))]
     typos = ["train dqm", "train dqn --env-id Cart", "train dqn --sed 1", "train dqn --env-id Doors-v0 --preset x"]
     done = subprocess.run([sys.executable, "-c", LIGHT, json.dumps(helps + typos)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -104,7 +105,7 @@ def test_envs_lists_the_agents_that_fit(capsys):
 
 def test_random_play_scores_as_on_the_original_breakout(tmp_path, capsys):
     """The original's random policy scores 0.513, with a standard deviation of 0.76."""
-    cli._dispatch(["eval", "--random", "--env-id", "minatar/breakout-v0", "--episodes=4000", "--json", "--gif=a.gif"])
+    cli.dispatch(["eval", "--random", "--env-id", "minatar/breakout-v0", "--episodes=4000", "--json", "--gif=a.gif"])
     assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(0.513, abs=0.045)
     assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF")
 
@@ -117,7 +118,7 @@ def test_random_play_scores_as_on_the_original_breakout(tmp_path, capsys):
     ],
 )
 def test_eval_notes_the_episodes_that_it_cut_off_itself(flags, ending, capsys):
-    cli._dispatch(["eval", "--random", "--episodes", "3", *flags.split()])
+    cli.dispatch(["eval", "--random", "--episodes", "3", *flags.split()])
     out = capsys.readouterr().out
     assert "3 episodes of random play" in out and out.rstrip().endswith(ending)
 

@@ -3,11 +3,12 @@ import tomllib
 import pytest
 
 from tandemrl._errors import InputError
+from tandemrl.experiments import api
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
+from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.options import options_in_class, options_in_source
 from tandemrl.experiments.config.settings import resolve
-from tandemrl.experiments.runs import training
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 AGENT = '''
 from dataclasses import dataclass
@@ -38,10 +39,10 @@ def settings(tmp_path, monkeypatch):
     (tmp_path / "presets").mkdir()
     (tmp_path / "presets" / "mine.toml").write_text(PRESETS)
     runs = []
-    monkeypatch.setattr(training, "run_command", runs.append)
+    monkeypatch.setattr(api, "run_command", runs.append)
 
     def parse(flags):
-        cli._dispatch(["train", "mine.py", *flags.split()])
+        cli.dispatch(["train", "mine.py", *flags.split()])
         return runs.pop()
 
     return parse

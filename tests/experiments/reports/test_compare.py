@@ -7,7 +7,7 @@ from scipy import stats
 
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.reports import statistics
-from tandemrl.experiments.reports.compare import band
+from tandemrl.experiments.reports.comparison_page import band
 
 
 def write_run(folder, seed, score, env_id="CartPole-v1", **options):
@@ -51,7 +51,7 @@ def test_runs_are_grouped_compared_and_accounted_for(tmp_path, monkeypatch, caps
     write_run(tmp_path / "runs" / "lone", 1, 7, gamma=0.5, exp_name="<i>lone</i>")
     write_run(tmp_path / "runs" / "other", 1, 7, env_id="Doors-v0")
 
-    cli._dispatch(["report", "runs", "runs/fast0", "--json"])
+    cli.dispatch(["report", "runs", "runs/fast0", "--json"])
     report = json.loads(capsys.readouterr().out)
     lone, fast, slow = report["CartPole-v1"]["groups"]
     assert (fast["name"], fast["mean"], fast["iqm"]) == ("dqn gamma=0.5", 22.8, 4)
@@ -60,7 +60,7 @@ def test_runs_are_grouped_compared_and_accounted_for(tmp_path, monkeypatch, caps
     assert report["CartPole-v1"]["comparisons"][-1]["probability"] == pytest.approx(20.5 / 25)
     assert not report["Doors-v0"]["comparisons"]
 
-    cli._dispatch(["report", "runs", "--out", "mine.html"])
+    cli.dispatch(["report", "runs", "--out", "mine.html"])
     out, page = capsys.readouterr().out, (tmp_path / "mine.html").read_text()
     assert all(text in out for text in ("<i>lone</i>: too few seeds (1)", "runs/slow/stopped", "runs/slow/twice"))
     assert "<i>lone" not in page and "&lt;i&gt;lone" in page and page.count('class="plotly-graph-div"') == 4

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 import tandemrl
-from tandemrl.experiments.storage import cleanrl_models
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, find_agent
+from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
+from tandemrl.experiments.storage import cleanrl_models
 
 SHORT = "--total_timesteps 600 --learning_starts 5e2 --batch-size 8 --eval-episodes 3 --track False --cuda=False"
 
@@ -59,11 +60,11 @@ def test_eval_plays_their_file_and_save_model_writes_one(agent, tmp_path, capsys
     modules = build()
     weights = tuple(module.state_dict() for module in modules)
     torch.save(weights[0] if agent == "dqn" else weights, "a.cleanrl_model")
-    cli._dispatch(f"eval a.cleanrl_model --agent {agent} --env-id {env_id} --episodes 3 --device cpu --json".split())
+    cli.dispatch(f"eval a.cleanrl_model --agent {agent} --env-id {env_id} --episodes 3 --device cpu --json".split())
     expected = tandemrl.evaluate(modules[0], env_id, episodes=3).mean
     assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(expected, rel=1e-4)
 
-    cli._dispatch(f"train {agent} --preset cleanrl --env_id {env_id} --save-model --exp-name mine {SHORT}".split())
+    cli.dispatch(f"train {agent} --preset cleanrl --env_id {env_id} --save-model --exp-name mine {SHORT}".split())
     [path] = tmp_path.glob(f"runs/{env_id}-mine-1-*/mine.cleanrl_model")
     saved = torch.load(path, weights_only=True)
     for module, weights in zip(modules, [saved] if agent == "dqn" else saved, strict=True):
@@ -90,8 +91,8 @@ def test_a_file_that_does_not_fit_says_why(contents, agent, env_id, message, tmp
 @pytest.mark.slow
 def test_tensorboard_and_videos_leave_the_run_as_it_was(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    cli._dispatch(f"train dqn --preset cleanrl --num-envs 1 --run-dir plain {SHORT}".split())
-    cli._dispatch(f"train dqn --config plain --run-dir shown --tensorboard --capture_video True {SHORT}".split())
+    cli.dispatch(f"train dqn --preset cleanrl --num-envs 1 --run-dir plain {SHORT}".split())
+    cli.dispatch(f"train dqn --config plain --run-dir shown --tensorboard --capture_video True {SHORT}".split())
     board = events.EventAccumulator("shown").Reload()
     names = {"charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/td_loss", "losses/q_values"}
     assert names <= set(board.Tags()["scalars"]) and len(board.Scalars("eval/episodic_return")) == 3

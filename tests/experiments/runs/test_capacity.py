@@ -7,9 +7,10 @@ import pytest
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments.runs import capacity
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.runs import capacity
+from tandemrl.experiments.runs.agent_specs import sizes_of
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,9 @@ def test_a_containers_cap_counts(tmp_path, monkeypatch):
     ],
 )
 def test_too_few_steps_get_a_warning(options, message):
+    settings = resolve(find_agent("dqn"), {"env_id": "CartPole-v1", **options})
+    sizes = sizes_of(settings.agent, settings.build_config())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        capacity.warn_if_short(resolve(find_agent("dqn"), {"env_id": "CartPole-v1", **options}).values)
+        capacity.warn_if_short(sizes, settings.total_steps, settings.values["num_envs"])
     assert [message in str(warning.message) for warning in caught] == [True] * bool(message)

@@ -18,7 +18,7 @@ PAYLOAD = "open('ran', 'w').close()\nraise SystemExit"
 OPENERS = {
     "load": lambda folder, **trust: tandemrl.load(folder, **trust),
     "resume": lambda folder, **trust: tandemrl.resume(folder, total_timesteps=1000, **trust),
-    "eval": lambda folder, **trust: cli._dispatch(["eval", str(folder), *["--trust-code"] * len(trust)]),
+    "eval": lambda folder, **trust: cli.dispatch(["eval", str(folder), *["--trust-code"] * len(trust)]),
 }
 NAMED = {
     "network": {"network": "theirs:Net"},

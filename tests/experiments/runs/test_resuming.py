@@ -15,9 +15,9 @@ from studies import SUPPORT, TOY, command, started, wait_for
 
 import tandemrl
 from tandemrl._errors import DivergedError, InputError, RunError
-from tandemrl.experiments.storage import run_folder
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.storage import atomic, checkpoints
 from tandemrl.experiments.storage.metrics import MetricsLog, read_rows
 
 TINY = {"preset": "none", "hidden_sizes": 8, "num_envs": 4, "num_steps": 8, "total_timesteps": 320, "device": "cpu"}
@@ -52,7 +52,7 @@ def crash():
 
 
 def assert_same(one, other):
-    saved = [run_folder.read_checkpoint(folder) for folder in (one, other)]
+    saved = [checkpoints.read_checkpoint(folder) for folder in (one, other)]
     for checkpoint in saved:
         for name, part in checkpoint["state"].items():
             if "optimizer" in name:
@@ -71,7 +71,7 @@ def test_a_run_that_crashed_after_its_checkpoint_ends_as_if_it_had_not(agent, ji
     at_step(monkeypatch, 224, crash)
     with pytest.raises(ZeroDivisionError):
         tandemrl.train(agent, run_dir="cut", **options)
-    assert run_folder.read_checkpoint(whole.run_dir.with_name("cut"))["step"] == 160
+    assert checkpoints.read_checkpoint(whole.run_dir.with_name("cut"))["step"] == 160
     resumed = tandemrl.resume("cut")
     assert_same(resumed.run_dir, whole.run_dir)
     assert list(resumed.eval.returns) == list(whole.eval.returns)
@@ -102,15 +102,15 @@ def test_a_run_moves_to_a_gpu_and_back(agent):
 
 def test_a_gpus_run_goes_on_without_one():
     folder = tandemrl.train("dqn", run_dir="run", **options_of("dqn")).run_dir
-    before, config = run_folder.read_checkpoint(folder), folder / "config.toml"
+    before, config = checkpoints.read_checkpoint(folder), folder / "config.toml"
     before["state"]["random"] = before["state"]["collector"]["generator"] = torch.arange(16, dtype=torch.uint8)
-    run_folder.write_checkpoint(folder, before)
+    checkpoints.write_checkpoint(folder, before)
     config.write_text(config.read_text().replace('device = "cpu"', 'device = "cuda:7"'))
     longer = {"total_timesteps": 352, "schedule_timesteps": 352}
     with pytest.raises(InputError, match="cuda:7"):
         tandemrl.resume(folder, **longer)
     tandemrl.resume(folder, device="cpu", **longer)
-    after = run_folder.read_checkpoint(folder)
+    after = checkpoints.read_checkpoint(folder)
     assert (after["step"], tomllib.loads(config.read_text())["device"]) == (352, "cpu")
     kept = (saved["state"]["replay"]["transitions"]["obs"][52:] for saved in (before, after))
     assert torch.equal(*kept)
@@ -154,7 +154,7 @@ def test_a_signal_saves_a_checkpoint_and_names_the_command(number, monkeypatch, 
         signal.signal(number, handler)
     with pytest.raises(InputError, match="--trust-code"):
         tandemrl.resume("run")
-    with run_folder.locked(tmp_path / "run"), pytest.raises(InputError, match="in use by another process"):
+    with atomic.locked(tmp_path / "run"), pytest.raises(InputError, match="in use by another process"):
         tandemrl.resume("run", trust_code=True)
     assert tandemrl.resume("run", trust_code=True).eval.mean == pytest.approx(2)
 
@@ -189,7 +189,7 @@ def test_a_value_that_is_not_finite_stops_the_run_and_spares_its_checkpoint(opti
     options = options_of("ddpg") | {"env_id": "probes:Spoiled", "checkpoint_every": 1} | options
     with pytest.raises(DivergedError, match=f"{message}.* The checkpoint of step 256 is kept"):
         tandemrl.train("ddpg", run_dir="run", **options)
-    weights = run_folder.read_checkpoint(tmp_path / "run")["policy"].values()
+    weights = checkpoints.read_checkpoint(tmp_path / "run")["policy"].values()
     assert all(weight.isfinite().all() for weight in weights)
 
 

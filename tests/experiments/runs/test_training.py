@@ -12,8 +12,8 @@ from PIL import Image
 import tandemrl
 from tandemrl._errors import InputError
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.storage import run_folder
 from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.storage import run_folder
 from tandemrl.experiments.storage.metrics import read_rows
 
 SHORT = {"total_timesteps": 1500, "learning_starts": 500, "num_envs": 4, "num_steps": 16, "eval_episodes": 5}
@@ -109,14 +109,14 @@ def test_load_leaves_the_generator_alone(run):
 
 
 def test_eval_repeats_the_runs_own_score(run, tmp_path, capsys):
-    cli._dispatch(["eval", str(run.run_dir), "--json", "--device", "cpu", "--gif", str(tmp_path / "a.gif")])
+    cli.dispatch(["eval", str(run.run_dir), "--json", "--device", "cpu", "--gif", str(tmp_path / "a.gif")])
     assert json.loads(capsys.readouterr().out) == json.loads((run.run_dir / "result.json").read_text())["eval"]
     assert (tmp_path / "a.gif").read_bytes() == (run.run_dir / "policy.gif").read_bytes()
 
 
 def test_a_policy_at_epsilon_1_is_the_random_baseline(run, capsys):
     for flags in ("--epsilon=1", "--random", "--epsilon=0"):
-        cli._dispatch(["eval", str(run.run_dir), "--json", "--device=cpu", flags])
+        cli.dispatch(["eval", str(run.run_dir), "--json", "--device=cpu", flags])
     explorer, random, greedy = map(json.loads, capsys.readouterr().out.splitlines())
     assert explorer == random and random["mean"] != greedy["mean"] == run.eval.mean
 

@@ -9,7 +9,7 @@ import torch
 
 import tandemrl
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.storage.metrics import read_rows
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "format-1"
@@ -42,9 +42,9 @@ def test_a_stopped_run_goes_on_to_its_end(agent):
 def test_a_finished_run_is_scored_reported_repeated_and_extended(capsys):
     folder = copy("run")
     stored = json.loads((folder / "result.json").read_text())["eval"]
-    cli._dispatch(["eval", str(folder), "--json", "--device=cpu"])
+    cli.dispatch(["eval", str(folder), "--json", "--device=cpu"])
     assert json.loads(capsys.readouterr().out).items() >= stored.items()
-    cli._dispatch(["report", str(folder), "--json"])
+    cli.dispatch(["report", str(folder), "--json"])
     assert json.loads(capsys.readouterr().out)["CartPole-v1"]["groups"][0]["scores"] == [stored["mean"]]
     assert tandemrl.train("dqn", config=folder / "config.toml").eval.mean == stored["mean"]
     tandemrl.resume(folder, total_timesteps=384)

@@ -6,8 +6,9 @@ import pytest
 from studies import TOY
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import BUILTIN_AGENTS, Agent, find_agent
+from tandemrl.experiments.config.agent_files import Agent, find_agent
 from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Range, applied, default_space, read_space
 

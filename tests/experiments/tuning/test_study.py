@@ -15,7 +15,7 @@ import tandemrl
 from tandemrl._errors import InputError, RunError
 from tandemrl.bridge.interop import programs
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage import atomic
 
 pytestmark = pytest.mark.usefixtures("inline_workers")
 
@@ -113,7 +113,7 @@ def test_the_same_command_resumes_without_repeating_parameters(no_page, tmp_path
     assert list((tmp_path / "studies").iterdir()) == [first.study_dir]
     with pytest.raises(InputError, match=r"luck unset \(now 1.0\), another space"):
         tune(**options | {"study_dir": first.study_dir, "luck": 1, "space": {"x": [0]}})
-    with run_folder.locked(first.study_dir), pytest.raises(InputError, match="in use by another process"):
+    with atomic.locked(first.study_dir), pytest.raises(InputError, match="in use by another process"):
         tune(**options)
 
 
@@ -196,7 +196,7 @@ def test_real_trials_share_programs_and_repeat_alone(tmp_path, monkeypatch, no_p
     monkeypatch.setattr(programs, "_compile", lambda *arguments: compiled.append(1) or compile_(*arguments))
     run = "dqn --env-id CartPole-v1 --preset none --total-timesteps 1280 --learning-starts 200 --num-envs 4 --jit"
     study = "--space space.toml --sampler grid --pruner none --seeds-per-trial 2 --evaluations 2 --study-dir s"
-    cli._dispatch(f"tune {run} {study} --finalists 1 --test-seeds 1 --eval-episodes 5 --no-track --no-cuda".split())
+    cli.dispatch(f"tune {run} {study} --finalists 1 --test-seeds 1 --eval-episodes 5 --no-track --no-cuda".split())
     assert len(compiled) == 4  # the rollout, the update, and the resets of the tuned and untuned env
 
     for name, config in [("trial", "s/trials/0001/seed-110003/config.toml"), ("best", "s/best.toml")]:

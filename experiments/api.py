@@ -1,0 +1,138 @@
+"""`train` and `resume`: the entry points that put a run together with tracking and workers.
+
+The command line imports this module, so torch and JAX are imported only inside its functions. That also lets the
+tracking process start first, and do its own slow imports meanwhile.
+"""
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.resume_options import RESUME_OPTIONS, ResumeOptions
+from tandemrl.experiments.config.settings import Settings, convert, resolve
+from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.runs.console import describe_result
+from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.storage import run_folder, versioned
+from tandemrl.experiments.tracking.sidecar import Sidecar
+from tandemrl.experiments.workers import seeds
+
+AgentName = str | os.PathLike[str]
+
+
+@overload
+def train(agent: AgentName, env_id: str | None = None, *, seeds: None = None, **options: Any) -> Result: ...
+@overload
+def train(agent: AgentName, env_id: str | None = None, *, seeds: Sequence[int], **options: Any) -> list[Result]: ...
+def train(agent: AgentName, env_id: str | None = None, **options: Any) -> Result | list[Result]:
+    """Trains an agent, evaluates it, and fills a run folder.
+
+    Args:
+        agent: A built-in agent's name, such as "dqn", or the path of an agent file.
+        env_id: The environment. A preset or a config file may name it instead.
+        **options: The flags of `tandemrl train AGENT --help`, with underscores for hyphens.
+
+    Returns:
+        The run's result or, with the option `seeds`, a list with one result for each seed.
+
+    Raises:
+        ValueError: An option is wrong. Nothing has been written.
+        RunError: The run began and could not go on.
+    """
+    many, given = seeds.split({"env_id": env_id, **options})
+    settings = resolve(find_agent(agent), given)
+    if many is None:
+        return run_here(settings)
+    return [fetch() for fetch in seeds.run_all(settings, many)]
+
+
+def resume(run_dir: str | os.PathLike[str], **options: Any) -> Result:
+    """Continues a run from its checkpoint, or from the start if it has none.
+
+    On a CPU, the run ends exactly as if it had never stopped. A finished run is returned as it is, unless
+    `total_timesteps` extends it.
+
+    Args:
+        run_dir: The run's folder.
+        **options: The flags of `tandemrl resume --help`, with underscores for hyphens.
+    """
+    from tandemrl.experiments.runs.resuming import reopened
+
+    folder = Path(run_dir).expanduser().absolute()
+    chosen = ResumeOptions(**convert(options, RESUME_OPTIONS))
+    with reopened(folder, chosen) as settings:
+        if settings:
+            return run_here(settings, resumed=folder)
+        from tandemrl.experiments.runs.loading import result_of_finished
+
+        return result_of_finished(folder, chosen.device, chosen.trust_code)
+
+
+def run_here(settings: Settings, *, resumed: Path | None = None, own_process: bool = False) -> Result:
+    """Carries out one run in this process, with a progress bar and tracking.
+
+    Args:
+        resumed: The folder of a run to continue, which the caller has locked.
+        own_process: Whether the process exists only for this run, so that its garbage collector may be changed.
+    """
+    started = time.perf_counter()
+    requested = None
+    if settings.run.run_dir and not resumed:
+        requested = Path(settings.run.run_dir).expanduser()
+        run_folder.check_free(requested)
+    with Sidecar(track=settings.run.track) as sidecar:
+        with _garbage_collector_paused(freeze=own_process):
+            from tandemrl.experiments.runs import training
+            from tandemrl.experiments.runs.run import Run
+            from tandemrl.experiments.storage import checkpoints, policy_pickle
+
+            run = Run(settings, checkpoint=checkpoints.checkpoint_if_any(resumed), started=started)
+        with run, training.advice_on_stopping(run):
+            if resumed:
+                run.reopen(resumed)
+            else:
+                run.warn_if_short()
+                run.create(requested)
+            print(training.headline(run, resumed is not None), flush=True)
+            sidecar.watch(run.folder)
+            training.train_with_progress_bar(run)
+            if settings.run.track:
+                policy_pickle.pickle_policy(run.progress.policy, run.folder / run_folder.MODEL)
+            scores, _ = run.finish(on_logged=lambda: sidecar.draw_curve(run.folder))
+    run_id = sidecar.run_ids.get(run.folder)
+    result = versioned.amend_json(run.folder / run_folder.RESULT, seconds=run.seconds, mlflow_run_id=run_id)
+    assert result is not None
+    print(describe_result(result, run.folder), flush=True)
+    return Result(policy=run.progress.policy, eval=scores, run_dir=run.folder)
+
+
+def run_command(settings: Settings, resumed: Path | None = None) -> None:
+    """`run_here` for the command line. Of several ranks under torchrun, only the first writes or prints."""
+    with torchrun.joined(settings) as own:
+        if torchrun.rank() == 0:
+            run_here(own, resumed=resumed, own_process=True)
+            return
+        from tandemrl.experiments.runs.run import Run
+        from tandemrl.experiments.storage.checkpoints import checkpoint_if_any
+
+        with Run(own, checkpoint=checkpoint_if_any(resumed)) as run:
+            run.advance()
+
+
+@contextlib.contextmanager
+def _garbage_collector_paused(*, freeze: bool) -> Iterator[None]:
+    """Importing torch and JAX makes a million lasting objects, which the garbage collector would scan many times."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if enabled:
+            gc.enable()

@@ -1,0 +1,41 @@
+"""Reading the command line of `train` and `tune`, whose flags depend on the agent."""
+
+import argparse
+from typing import Any
+
+from tandemrl._errors import InputError
+from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config.agent_files import AgentFile, find_agent
+from tandemrl.experiments.config.settings import all_options
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
+
+
+def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, dict[str, Any]]:
+    """Finds the agent among the arguments, adds its options as flags, and returns it with the flags that are given."""
+    choices = f"{', '.join(BUILTIN_AGENTS)} or a .py file"
+    parser.usage = "%(prog)s AGENT --env-id ID [flags]"
+    parser.epilog = f"AGENT is {choices}. `%(prog)s AGENT --help` also lists that agent's own flags."
+    name = _agent_name(arguments)
+    if name is None:
+        if {"-h", "--help"} & set(arguments):
+            parser.read(["--help"])
+        parser.error(f"name an agent: {choices}")
+    agent = find_agent(name)
+    arguments.remove(name)
+    all_options(agent)  # refuses a Config whose fields clash with the run's options
+    parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
+    precedence = "A preset overrides these defaults, a config file overrides the preset, and flags override both."
+    try:
+        parser.add_options(agent.name, agent.options.values(), precedence)
+    except argparse.ArgumentError as error:
+        raise InputError(
+            f"The Config in {agent.path} has a field that tandemrl needs: {error.argument_name}."
+        ) from None
+    return agent, vars(parser.read(arguments))
+
+
+def _agent_name(arguments: list[str]) -> str | None:
+    """The first argument, unless it is a flag, and otherwise the first that looks like an agent."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0]
+    return next((word for word in arguments if word.lower() in BUILTIN_AGENTS or word.endswith(".py")), None)

@@ -1,0 +1,21 @@
+"""`tandemrl train`."""
+
+from tandemrl.experiments import api
+from tandemrl.experiments.cli.agent_flags import read_with_agent
+from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config.settings import RUN_OPTIONS, resolve
+from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.workers import seeds
+
+
+def run(parser: Parser, arguments: list[str]) -> None:
+    """Train an agent, evaluate it, and save the run."""
+    parser.add_options("the run", RUN_OPTIONS.values())
+    parser.add_options("several seeds", seeds.SEED_OPTIONS.values())
+    agent, flags = read_with_agent(parser, arguments)
+    many, given = seeds.split(flags)
+    if many is None:
+        api.run_command(resolve(agent, given))
+    else:
+        torchrun.refuse("--seeds")
+        seeds.run_all(resolve(agent, given), many, policies=False)

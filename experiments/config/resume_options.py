@@ -1,0 +1,61 @@
+"""The options of `tandemrl resume`, and what they do to a saved run's settings."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tandemrl._errors import InputError
+from tandemrl.experiments.config.options import options_in_class
+from tandemrl.experiments.config.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeOptions:
+    """What may change when a run is resumed."""
+
+    total_timesteps: int | None = None
+    """Extend the run, finished or not, to this many transitions. Its schedules still end where they did."""
+    schedule_timesteps: int | None = None
+    """Move the end of the exploration and learning-rate schedules to this step."""
+    checkpoint_every: int | None = None
+    """Transitions between checkpoints (default: as before)."""
+    device: str | None = None
+    """Where to go on: cpu, cuda or cuda:N (default: as before)."""
+    trust_code: bool = False
+    """Allow the agent file, network or env that the run's config names to be run."""
+
+    def applied_to(self, saved: Settings) -> Settings:
+        """The settings that the run goes on with."""
+        run = saved.run
+        if self.checkpoint_every is not None:
+            run = replace(run, checkpoint_every=self.checkpoint_every)
+        if self.device not in (None, run.device):  # The saved number of threads suited the old device.
+            run = replace(run, device=self.device, cuda=True, threads=None)
+        return replace(saved, run=run, values=saved.values | self._new_lengths(saved))
+
+    def _new_lengths(self, saved: Settings) -> dict[str, Any]:
+        """The run's `total_timesteps`, and its `schedule_timesteps` if that has to change."""
+        before = saved.total_steps
+        total = before if self.total_timesteps is None else self.total_timesteps
+        if total < before:
+            raise InputError(f"--total-timesteps can only extend the run, which has {before:,}.")
+        changes = {"total_timesteps": total}
+        if "schedule_timesteps" not in saved.values:
+            if self.schedule_timesteps is not None:
+                raise InputError("This agent's Config has no schedule_timesteps.")
+            if total > before:
+                warnings.warn("This agent's Config has no schedule_timesteps, so any schedules stretch.", stacklevel=4)
+        elif self.schedule_timesteps is not None:
+            changes["schedule_timesteps"] = self.schedule_timesteps
+        elif total > before:
+            horizon = changes["schedule_timesteps"] = saved.values["schedule_timesteps"] or before
+            if saved.values.get("anneal_lr") and horizon < total:
+                warnings.warn(
+                    f"The learning rate anneals to 0 at step {horizon:,}, so later steps learn nothing. "
+                    f"--schedule-timesteps {total} stretches the schedules instead.",
+                    stacklevel=4,
+                )
+        return changes
+
+
+RESUME_OPTIONS = options_in_class(ResumeOptions)

@@ -1,0 +1,1 @@
+"""One run: building, training, resuming and loading it."""

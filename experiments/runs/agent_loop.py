@@ -1,0 +1,92 @@
+"""An agent's `train` generator, started on its envs and advanced one `Progress` at a time."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tandemrl._errors import ActionSpaceError, InputError
+from tandemrl.agents import ranks
+from tandemrl.agents.progress import Progress
+from tandemrl.bridge.envs.base import Hooks
+from tandemrl.bridge.interop import clock
+from tandemrl.bridge.vector import vectorize
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.runs.agent_specs import agents_for
+from tandemrl.experiments.runs.divergence import RolloutCheck, check_weights
+from tandemrl.experiments.storage.checkpoints import Checkpoint
+from tandemrl.jaxenvs.core import Env
+
+_SEEDS_BETWEEN_RANKS = 1_000_003
+
+
+class AgentLoop(contextlib.ExitStack):
+    """The running `train` of one agent, with its vector env. Closing it closes both.
+
+    Making it runs `train` up to its first `Progress`, which builds the agent and restores `checkpoint`.
+
+    Args:
+        config: An instance of the agent's `Config`.
+        checkpoint: The checkpoint to go on from. It is empty for a new run.
+    """
+
+    def __init__(self, settings: Settings, config: Any, env: Env, device: torch.device, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
+        """The seconds spent inside the loop so far, by activity."""
+        state = _state_of_this_rank(checkpoint)
+        first_step = checkpoint.get("step", 0)
+        hooks = Hooks(check_rollout=RolloutCheck(first_step), seed_offset=ranks.rank * _SEEDS_BETWEEN_RANKS)
+        with contextlib.ExitStack() as cleanup:
+            self.envs = cleanup.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
+            arguments = (config, self.envs) if state is None else (config, self.envs, state)
+            self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
+            cleanup.callback(getattr(self._reports, "close", lambda: None))
+            self.progress = self._first_report(settings, first_step)
+            """The agent's latest report."""
+            self.push(cleanup.pop_all())
+        if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
+            torch.manual_seed(config.seed + hooks.seed_offset)
+
+    def advance(self) -> bool:
+        """Runs the agent up to its next `Progress`. Returns False if its loop has ended instead."""
+        before = clock.totals()
+        started = time.perf_counter()
+        try:
+            report = next(self._reports, None)
+        except InputError:  # An invalid action may be the first sign that the weights have diverged.
+            check_weights(self.progress.step, self.progress.policy)
+            raise
+        spent = {name: seconds - before[name] for name, seconds in clock.totals().items()}
+        spent["learn"] = max(time.perf_counter() - started - sum(spent.values()), 0.0)
+        self.timing = {name: seconds + spent[name] for name, seconds in self.timing.items()}
+        if report is not None:
+            self.progress = report
+        return report is not None
+
+    def _first_report(self, settings: Settings, first_step: int) -> Progress:
+        agent = settings.agent
+        try:
+            report = next(self._reports, None)
+        except ActionSpaceError as error:
+            fitting = agents_for(self.envs.single_action_space)
+            if fitting and agent.name not in fitting:
+                raise InputError(f"{error} Agents that fit {settings.run.env_id}: {', '.join(fitting)}.") from None
+            raise
+        if report is None:
+            raise InputError(f"train() in {agent.path} yielded no Progress.")
+        if report.step < first_step:
+            raise InputError(f"train() in {agent.path} starts again at step {report.step}, whatever its `state` is.")
+        return report
+
+
+def _state_of_this_rank(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    if "state" not in checkpoint:
+        return None
+    states = [checkpoint["state"], *checkpoint.get("other_ranks", [])]
+    if len(states) != ranks.size:
+        how = f"under torchrun with {len(states)} ranks" if len(states) > 1 else "without torchrun"
+        raise InputError(f"This run was started {how}, and must be resumed in the same way.")
+    return states[ranks.rank]

@@ -1,0 +1,62 @@
+"""Envs and evaluators that several runs of one process share."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import gymnasium
+import torch
+
+from tandemrl._errors import InputError
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.registry import make
+
+_MOST_KEPT = 32
+
+Value = TypeVar("Value")
+
+
+class EnvCache:
+    """Makes each env and evaluator once, so that the runs which use it share their compiled programs."""
+
+    def __init__(self) -> None:
+        self._holder: Callable[[str], list[Any]] = lru_cache(_MOST_KEPT)(lambda key: [])
+        """Gives each key a list, which is empty until the key's value has been built."""
+
+    def for_training(self, settings: Settings) -> Env:
+        """The env that the run trains on. Its spaces must fit those of the env that the run is scored on."""
+        options = settings.run
+        env = self._env(options.env_id, options.env_kwargs)
+        scored = self._env(options.env_id, options.scored_on)
+        for name in ("observation_space", "action_space"):
+            if not _interchangeable(getattr(env, name), getattr(scored, name)):
+                raise InputError(
+                    f"With {options.env_kwargs}, {options.env_id} has another {name.replace('_', ' ')} than the env "
+                    "that the policy is scored on."
+                )
+        return env
+
+    def evaluator(self, settings: Settings, device: torch.device) -> Evaluator:
+        """The evaluator that scores the run."""
+        options = settings.run
+        env = self._env(options.env_id, options.scored_on)
+        key = options.env_id, options.scored_on, options.eval_episodes, device
+        return self._once(key, lambda: Evaluator(env, options.eval_episodes, device))
+
+    def _env(self, env_id: str, kwargs: dict[str, Any]) -> Env:
+        return self._once((env_id, kwargs), lambda: make(env_id, **kwargs))
+
+    def _once(self, key: object, build: Callable[[], Value]) -> Value:
+        holder = self._holder(repr(key))
+        if not holder:
+            holder.append(build())
+        return holder[0]
+
+
+def _interchangeable(first: gymnasium.Space, second: gymnasium.Space) -> bool:
+    """Whether one network fits both spaces. Boxes may differ in their bounds."""
+    if type(first) is not type(second):
+        return False
+    return first.shape == second.shape if isinstance(first, gymnasium.spaces.Box) else first == second

@@ -1,0 +1,41 @@
+"""curve.png: a run's return against its steps."""
+
+import io
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from tandemrl.experiments.storage import atomic, run_folder
+from tandemrl.experiments.storage.metrics import RETURN, Row, read_rows
+
+_SERIES = [  # the metric, its label, its line style and its marker size
+    (RETURN, "training", ".-", 3),
+    ("eval/mean", "final greedy evaluation", "o", 7),
+]
+
+
+def save_curve(folder: Path) -> None:
+    """Draws the run's curve from its metrics file."""
+    config = run_folder.read_config(folder)
+    title = f"{Path(config['agent']).stem} on {config['env_id']}, seed {config['seed']}"
+    with atomic.replacing(folder / run_folder.CURVE) as scratch:
+        scratch.write_bytes(draw_curve(read_rows(folder / run_folder.METRICS), title))
+
+
+def draw_curve(rows: list[Row], title: str) -> bytes:
+    """A PNG of the returns in these rows of metrics."""
+    figure = Figure(figsize=(7, 4), dpi=100)
+    axes = figure.add_axes((0.11, 0.13, 0.86, 0.78))
+    for name, label, style, size in _SERIES:
+        logged = [row for row in rows if row.get(name) is not None]
+        axes.plot([row["step"] for row in logged], [row[name] for row in logged], style, markersize=size, label=label)
+    axes.set(xlabel="env steps", ylabel="episode return")
+    axes.set_title(title, parse_math=False)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return png.getvalue()
