@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class _Ledger(threading.local):
+    """The seconds that one thread has spent in each section."""
+
     def __init__(self) -> None:
         self.seconds = {"compile": 0.0, "collect": 0.0}
 
@@ -18,11 +20,13 @@ _ledger = _Ledger()
 def section(name: str) -> Iterator[None]:
     """Books the time spent inside under `name`, less what nested sections book for themselves."""
     seconds = _ledger.seconds
-    booked, start = sum(seconds.values()), time.perf_counter()
+    booked = sum(seconds.values())
+    start = time.perf_counter()
     try:
         yield
     finally:
-        seconds[name] += time.perf_counter() - start - (sum(seconds.values()) - booked)
+        nested = sum(seconds.values()) - booked
+        seconds[name] += time.perf_counter() - start - nested
 
 
 def totals() -> dict[str, float]:

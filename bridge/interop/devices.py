@@ -4,7 +4,6 @@ import functools
 import os
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 import torch
@@ -12,7 +11,7 @@ import torch
 from tandemrl._errors import InputError
 
 
-def _jax_gpus() -> list[Any]:
+def _jax_gpus() -> list[jax.Device]:
     try:
         return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
@@ -52,7 +51,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 @functools.cache
-def jax_device(device: torch.device) -> Any:
+def jax_device(device: torch.device) -> jax.Device:
     """The JAX device behind a torch one."""
     if device.type == "cpu":
         return jax.local_devices(backend="cpu")[0]
@@ -74,7 +73,10 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def restore_stream(generator: torch.Generator, state: torch.Tensor) -> None:
-    """Continues a saved random stream. A CPU's state does not fit a GPU, nor the reverse: it then seeds a new one."""
+    """Continues a saved random stream.
+
+    A state saved on a CPU does not fit a GPU's generator, nor the reverse. It then serves as the seed of a new stream.
+    """
     state = state.cpu()
     if state.shape == generator.get_state().shape:
         generator.set_state(state)

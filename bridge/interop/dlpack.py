@@ -3,6 +3,7 @@
 Neither library's `copy=` flag is reliable, so copies are made here and sharing is checked by pointer.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ NARROWED = {
     torch.float64: torch.float32,
     torch.complex128: torch.complex64,
 }
+"""The dtype in which JAX holds each of torch's 64-bit dtypes."""
 _ALIGNMENT = 64  # XLA copies (CPU) or refuses (CUDA) a buffer that starts anywhere else
 
 
@@ -45,7 +47,8 @@ def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
             leaf = jax.random.key_data(leaf)
         if len(leaf.devices()) > 1:
             raise InputError("to_torch got an array that spans several devices. Move it to one with jax.device_put.")
-        if (device := leaf.device).platform != "cpu":
+        device = leaf.device
+        if device.platform != "cpu":
             resolve_device(f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}")
         tensor = torch.from_dlpack(leaf)
         if copy is False and not shares_memory(tensor, leaf):
@@ -83,7 +86,7 @@ def to_jax(tree: Any, *, copy: bool | None = None) -> Any:
     return _map(convert, tree)
 
 
-def _map(convert: Any, tree: Any) -> Any:
+def _map(convert: Callable[[Any], Any], tree: Any) -> Any:
     """`jax.tree.map`, but dicts keep the order of their keys."""
     if type(tree) is dict:
         return {key: _map(convert, value) for key, value in tree.items()}
@@ -129,7 +132,10 @@ def fresh(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def import_tensor(tensor: torch.Tensor) -> jax.Array:
-    """Shares a detached tensor that has no `sharing_obstacle`. On CUDA, JAX then waits for torch's current stream."""
+    """A JAX array on the memory of a detached tensor that has no `sharing_obstacle`.
+
+    On CUDA, JAX then waits for torch's current stream.
+    """
     if tensor.is_cpu:
         return jax.dlpack.from_dlpack(tensor)
     jax_device(tensor.device)
@@ -138,7 +144,10 @@ def import_tensor(tensor: torch.Tensor) -> jax.Array:
 
 
 def export_array(array: jax.Array) -> torch.Tensor:
-    """Shares an array. On the CPU this waits for its value; on CUDA, torch's current stream does the waiting."""
+    """A tensor on a JAX array's memory.
+
+    On the CPU this waits for the array's value; on CUDA, torch's current stream does the waiting.
+    """
     # The CPU has no streams to agree on, and a bare capsule skips that exchange.
     return torch.from_dlpack(array.__dlpack__() if array.platform() == "cpu" else array)
 

@@ -49,7 +49,7 @@ class Lowered:
         self._mutable = [SharedTensor(tensor, self.device) for tensor in recording.mutable]
         self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
         self._packing = Packing(self.graph)
-        self._targets = self._packing.arranged(recording.mutable)
+        self._targets = self._packing.targets(recording.mutable)
 
     def outdated_by(self) -> str | None:
         """What has changed since the recording, if anything."""
@@ -85,7 +85,7 @@ class Lowered:
         slack = 20 * sum(h.learning_rate() for h in self.recording.steps.hyperparameters.values())
         checks = [("a result", *pair, 0.0) for pair in zip(outputs, sample.outputs, strict=False)]
         if packed is not None:
-            pairs = zip(self._packing.unpack(packed), self._packing.arranged(sample.mutable), strict=True)
+            pairs = zip(self._packing.unpack(packed), self._packing.targets(sample.mutable), strict=True)
             checks += [("a tensor that it updates", *pair, slack) for pair in pairs]
         for what, ours, theirs, extra in checks:
             if not _agree(ours.to(theirs.device).reshape(theirs.shape), theirs, extra):

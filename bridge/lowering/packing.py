@@ -13,6 +13,8 @@ from tandemrl.bridge.lowering.graph import Graph
 
 
 class Packing:
+    """The layout of a graph's mutable tensors in flat arrays, one for each dtype."""
+
     def __init__(self, graph: Graph) -> None:
         groups: dict[torch.dtype, list[int]] = {}
         for index, ref in enumerate(graph.mutable):
@@ -21,13 +23,14 @@ class Packing:
         self._sizes = [[math.prod(graph.mutable[index].shape) for index in group] for group in self._groups]
 
     def pack(self, mutable: Sequence[jax.Array]) -> list[jax.Array]:
+        """Joins the new values of `graph.mutable`. It runs inside the program."""
         return [jnp.concatenate([mutable[index].reshape(-1) for index in group]) for group in self._groups]
 
     def unpack(self, packed: Sequence[jax.Array]) -> list[Tensor]:
-        """The values that were packed, in the order of `arranged`."""
+        """The values that were packed, as flat tensors in the order of `targets`."""
         pairs = zip(packed, self._sizes, strict=True)
         return [part for array, sizes in pairs for part in export_array(array).split_with_sizes(sizes)]
 
-    def arranged(self, mutable: Sequence[Tensor]) -> list[Tensor]:
-        """Flat views of the graph's mutable tensors."""
+    def targets(self, mutable: Sequence[Tensor]) -> list[Tensor]:
+        """Flat views of torch's own mutable tensors, into which the unpacked values are copied."""
         return [mutable[index].view(-1) for group in self._groups for index in group]
