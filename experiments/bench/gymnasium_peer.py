@@ -11,10 +11,11 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
-SIZE, DOOR_COLUMNS = 15, [0, 5, 10]
+SIZE = 15
+DOOR_COLUMNS = [0, 5, 10]
 EMPTY, AGENT, WALL, GOAL = range(4)
 MOVES = ((0, 0), (0, 1), (1, 0), (0, -1), (-1, 0))
-WORKER_BYTES = 256 * 2**20
+WORKER_BYTES = 256 * 2**20  # the memory allowed for each async worker
 
 
 class NumpyDoors(gymnasium.Env):
@@ -26,12 +27,14 @@ class NumpyDoors(gymnasium.Env):
         self.grid = np.full((SIZE, SIZE), EMPTY, np.uint8)
         self.grid[SIZE // 2] = WALL
         self.grid[SIZE // 2, DOOR_COLUMNS] = EMPTY
-        self.agent, self.goal = (SIZE - 1, 0), (0, 0)
+        self.agent = (SIZE - 1, 0)
+        self.goal = (0, 0)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         column, goal_column = self.np_random.integers(SIZE, size=2).tolist()
-        self.agent, self.goal = (SIZE - 1, column), (0, goal_column)
+        self.agent = (SIZE - 1, column)
+        self.goal = (0, goal_column)
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
@@ -55,16 +58,19 @@ def make_env(env_id: str) -> gymnasium.Env:
 
 
 def make_sync(env_id: str, num_envs: int) -> SyncVectorEnv:
+    """Envs that step one after another, in this process."""
     return SyncVectorEnv([partial(make_env, env_id)] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def make_async(env_id: str, num_envs: int) -> AsyncVectorEnv:
+    """Envs that step in a process each."""
     # A process forked after JAX has run can hang.
     makers = [partial(make_env, env_id)] * num_envs
     return AsyncVectorEnv(makers, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

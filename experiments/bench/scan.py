@@ -16,12 +16,15 @@ def make_rollout(envs: Batched, steps: int) -> Callable[..., Any]:
     """A jitted `rollout(layers, epsilon, (state, obs, key))`, which returns the next such triple and the batch."""
 
     def rollout(layers: Layers, epsilon: jax.Array, carry: Any) -> tuple[Any, dict[str, jax.Array]]:
+        *hidden_layers, (last_weights, last_bias) = layers
+
         def step(running: Any, draws: Any) -> tuple[Any, dict[str, jax.Array]]:
-            (state, obs), (explore, random_action) = running, draws
+            state, obs = running
+            explore, random_action = draws
             x = obs.astype(jnp.float32)
-            for weights, bias in layers[:-1]:
+            for weights, bias in hidden_layers:
                 x = jax.nn.relu(x @ weights + bias)
-            values = x @ layers[-1][0] + layers[-1][1]
+            values = x @ last_weights + last_bias
             action = jnp.where(explore, random_action, values.argmax(-1))
             state, out = envs.step(state, action)
             return (state, out.obs), {
@@ -37,9 +40,10 @@ def make_rollout(envs: Batched, steps: int) -> Callable[..., Any]:
 
         state, obs, key = carry
         key, explore_key, action_key = jax.random.split(key, 3)
-        shape, actions = (steps, envs.num_envs), len(layers[-1][1])
-        draws = jax.random.bernoulli(explore_key, epsilon, shape), jax.random.randint(action_key, shape, 0, actions)
-        (state, obs), batch = jax.lax.scan(step, (state, obs), draws)
+        shape = (steps, envs.num_envs)
+        explore = jax.random.bernoulli(explore_key, epsilon, shape)
+        random_actions = jax.random.randint(action_key, shape, 0, len(last_bias))
+        (state, obs), batch = jax.lax.scan(step, (state, obs), (explore, random_actions))
         return (state, obs, key), batch
 
     return jax.jit(rollout)

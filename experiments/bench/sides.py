@@ -5,17 +5,17 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 from torch import nn
 
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.interop.devices import jax_device
-from tandemrl.bridge.vector import make_vec
+from tandemrl.bridge.vector import VectorEnv, make_vec
 from tandemrl.experiments.bench import gymnasium_peer
-from tandemrl.experiments.bench import scan as bench_scan
+from tandemrl.experiments.bench.scan import make_rollout
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.registry import make
 from tandemrl.jaxenvs.wrappers.batched import Batched
@@ -28,14 +28,24 @@ GYMNASIUM_TRANSITIONS = 2**10  # bounds a call's time; Gymnasium's rate does not
 
 @dataclass(frozen=True)
 class Side:
+    """One way of stepping envs, ready to be timed.
+
+    Attributes:
+        name: A key of `report.SIDES`.
+        policy: Whether a network chooses the actions. Otherwise they are random.
+        steps: The length of a rollout.
+        rollout: Takes `steps` steps in every env.
+    """
+
     name: str
     policy: bool
     steps: int
     rollout: Callable[[], Any]
-    """Takes `steps` steps in every env."""
 
 
 class EpsilonGreedy(nn.Module):
+    """DQN's acting policy, with hidden layers of 120 and 84 units."""
+
     def __init__(self, inputs: int, actions: int) -> None:
         super().__init__()
         self.actions = actions
@@ -47,19 +57,24 @@ class EpsilonGreedy(nn.Module):
         return torch.where(explore, self.random(obs), greedy)
 
     def random(self, obs: torch.Tensor) -> torch.Tensor:
+        """Uniformly random actions."""
         return torch.randint(self.actions, obs.shape[:1], device=obs.device)
 
 
 def make_policy(env_id: str, device: torch.device) -> EpsilonGreedy:
+    """A policy for the env, with the same weights every time."""
     env: Any = make(env_id)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return EpsilonGreedy(env.observation_space.shape[0], int(env.action_space.n)).to(device)
 
 
-def stepped(name: str, envs: VectorEnv, steps: int, act: Callable[[Any], Any], drawn: Any) -> list[Side]:
+def stepped(
+    name: str, envs: gymnasium.vector.VectorEnv, steps: int, act: Callable[[Any], Any], drawn: np.ndarray | torch.Tensor
+) -> list[Side]:
     """A vector env stepped from Python: on the actions `drawn` beforehand, and on those of the policy."""
-    obs, rows = envs.reset(seed=0)[0], list(drawn[:steps])
+    obs, _ = envs.reset(seed=0)
+    rows = list(drawn[:steps])
 
     def without_policy() -> None:
         nonlocal obs
@@ -75,7 +90,8 @@ def stepped(name: str, envs: VectorEnv, steps: int, act: Callable[[Any], Any], d
     return [Side(name, False, steps, without_policy), Side(name, True, steps, with_policy)]
 
 
-def fused(envs: Any, steps: int, policy: EpsilonGreedy, epsilon: float = EPSILON) -> list[Side]:
+def fused(envs: VectorEnv, steps: int, policy: EpsilonGreedy, epsilon: float = EPSILON) -> list[Side]:
+    """The fused collector: on random actions, and on those of the policy."""
     random = Collector(envs, policy.random, steps=steps, mode="fused")
     greedy = Collector(envs, policy, steps=steps, mode="fused")
     return [
@@ -85,17 +101,18 @@ def fused(envs: Any, steps: int, policy: EpsilonGreedy, epsilon: float = EPSILON
 
 
 def scanned(env_id: str, num_envs: int, steps: int, policy: EpsilonGreedy, epsilon: float = EPSILON) -> Side:
+    """The same rollout as the fused collector's, written by hand in JAX."""
     envs = Batched(make(env_id), num_envs)
-    program = bench_scan.make_rollout(envs, steps)
+    program = make_rollout(envs, steps)
     linear = [layer for layer in policy.q if isinstance(layer, nn.Linear)]
     device = jax_device(linear[0].weight.device)
     weights = [(layer.weight.T.numpy(force=True).copy(), layer.bias.numpy(force=True)) for layer in linear]
     start = (*jax.jit(envs.reset)(seed_data(0)), jax.random.key(0))
-    layers, rate, carry = jax.device_put((weights, np.float32(epsilon), start), device)
+    layers, epsilon_array, carry = jax.device_put((weights, np.float32(epsilon), start), device)
 
     def rollout() -> dict[str, jax.Array]:
         nonlocal carry
-        carry, batch = program(layers, rate, carry)
+        carry, batch = program(layers, epsilon_array, carry)
         return jax.block_until_ready(batch)
 
     return Side("scan", True, steps, rollout)
@@ -111,7 +128,7 @@ def build(env_id: str, num_envs: int, device: torch.device, cleanup: ExitStack) 
     def act_on_numpy(obs: np.ndarray) -> np.ndarray:
         return policy(torch.from_numpy(obs).to(device), EPSILON).cpu().numpy()
 
-    peers: dict[str, Callable[[str, int], VectorEnv]] = {"sync": gymnasium_peer.make_sync}
+    peers: dict[str, Callable[[str, int], gymnasium.vector.VectorEnv]] = {"sync": gymnasium_peer.make_sync}
     if num_envs <= gymnasium_peer.async_limit():
         peers["async"] = gymnasium_peer.make_async
     sides = []
@@ -119,6 +136,7 @@ def build(env_id: str, num_envs: int, device: torch.device, cleanup: ExitStack) 
         peer = cleanup.enter_context(closing(make_peer(env_id, num_envs)))
         sides += stepped(name, peer, gymnasium_steps, act_on_numpy, drawn)
 
-    step_envs, fused_envs = (make_vec(env_id, num_envs=num_envs, device=device) for _ in range(2))
+    step_envs = make_vec(env_id, num_envs, device=device)
+    fused_envs = make_vec(env_id, num_envs, device=device)
     sides += stepped("step", step_envs, steps, lambda obs: policy(obs, EPSILON), torch.from_numpy(drawn).to(device))
     return [*sides, *fused(fused_envs, steps, policy), scanned(env_id, num_envs, steps, policy)]

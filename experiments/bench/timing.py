@@ -1,4 +1,4 @@
-"""Time the sides of `tandemrl bench` at one env count, taking turns."""
+"""Times the ways of stepping envs that `tandemrl bench` compares."""
 
 import time
 from contextlib import ExitStack
@@ -10,25 +10,33 @@ import jax
 import torch
 
 from tandemrl.experiments.bench import gymnasium_peer
-from tandemrl.experiments.bench import sides as bench_sides
-from tandemrl.experiments.bench.report import TARGET_POINT, Point
+from tandemrl.experiments.bench.report import RATIO_POINT, Point
+from tandemrl.experiments.bench.sides import Side, build
 
 
-def seconds_per_rollout(side: bench_sides.Side, device: torch.device, at_least: float = 0.0) -> float:
-    """The mean over as many rollouts as fill `at_least` seconds."""
-    start, calls, elapsed = time.perf_counter(), 0, 0.0
+def seconds_per_rollout(side: Side, device: torch.device, at_least: float = 0.0) -> float:
+    """The mean time of a rollout, over as many as fill `at_least` seconds."""
+    calls = 0
+    elapsed = 0.0
+    start = time.perf_counter()
     while not calls or elapsed < at_least:
         side.rollout()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        calls, elapsed = calls + 1, time.perf_counter() - start
+        calls += 1
+        elapsed = time.perf_counter() - start
     return elapsed / calls
 
 
 def measure(env_id: str, num_envs: int, device: torch.device, *, quick: bool) -> list[Point]:
-    repeats, seconds = (3, 0.01) if quick else (9, 0.12) if (env_id, num_envs) == TARGET_POINT else (3, 0.06)
+    """The speed of every side at one env count. The sides take turns, so a busy spell slows them alike."""
+    precise = not quick and (env_id, num_envs) == RATIO_POINT
+    repeats = 9 if precise else 3
+    seconds = 0.12 if precise else 0.06
+    if quick:
+        seconds = 0.01
     with ExitStack() as cleanup:
-        sides = bench_sides.build(env_id, num_envs, device, cleanup)
+        sides = build(env_id, num_envs, device, cleanup)
         first = [seconds_per_rollout(side, device) for side in sides]
         rounds = [[seconds_per_rollout(side, device, seconds) for side in sides] for _ in range(repeats)]
     return [
@@ -47,6 +55,7 @@ def measure(env_id: str, num_envs: int, device: torch.device, *, quick: bool) ->
 
 
 def setup(device: torch.device) -> dict[str, Any]:
+    """The hardware and library versions, for bench.json."""
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "cores": gymnasium_peer.cores(),

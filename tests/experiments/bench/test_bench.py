@@ -10,16 +10,14 @@ import torch
 
 import tandemrl
 from tandemrl._errors import InputError
-from tandemrl.experiments.bench import gymnasium_peer
-from tandemrl.experiments.bench import report as bench_report
-from tandemrl.experiments.bench import sides as bench_sides
+from tandemrl.experiments.bench import gymnasium_peer, report, sides
 from tandemrl.experiments.cli import bench
 
 
-def run(*words):
+def run(*arguments):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
-    bench.run(parser.parse_args(map(str, words)))
+    bench.run(parser.parse_args(map(str, arguments)))
 
 
 def test_the_parser_and_async_workers_import_neither_torch_nor_jax():
@@ -58,11 +56,11 @@ def test_numpy_doors_equals_ours():
 
 @pytest.mark.parametrize("env_id", bench.ENV_IDS)
 def test_the_handwritten_scan_does_the_collectors_work(env_id):
-    policy = bench_sides.make_policy(env_id, torch.device("cpu"))
+    policy = sides.make_policy(env_id, torch.device("cpu"))
     envs = tandemrl.make_vec(env_id, num_envs=4, device="cpu")
     envs.reset(seed=0)
-    fused = bench_sides.fused(envs, 40, policy, epsilon=0.0)[1].rollout()
-    scanned = bench_sides.scanned(env_id, 4, 40, policy, epsilon=0.0).rollout()
+    fused = sides.fused(envs, 40, policy, epsilon=0.0)[1].rollout()
+    scanned = sides.scanned(env_id, 4, 40, policy, epsilon=0.0).rollout()
     assert (fused["terminated"] | fused["truncated"]).any()
     assert set(scanned) == set(fused.keys())
     for key, value in scanned.items():
@@ -73,7 +71,7 @@ def test_a_stepped_side_takes_the_steps_that_it_is_credited_with():
     envs, taken = gymnasium_peer.make_sync("CartPole-v1", 3), []
     step = envs.step
     envs.step = lambda actions: taken.append(actions) or step(actions)
-    for side in bench_sides.stepped("sync", envs, 5, lambda obs: np.zeros(3, int), np.ones((8, 3), int)):
+    for side in sides.stepped("sync", envs, 5, lambda obs: np.zeros(3, int), np.ones((8, 3), int)):
         taken.clear()
         side.rollout()
         assert np.array_equal(taken, np.full((side.steps, 3), 0 if side.policy else 1))
@@ -82,21 +80,21 @@ def test_a_stepped_side_takes_the_steps_that_it_is_credited_with():
 def test_async_is_left_out_where_it_does_not_fit(monkeypatch):
     monkeypatch.setattr(gymnasium_peer, "async_limit", lambda: 1)
     with ExitStack() as cleanup:
-        sides = bench_sides.build("CartPole-v1", 2, torch.device("cpu"), cleanup)
-    assert {side.name for side in sides} == set(bench_report.SIDES) - {"async"}
+        built = sides.build("CartPole-v1", 2, torch.device("cpu"), cleanup)
+    assert {side.name for side in built} == set(report.SIDES) - {"async"}
 
 
 @pytest.mark.slow
 def test_a_run_prints_and_writes_every_side(tmp_path, capsys, device):
     run("--env-id", "CartPole-v1", "--num-envs", 2, "--device", device, "--quick", "--out", tmp_path)
     results = json.loads((tmp_path / "bench.json").read_text())
-    expected = {(side, policy) for side in bench_report.SIDES for policy in (True, False)} - {("scan", False)}
+    expected = {(side, policy) for side in report.SIDES for policy in (True, False)} - {("scan", False)}
     assert {(point["side"], point["policy"]) for point in results["points"]} == expected
     assert all(point["rate"] > 0 and point["steps"] == 64 for point in results["points"])
     assert results["ratios"] == []
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr().out
-    assert all(name in printed for name in bench_report.SIDES.values())
+    assert all(name in printed for name in report.SIDES.values())
 
 
 def test_ratios_compare_like_with_like():
@@ -106,7 +104,16 @@ def test_ratios_compare_like_with_like():
         for env_id, num_envs, power in (("CartPole-v1", 256, 1), ("CartPole-v1", 4, 2), ("Doors-v0", 256, 3))
         for (side, policy), rate in rates.items()
     ]
-    assert [(r["ratio"], r["target"]) for r in bench_report.ratios(points)] == [(30, 25), (0.75, 0.9), (12, 10)]
+    assert [(r["ratio"], r["target"]) for r in report.ratios(points)] == [(30, 25), (0.75, 0.9), (12, 10)]
+
+
+def test_the_tables_show_ratios_and_no_verdicts():
+    setup = {"device": "CPU", "cores": 2, "versions": {}}
+    ratio = {"side": "fused", "against": "sync", "policy": True, "ratio": 30.0, "target": 25.0}
+    table = report.tables({"setup": setup, "points": [], "ratios": [ratio]}).splitlines()[-3:]
+    cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in table]
+    assert cells[0] == ["CartPole-v1, 256 envs", "Ratio"]
+    assert cells[2] == ["Fused / Gym sync, 120-84 policy", "30.00×"]
 
 
 def test_bad_input_is_refused_before_anything_is_written(tmp_path):
