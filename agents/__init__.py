@@ -1,1 +1,1 @@
-"""One file per algorithm, with the replay memory and networks that they share."""
+"""The agents, one file each, and the networks, replay memory and schedules that they share."""

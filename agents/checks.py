@@ -1,7 +1,7 @@
-"""Checks on an agent's options and env, with messages that name the flag."""
+"""Checks on an agent's options and on its env's action space. An option's error names its flag."""
 
 import math
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Literal, Protocol, get_args, get_origin, get_type_hints
 
 import gymnasium
 from gymnasium import spaces
@@ -15,23 +15,41 @@ _RANGES = {
 }
 
 
-def check_options(config: Any, **ranges: str) -> None:
-    """Each keyword is a range ("positive", "non_negative" or "fraction"), and lists the options that lie in it."""
+class _MinibatchOptions(Protocol):
+    """The options of a `Config` that say how a rollout is cut into minibatches."""
+
+    @property
+    def num_envs(self) -> int: ...
+    @property
+    def num_steps(self) -> int: ...
+    @property
+    def num_minibatches(self) -> int: ...
+
+
+def check_options(config: object, **ranges: str) -> None:
+    """Raises `InputError` if an option lies outside its range, or is none of its `Literal`'s choices.
+
+    Args:
+        config: An agent's `Config`.
+        **ranges: For `positive`, `non_negative` or `fraction`, the names of the options in that range, separated by
+            spaces. Every number in a tuple is checked, and `None` always passes.
+    """
     for kind, names in ranges.items():
-        allowed, wording = _RANGES[kind]
+        in_range, wording = _RANGES[kind]
         for name in names.split():
             given = getattr(config, name)
-            if given is not None and not all(
-                math.isfinite(value) and allowed(value)
-                for value in (given if isinstance(given, tuple | list) else [given])
-            ):
-                raise InputError(f"--{name.replace('_', '-')} must be {wording}, not {given}.")
+            if given is None:
+                continue
+            values = given if isinstance(given, tuple | list) else [given]
+            if not all(math.isfinite(value) and in_range(value) for value in values):
+                raise InputError(f"{_flag(name)} must be {wording}, not {given}.")
     for name, hint in get_type_hints(type(config)).items():
         if get_origin(hint) is Literal and getattr(config, name) not in get_args(hint):
-            raise unknown(f"--{name.replace('_', '-')}", getattr(config, name), get_args(hint))
+            raise unknown(_flag(name), getattr(config, name), get_args(hint))
 
 
-def check_minibatches(config: Any, smallest: int = 1) -> None:
+def check_minibatches(config: _MinibatchOptions, smallest: int = 1) -> None:
+    """Raises `InputError` unless a rollout divides into equal minibatches of `smallest` transitions or more."""
     rollout = config.num_envs * config.num_steps
     if rollout % config.num_minibatches or rollout < smallest * config.num_minibatches:
         parts = f" into parts of {smallest} or more" if smallest > 1 else ""
@@ -42,14 +60,20 @@ def check_minibatches(config: Any, smallest: int = 1) -> None:
 
 
 def discrete_actions(agent: str, space: gymnasium.Space) -> spaces.Discrete:
+    """`space` itself, if it is `Discrete`. Any other raises an error that names `agent`."""
     if not isinstance(space, spaces.Discrete):
         raise ActionSpaceError(f"{agent} needs a Discrete action space, but the env's is {space}.")
     return space
 
 
 def bounded_actions(agent: str, space: gymnasium.Space) -> spaces.Box:
-    if not isinstance(space, spaces.Box) or not space.is_bounded() or space.dtype is None or space.dtype.kind != "f":
+    """`space` itself, if it is a `Box` of floats with finite bounds. Any other raises an error that names `agent`."""
+    if not isinstance(space, spaces.Box) or not space.is_bounded() or space.low.dtype.kind != "f":
         raise ActionSpaceError(
             f"{agent} needs a continuous (Box) action space with finite bounds, but the env's is {space}."
         )
     return space
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,8 +1,8 @@
-"""What the agents' loops share: when updates fall due, how they run, and saving it all."""
+"""What the agents' loops share: schedules, batches, gradient steps, target networks, and saving it all."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from tensordict import TensorDict
@@ -12,36 +12,103 @@ from tandemrl.agents import ranks
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.interop.devices import default_generator, restore_stream
 from tandemrl.bridge.jit import jit
+from tandemrl.bridge.lowering.capture import torch_compat
 
 Losses = dict[str, Tensor]
+"""What an update reports: scalars, by the names that they are logged under."""
+
+_Network = TypeVar("_Network", bound=nn.Module)
 
 
-def updates_due(config: Any, step: int) -> int:
-    """How many updates belong to the first `step` transitions, however many envs made them."""
-    rounds = (
-        min(step, config.total_timesteps) // config.train_frequency - config.learning_starts // config.train_frequency
-    )
-    return max(0, rounds) * config.gradient_steps
+class _RunLength(Protocol):
+    """The options of a `Config` that say how long its run and its schedules are."""
+
+    @property
+    def total_timesteps(self) -> int: ...
+    @property
+    def schedule_timesteps(self) -> int | None: ...
 
 
-def horizon(config: Any) -> int:
+class _UpdateSchedule(_RunLength, Protocol):
+    """The options of a `Config` that say when an agent with a replay memory makes its updates."""
+
+    @property
+    def learning_starts(self) -> int: ...
+    @property
+    def train_frequency(self) -> int: ...
+    @property
+    def gradient_steps(self) -> int: ...
+
+
+class _EpsilonSchedule(_RunLength, Protocol):
+    """The options of a `Config` that say how ε-greedy exploration falls."""
+
+    @property
+    def start_e(self) -> float: ...
+    @property
+    def end_e(self) -> float: ...
+    @property
+    def exploration_fraction(self) -> float: ...
+
+
+class _Stateful(Protocol):
+    """Something that a checkpoint can save: a module, an optimizer, a collector or a replay memory."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
+
+
+def updates_due(config: _UpdateSchedule, step: int) -> int:
+    """The number of updates that belong to a run's first `step` transitions, however many envs made them.
+
+    A round of `gradient_steps` updates falls due at each multiple of `train_frequency` after `learning_starts`.
+    """
+    last_round = min(step, config.total_timesteps) // config.train_frequency
+    warmup_rounds = config.learning_starts // config.train_frequency
+    return max(0, last_round - warmup_rounds) * config.gradient_steps
+
+
+def horizon(config: _RunLength) -> int:
     """The step at which the schedules end. A run that is extended keeps it."""
     return config.schedule_timesteps or config.total_timesteps
 
 
-def share_left(config: Any, step: int) -> float:
-    """Falls linearly from 1 to 0 at the horizon."""
+def share_left(config: _RunLength, step: int) -> float:
+    """The share of the schedule that lies after `step`. It falls linearly from 1 to 0, and stays there."""
     return max(1 - step / horizon(config), 0.0)
 
 
-def epsilon_at(config: Any, step: int) -> float:
-    """The share of random actions: `start_e`, falling linearly to `end_e`."""
-    span = config.exploration_fraction * horizon(config)
-    return config.end_e if step >= span else config.start_e + (config.end_e - config.start_e) * step / span
+def epsilon_at(config: _EpsilonSchedule, step: int) -> float:
+    """ε, the chance of a random action. It falls linearly from `start_e` to `end_e`, and stays there."""
+    duration = config.exploration_fraction * horizon(config)
+    if step >= duration:
+        return config.end_e
+    return config.start_e + (config.end_e - config.start_e) * step / duration
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, value: float) -> None:
+    """Sets the learning rate of every parameter group. A compiled update follows it without compiling again."""
+    for group in optimizer.param_groups:
+        group["lr"] = value
+
+
+def transitions(rollout: TensorDict) -> TensorDict:
+    """The entries of a rollout that a replay memory has to keep."""
+    return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> TensorDict:
-    """Samples for many updates in one gather. `discount` is what multiplies the next state's value: 0 if terminal."""
+    """The batches for many updates, sampled in one gather.
+
+    Args:
+        replay: The memory to sample from.
+        shape: The batches' layout and then their size, such as `(updates, batch_size)`.
+        gamma: The discount for one step. An n-step memory gives its own.
+
+    Returns:
+        A TensorDict of batch size `shape[:-1]`. In place of "terminated" and "truncated" it has "discount", the factor
+        on the next state's value, which is 0 after a terminal state.
+    """
     batches = replay.sample(shape)
     batches["discount"] = batches.get("discount", gamma) * ~batches["terminated"]
     del batches["terminated"], batches["truncated"]
@@ -50,23 +117,34 @@ def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> 
 
 
 def shuffled_batches(rollout: TensorDict, epochs: int, minibatches: int) -> TensorDict:
-    """One row for each update: `epochs` passes over the rollout, each in a new order and cut into `minibatches`."""
-    count, rows = rollout.numel(), epochs * minibatches
-    order = torch.cat([torch.randperm(count, device=rollout.device) for _ in range(epochs)])
-    batches = rollout.apply(
-        lambda t: t.flatten(0, 1).index_select(0, order).unflatten(0, (rows, -1)), batch_size=[rows]
-    )
+    """The minibatches for several passes over a rollout, with one row for each update.
+
+    Args:
+        rollout: Transitions of shape [steps, envs].
+        epochs: The number of passes. Each takes every transition once, in a new order.
+        minibatches: The number of equal parts that each pass is cut into.
+
+    Returns:
+        A TensorDict of batch size `[epochs * minibatches]`.
+    """
+    rows = epochs * minibatches
+    order = torch.cat([torch.randperm(rollout.numel(), device=rollout.device) for _ in range(epochs)])
+
+    def shuffle(entry: Tensor) -> Tensor:
+        return entry.flatten(0, 1).index_select(0, order).unflatten(0, (rows, -1))
+
+    batches = rollout.apply(shuffle, batch_size=[rows])
     assert batches is not None
     return batches
 
 
-def transitions(rollout: TensorDict) -> TensorDict:
-    """What a replay memory needs of a rollout."""
-    return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated")
+def learner(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:
+    """A function that calls `update` on each row of its batches in turn, and returns the last call's metrics.
 
-
-def learner(update: Callable[[Any], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:
-    """Returns a function that calls `update` on each row of its batches, and reports the last row's losses."""
+    Args:
+        update: Learns from one row, and returns scalar tensors by name.
+        compiled: Whether the rows run as one `tandemrl.jit` scan instead of a Python loop.
+    """
     if compiled:
         scan = jit(update).scan
         return lambda batches: {name: float(values[-1]) for name, values in scan(batches).items()}
@@ -79,10 +157,22 @@ def learner(update: Callable[[Any], Losses], compiled: bool) -> Callable[[Tensor
     return learn
 
 
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters of `module` that are not frozen."""
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
 def descend(
     optimizer: torch.optim.Optimizer, loss: Tensor, parameters: list[nn.Parameter], max_grad_norm: float = 0.0
 ) -> None:
-    """One optimizer step on `loss`. Gradients are computed for `parameters` alone, and averaged over any ranks."""
+    """Makes one gradient step: `zero_grad`, `backward`, clipping and `step`.
+
+    Args:
+        optimizer: The optimizer of `parameters`.
+        loss: The scalar to lower.
+        parameters: The only tensors that get gradients. Under torchrun, these are averaged over the ranks.
+        max_grad_norm: The norm that the gradient is clipped to, or 0 for no clipping.
+    """
     for parameter in parameters:
         parameter.grad = None
     loss.backward(inputs=parameters)
@@ -92,50 +182,48 @@ def descend(
     optimizer.step()
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+class Target(nn.Module, Generic[_Network]):
+    """A target network: a copy of `online` that takes no gradients, and moves only in `follow`."""
 
-
-class Target(nn.Module):
-    """A copy of a network that trails it, and takes no gradients."""
-
-    def __init__(self, online: nn.Module) -> None:
+    def __init__(self, online: _Network) -> None:
         super().__init__()
-        self.network: Any = copy.deepcopy(online).requires_grad_(False).eval()
-        # Buffers trail too, since a batch norm's statistics belong to its weights. Constants stay what they are.
-        self._own, self._online = (
-            [t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()] for net in (self.network, online)
-        )
+        self.network: _Network = copy.deepcopy(online).requires_grad_(False).eval()
+        self._own = _float_tensors(self.network)
+        self._online = _float_tensors(online)
 
     def forward(self, *inputs: Any) -> Any:
         return self.network(*inputs)
 
     @torch.no_grad()
     def follow(self, tau: float | Tensor) -> None:
-        """θ' ← (1 - τ) θ' + τ θ"""
-        torch._foreach_lerp_(self._own, self._online, [tau] * len(self._own))  # type: ignore[list-item]
+        """Moves the copy a share `tau` of the way to the online network: θ' ← (1 - τ) θ' + τ θ."""
+        torch_compat.foreach_lerp_(self._own, self._online, tau)
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, value: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = value
+def _float_tensors(network: nn.Module) -> list[Tensor]:
+    """What a target network follows. Buffers count, since a batch norm's statistics belong to its weights."""
+    return [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]
 
 
-def save_parts(parts: dict[str, Any], device: torch.device, **counters: int) -> dict[str, Any]:
-    """A copy of each part's state, the counters, and torch's random stream on `device`."""
-    state = {name: part.state_dict() for name, part in parts.items()}
-    live = [name for name, part in parts.items() if isinstance(part, nn.Module | torch.optim.Optimizer)]
-    stream = default_generator(device).get_state()
-    return state | {name: copy.deepcopy(state[name]) for name in live} | counters | {"random": stream}
+def save_parts(parts: Mapping[str, _Stateful], device: torch.device, **counters: int) -> dict[str, Any]:
+    """A run's state: a copy of each part's under its name, the counters, and torch's random stream on `device`."""
+    state = {}
+    for name, part in parts.items():
+        state[name] = part.state_dict()
+        if isinstance(part, nn.Module | torch.optim.Optimizer):  # These hand out their live tensors.
+            state[name] = copy.deepcopy(state[name])
+    return {**state, **counters, "random": default_generator(device).get_state()}
 
 
-def load_parts(parts: dict[str, Any], device: torch.device, state: dict[str, Any]) -> None:
+def load_parts(parts: Mapping[str, _Stateful], device: torch.device, state: dict[str, Any]) -> None:
+    """Restores each part, and torch's random stream, from what `save_parts` returned. The caller reads the counters."""
     for name, part in parts.items():
         saved = state[name]
         if isinstance(part, torch.optim.Optimizer):
-            # It would adopt the saved tensors and go on to change them, and the saved learning rate over the config's.
+            # An optimizer adopts the tensors that it loads, so it gets copies. Its hyperparameters stay the config's.
             saved = part.state_dict() | {"state": copy.deepcopy(saved["state"])}
-        elif isinstance(part, ReplayBuffer):  # It lives where its transitions are, and a checkpoint is read to the CPU.
+        elif isinstance(part, ReplayBuffer):
+            # A replay memory takes the device of its transitions, and a checkpoint is read onto the CPU.
             saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}
         part.load_state_dict(saved)
     restore_stream(default_generator(device), state["random"])

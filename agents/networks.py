@@ -1,12 +1,12 @@
-"""Networks that follow the observation space, for the agents to put their heads on."""
+"""The networks that the agents are built from: encoders for each observation space, an MLP, and critics."""
 
 import importlib
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 import gymnasium
+import jax
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -15,52 +15,82 @@ from torch import Tensor, nn
 from tandemrl._errors import InputError, unknown
 from tandemrl.jaxenvs.spaces import space_structs
 
+Observation: TypeAlias = Tensor | Mapping[str, "Observation"]
+"""A batch of observations: a tensor, or for a `Dict` space a dict or TensorDict of them."""
+
+_EncoderClass: TypeAlias = Callable[[gymnasium.Space], nn.Module]
+
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 _UNBOUNDED = 1e6  # envs write "no bound" as a huge number as often as infinity
+_ATARI_CONVOLUTIONS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # filters, kernel size, stride
+_SMALLEST_ATARI_SIDE = 36  # those three convolutions leave one pixel of it
 
 
 def mlp(
     inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str, layer_norm: bool = False
 ) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for before, after in itertools.pairwise((inputs, *hidden_sizes)):
-        layers += [nn.Linear(before, after), *([nn.LayerNorm(after)] if layer_norm else []), _ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, nn.Linear((inputs, *hidden_sizes)[-1], outputs))
+    """A multilayer perceptron whose last layer is linear.
+
+    Args:
+        inputs: The width of the input.
+        hidden_sizes: The width of each hidden layer.
+        outputs: The width of the output.
+        activation: The hidden layers' activation: "relu", "tanh" or "silu".
+        layer_norm: Whether a LayerNorm comes before each activation.
+    """
+    layers = nn.Sequential()
+    width = inputs
+    for size in hidden_sizes:
+        layers.append(nn.Linear(width, size))
+        if layer_norm:
+            layers.append(nn.LayerNorm(size))
+        layers.append(_ACTIVATIONS[activation]())
+        width = size
+    layers.append(nn.Linear(width, outputs))
+    return layers
 
 
-def encoder(space: gymnasium.Space, network: Any = None, scale: bool = False) -> tuple[nn.Module, int]:
-    """A module from a batch of observations to a batch of feature vectors, and their length.
+def encoder(
+    space: gymnasium.Space, network: str | _EncoderClass | None = None, scale: bool = False
+) -> tuple[nn.Module, int]:
+    """A module that maps observations to floats of shape [batch, features], and that number of features.
 
-    `network` is the user's class or its "module:Class", built as `Class(space)`. Without one, the space decides.
+    Args:
+        space: One env's observation space.
+        network: The user's class, or its "module:Class", which is built as `Class(space)`. Without one, the space
+            decides which encoder is built.
+        scale: Whether the default encoder of a vector maps each bounded value to [-1, 1].
     """
     if isinstance(space, spaces.Dict) and "action_mask" in space.spaces:
         raise InputError('The env has an "action_mask", which this agent would ignore.')
-    module = _default_encoder(space, scale) if network is None else _user_class(network)(space)
+    if network is None:
+        module = _default_encoder(space, scale)
+    elif isinstance(network, str):
+        module = _import_class(network)(space)
+    else:
+        module = network(space)
     if not isinstance(module, nn.Module):
         raise InputError(f"The network {network} must be an nn.Module, but it built a {type(module).__name__}.")
+
     with torch.no_grad():
-        features = module.eval()(_blank(space_structs(space)))
-    if not isinstance(features, Tensor) or features.ndim != 2 or not features.is_floating_point():
-        found = (
-            f"{features.dtype} of shape {tuple(features.shape)}"
-            if isinstance(features, Tensor)
-            else type(features).__name__
-        )
-        raise InputError(
-            f"The network {network} must return floats of shape [batch, features]; for a batch of 2 it gave {found}."
-        )
-    return module.train(), features.shape[1]
+        features = module.eval()(_two_blank_observations(space_structs(space)))
+    if isinstance(features, Tensor) and features.ndim == 2 and features.is_floating_point():
+        return module.train(), features.shape[1]
+    found = type(features).__name__
+    if isinstance(features, Tensor):
+        found = f"{features.dtype} of shape {tuple(features.shape)}"
+    raise InputError(
+        f"The network {network} must return floats of shape [batch, features]; for a batch of 2 it gave {found}."
+    )
 
 
-def _blank(structs: Any) -> Any:
+def _two_blank_observations(structs: jax.ShapeDtypeStruct | dict) -> Observation:
     if isinstance(structs, dict):
-        return {name: _blank(part) for name, part in structs.items()}
+        return {name: _two_blank_observations(part) for name, part in structs.items()}
     return torch.from_numpy(np.zeros((2, *structs.shape), structs.dtype))
 
 
-def _user_class(network: Any) -> Any:
-    if not isinstance(network, str):
-        return network
+def _import_class(network: str) -> _EncoderClass:
     module_name, _, class_name = network.partition(":")
     if not module_name or not class_name:
         raise InputError(f'The network must be given as "module:Class", not {network!r}.')
@@ -69,9 +99,8 @@ def _user_class(network: Any) -> Any:
     except ModuleNotFoundError as error:
         raise InputError(f"Cannot import the network {network!r}: {error}.") from None
     if not hasattr(module, class_name):
-        raise unknown(
-            f"class in {module_name}", class_name, (n for n, v in vars(module).items() if isinstance(v, type))
-        )
+        classes = [name for name, value in vars(module).items() if isinstance(value, type)]
+        raise unknown(f"class in {module_name}", class_name, classes)
     return getattr(module, class_name)
 
 
@@ -83,22 +112,25 @@ def _default_encoder(space: gymnasium.Space, scale: bool) -> nn.Module:
     if isinstance(space, spaces.MultiDiscrete):
         return OneHot(space.nvec, space.start)
     shape = space.shape or ()
-    if len(shape) == 3 and sorted(shape)[1] >= 3:
-        return Image(shape, space.dtype == np.uint8 and np.max(getattr(space, "high", 1)) > 1)
+    if len(shape) == 3 and sorted(shape)[1] >= 3:  # Two of its three axes have room for a 3×3 kernel.
+        is_bytes = space.dtype == np.uint8 and np.max(getattr(space, "high", 1)) > 1
+        return Image(shape, is_bytes)
     return Vector(space if scale and isinstance(space, spaces.Box) else None)
 
 
 class Vector(nn.Module):
-    """Flattens. Given a Box, it also maps each bounded value to [-1, 1]."""
+    """The encoder of a vector, which flattens it. Given a Box, it also maps each bounded value to [-1, 1]."""
 
     gain: Tensor | None
     shift: Tensor | None
 
     def __init__(self, box: spaces.Box | None) -> None:
         super().__init__()
-        gain = shift = None
+        gain = None
+        shift = None
         if box is not None:
-            low, high = (torch.tensor(bound, dtype=torch.float32).flatten() for bound in (box.low, box.high))
+            low = torch.tensor(box.low, dtype=torch.float32).flatten()
+            high = torch.tensor(box.high, dtype=torch.float32).flatten()
             bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED) & (high > low)
             gain = torch.where(bounded, 2 / (high - low), 1.0)
             shift = torch.where(bounded, -(high + low) / (high - low), 0.0)
@@ -106,14 +138,25 @@ class Vector(nn.Module):
         self.register_buffer("shift", shift)
 
     def forward(self, obs: Tensor) -> Tensor:
-        obs = (obs if obs.ndim == 2 else obs.unsqueeze(-1).flatten(1)).float()
-        return obs if self.gain is None or self.shift is None else torch.addcmul(self.shift, obs, self.gain)
+        if obs.ndim != 2:
+            obs = obs.unsqueeze(-1).flatten(1)  # the new axis lets a batch of scalars flatten too
+        if self.gain is None or self.shift is None:
+            return obs.float()
+        return torch.addcmul(self.shift, obs.float(), self.gain)
 
 
 class OneHot(nn.Module):
-    """One feature for each value of each entry, but none for its first value, which stands for "empty" in grids."""
+    """The encoder of discrete observations, with one feature for each value of each entry.
+
+    An entry's first value, which stands for "empty" in grids, gets no feature.
+
+    Args:
+        counts: The number of values that each entry can take.
+        starts: The first value of each entry.
+    """
 
     values: Tensor
+    """The value that turns each feature on, of shape [most values - 1, entries]."""
 
     def __init__(self, counts: np.ndarray, starts: np.ndarray) -> None:
         super().__init__()
@@ -121,13 +164,17 @@ class OneHot(nn.Module):
         self.register_buffer("values", torch.tensor(values, dtype=torch.int32))
 
     def forward(self, obs: Tensor) -> Tensor:
-        return (obs.unsqueeze(-1).flatten(1).unsqueeze(1) == self.values).flatten(1).float()
+        entries = obs.unsqueeze(-1).flatten(1)
+        return (entries.unsqueeze(1) == self.values).flatten(1).float()
 
 
 class Image(nn.Module):
-    """MinAtar's convolution for small grids, and the Atari DQN's three from 36 pixels up.
+    """The encoder of an image: MinAtar's one convolution, or the Atari DQN's three for sides of 36 pixels or more.
 
-    Images are height × width × channels, unless the first axis is the shortest and at most 4 long.
+    Args:
+        shape: Height × width × channels, unless the first axis is the shortest and at most 4 long. Then that axis
+            holds the channels.
+        is_bytes: Whether the values run to 255, and are divided by it.
     """
 
     def __init__(self, shape: Sequence[int], is_bytes: bool) -> None:
@@ -135,9 +182,9 @@ class Image(nn.Module):
         self.channels_first = shape[0] <= 4 and shape[0] < min(shape[1:])
         self.gain = 1 / 255 if is_bytes else 1.0
         channels, *sides = shape if self.channels_first else (shape[2], *shape[:2])
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if min(sides) >= 36 else [(16, min(3, *sides), 1)]
+        convolutions = _ATARI_CONVOLUTIONS if min(sides) >= _SMALLEST_ATARI_SIDE else [(16, min(3, *sides), 1)]
         self.layers = nn.Sequential()
-        for filters, kernel, stride in plan:
+        for filters, kernel, stride in convolutions:
             self.layers.extend([nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()])
             channels = filters
 
@@ -149,29 +196,36 @@ class Image(nn.Module):
 
 
 class Joined(nn.Module):
-    """The features of a dict's parts, side by side."""
+    """The encoder of a `Dict` observation, which puts the features of its parts side by side."""
 
     def __init__(self, parts: dict[str, nn.Module]) -> None:
         super().__init__()
-        self.keys, self.parts = tuple(parts), nn.ModuleList(parts.values())
+        self.keys = tuple(parts)
+        self.parts = nn.ModuleList(parts.values())
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Mapping[str, Observation]) -> Tensor:
         return torch.cat([part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)], 1)
 
 
 class Greedy(nn.Module):
-    """The action with the highest value."""
+    """The policy that takes the action with the highest Q-value.
+
+    Args:
+        q: Maps observations to values of shape [batch, actions].
+        first_action: The env's action for the first of those columns, which is its `Discrete` space's `start`.
+    """
 
     def __init__(self, q: nn.Module, first_action: int) -> None:
         super().__init__()
-        self.q, self.first_action = q, first_action
+        self.q = q
+        self.first_action = first_action
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         return self.q(obs).argmax(1) + self.first_action
 
 
 class ActionRange(nn.Module):
-    """Maps flat actions in [-1, 1] to a Box and back."""
+    """Maps actions in [-1, 1], of shape [batch, size], to the bounds and the shape of a Box."""
 
     centre: Tensor
     radius: Tensor
@@ -186,22 +240,44 @@ class ActionRange(nn.Module):
         return torch.addcmul(self.centre, unit.reshape(-1, *self.centre.shape), self.radius)
 
 
-class Critic(nn.Module):
-    """Q(s, a) for continuous actions, sized by an agent's `network`, `scale_obs`, `hidden_sizes` and `activation`."""
+class _NetworkOptions(Protocol):
+    """The options of a `Config` that describe its networks."""
 
-    def __init__(self, config: Any, space: gymnasium.Space, action_size: int) -> None:
+    @property
+    def network(self) -> str | None: ...
+    @property
+    def scale_obs(self) -> bool: ...
+    @property
+    def hidden_sizes(self) -> Sequence[int]: ...
+    @property
+    def activation(self) -> str: ...
+
+
+class Critic(nn.Module):
+    """Q(s, a) for continuous actions: observations and actions in, values of shape [batch] out.
+
+    Args:
+        config: Gives `network`, `scale_obs`, `hidden_sizes` and `activation`.
+        space: One env's observation space.
+        action_size: The number of values in one action.
+    """
+
+    def __init__(self, config: _NetworkOptions, space: gymnasium.Space, action_size: int) -> None:
         super().__init__()
         self.encoder, features = encoder(space, config.network, config.scale_obs)
         self.head = mlp(features + action_size, config.hidden_sizes, 1, config.activation)
 
-    def forward(self, obs: Any, action: Tensor) -> Tensor:
+    def forward(self, obs: Observation, action: Tensor) -> Tensor:
         return self.head(torch.cat([self.encoder(obs), action.flatten(1)], 1)).squeeze(1)
 
 
 class TwinCritics(nn.Module):
-    def __init__(self, config: Any, space: gymnasium.Space, action_size: int) -> None:
-        super().__init__()
-        self.first, self.second = (Critic(config, space, action_size) for _ in range(2))
+    """Two independent `Critic`s. Calling it gives the values of both."""
 
-    def forward(self, obs: Any, action: Tensor) -> tuple[Tensor, Tensor]:
+    def __init__(self, config: _NetworkOptions, space: gymnasium.Space, action_size: int) -> None:
+        super().__init__()
+        self.first = Critic(config, space, action_size)
+        self.second = Critic(config, space, action_size)
+
+    def forward(self, obs: Observation, action: Tensor) -> tuple[Tensor, Tensor]:
         return self.first(obs, action), self.second(obs, action)

@@ -1,7 +1,10 @@
-"""Running statistics for observations and rewards. They are buffers, and change only in `observe`."""
+"""Modules that rescale observations and rewards by running statistics.
+
+The statistics are buffers, so they are saved with the module. Only `observe` changes them.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import gymnasium
 import torch
@@ -9,13 +12,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from tandemrl.agents import ranks
+from tandemrl.agents.networks import Observation
 
 _CLIP = 10.0
 _EPSILON = 1e-8
 
 
 class Moments(nn.Module):
-    """The mean and variance of all that it has observed; 0 and 1 before that. Calling it standardises and clips."""
+    """A running mean and variance, which start at 0 and 1. Calling it standardises values and clips them to ±10."""
 
     count: Tensor
     mean: Tensor
@@ -28,10 +32,12 @@ class Moments(nn.Module):
         self.register_buffer("var", torch.ones(shape))
 
     def observe(self, values: Tensor) -> None:
-        """Pools two samples' moments. Chan, Golub and LeVeque, 1979."""
+        """Takes in values of shape [..., *shape] from every rank, by the rule of Chan, Golub and LeVeque (1979)."""
         values = ranks.joined(values.reshape(-1, *self.mean.shape).float())
         var, mean = torch.var_mean(values, 0, correction=0)
-        share, shift = len(values) / self.count.add_(len(values)), mean - self.mean
+        self.count.add_(len(values))
+        share = len(values) / self.count
+        shift = mean - self.mean
         self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())
         self.mean.lerp_(mean, share)
 
@@ -47,39 +53,48 @@ class ObservationNormalizer(nn.Module):
         parts = space.spaces if isinstance(space, spaces.Dict) else {}
         self.keys = tuple(parts)
         self.parts = nn.ModuleList(ObservationNormalizer(part, enabled) for part in parts.values())
-        floats = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
-        self.moments = Moments(space.shape or ()) if enabled and floats else None
+        is_float = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
+        self.moments = Moments(space.shape or ()) if enabled and is_float else None
 
-    def observe(self, obs: Any) -> None:
-        if self.moments is not None:
+    def observe(self, obs: Observation) -> None:
+        """Adds observations, with any leading axes, to the statistics."""
+        if not isinstance(obs, Tensor):
+            for key, part in zip(self.keys, self.parts, strict=True):
+                cast(ObservationNormalizer, part).observe(obs[key])
+        elif self.moments is not None:
             self.moments.observe(obs)
-        part: Any
-        for key, part in zip(self.keys, self.parts, strict=True):
-            part.observe(obs[key])
 
-    def forward(self, obs: Any) -> Any:
-        if self.keys:
+    def forward(self, obs: Observation) -> Observation:
+        if self.keys and not isinstance(obs, Tensor):
             return {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)}
         return obs if self.moments is None else self.moments(obs)
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the deviation of the discounted return so far, so that values are of order 1."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     discounted: Tensor
+    """What each env's unfinished episode adds to its next discounted return."""
 
     def __init__(self, num_envs: int, gamma: float) -> None:
         super().__init__()
-        self.gamma, self.moments = gamma, Moments()
+        self.gamma = gamma
+        self.moments = Moments()
         self.register_buffer("discounted", torch.zeros(num_envs))
 
     def observe(self, reward: Tensor, ended: Tensor) -> None:
-        """Takes consecutive rollouts, of shape [steps, envs]."""
-        returns, kept = reward.clone(), self.gamma * ~ended
+        """Takes in a rollout, which must follow on from the previous one.
+
+        Args:
+            reward: The rewards, of shape [steps, envs].
+            ended: Whether each step was the last of its episode, of shape [steps, envs].
+        """
+        returns = reward.clone()
+        discounts = self.gamma * ~ended
         returns[0] += self.discounted
-        for before, keep, now in zip(returns, kept, returns[1:], strict=False):
-            now.addcmul_(keep, before)
-        self.discounted.copy_(kept[-1] * returns[-1])
+        for previous, discount, current in zip(returns, discounts, returns[1:], strict=False):
+            current.addcmul_(discount, previous)
+        self.discounted.copy_(discounts[-1] * returns[-1])
         self.moments.observe(returns)
 
     def forward(self, reward: Tensor) -> Tensor:
