@@ -15,7 +15,7 @@ The actor explores by added noise x: Gaussian, or an Ornstein-Uhlenbeck process,
 A time limit is not a terminal state, so (1) bootstraps through `truncated`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
-from tandemrl.agents.networks import ActionRange, Critic, encoder, mlp
+from tandemrl.agents.networks import ActionRange, Critic, Observation, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -37,56 +37,58 @@ from tandemrl.bridge.vector import VectorEnv
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """DDPG's options. Each field is a flag, and the docstring under it is the flag's help."""
+
     seed: int = 1
-    """Seeds the networks, the envs and the exploration."""
+    """The seed of the initial weights, the envs and the exploration."""
     total_timesteps: int = 1_000_000
-    """Transitions to collect, summed over envs."""
+    """The number of transitions to collect, summed over envs."""
     schedule_timesteps: int | None = None
-    """Transitions over which the schedules run (default: total_timesteps)."""
+    """The number of transitions over which the learning rate anneals (default: total_timesteps)."""
     num_envs: int = 4
-    """Envs that step together."""
+    """The number of envs that step together."""
     num_steps: int = 16
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the update with tandemrl.jit."""
+    """Compile the gradient update with tandemrl.jit."""
     network: str | None = None
-    """module:Class of your own feature network, built as Class(observation_space)."""
+    """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (256, 256)
-    """Widths of the hidden layers, in actor and critic."""
+    """The widths of the hidden layers, in both the actor and the critic."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
-    """The hidden layers' activation."""
+    """The activation function of the hidden layers."""
     scale_obs: bool = False
-    """Map bounded observations to [-1, 1]."""
+    """Map each value of a vector observation that has finite bounds to [-1, 1]."""
     n_step: int = 1
-    """Rewards summed before bootstrapping."""
+    """The number of rewards that a TD target sums before it bootstraps."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: float = 0.005
-    """How far a target network moves each time."""
+    """The share of the way that a target network moves to its online network at each target update."""
     learning_rate: float = 3e-4
-    """Adam's step size, for actor and critic."""
+    """Adam's learning rate, for both the actor and the critic."""
     anneal_lr: bool = False
-    """Lower learning rates linearly to 0 over the run."""
+    """Lower the learning rates of the actor and the critic linearly to 0 over the run."""
     max_grad_norm: float = 0.0
-    """Clip gradients to this norm; 0 is off."""
+    """Clip the gradient to this norm; 0 turns clipping off."""
     buffer_size: int = 1_000_000
-    """Transitions in the replay memory."""
+    """The number of transitions that the replay memory holds."""
     batch_size: int = 256
-    """Transitions in one update."""
+    """The number of transitions that one update samples from the replay memory."""
     learning_starts: int = 5_000
-    """Transitions of random play before the first update."""
+    """The number of transitions of random play before the first update."""
     train_frequency: int = 1
-    """Transitions between rounds of updates."""
+    """The number of transitions between one round of updates and the next."""
     gradient_steps: int = 1
-    """Critic updates in one round."""
+    """The number of critic updates in each round of updates."""
     policy_frequency: int = 2
-    """Critic updates for each update of the actor and the targets."""
+    """The number of critic updates for each update of the actor and the target networks."""
     noise: Literal["gaussian", "ou"] = "gaussian"
-    """The exploration noise: independent at each step, or Ornstein-Uhlenbeck."""
+    """The kind of exploration noise: independent at each step, or an Ornstein-Uhlenbeck process."""
     exploration_noise: float = 0.1
-    """The noise's sigma, as a share of half the action range."""
+    """The standard deviation of each draw of exploration noise, as a share of half the action range."""
     ou_theta: float = 0.15
-    """How fast Ornstein-Uhlenbeck noise returns to 0."""
+    """The share of Ornstein-Uhlenbeck noise that decays at each step."""
 
     def __post_init__(self) -> None:
         check_options(
@@ -99,18 +101,34 @@ class Config:
 
 
 class Actor(nn.Module):
+    """The deterministic policy μ: observations in, actions in the env's units out."""
+
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
         super().__init__()
         self.range = ActionRange(bounded_actions("DDPG", envs.single_action_space))
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
         self.head = mlp(features, config.hidden_sizes, self.range.size, config.activation)
 
-    def unit(self, obs: Any) -> Tensor:
-        """μ(s), in [-1, 1]."""
+    def unit(self, obs: Observation) -> Tensor:
+        """μ(s) before it is mapped to the env's range: values in [-1, 1], of shape [batch, action values]."""
         return self.head(self.encoder(obs)).tanh()
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         return self.range(self.unit(obs))
+
+
+@torch.no_grad()
+def td_target(target_actor: nn.Module, target_critic: nn.Module, batch: TensorDict) -> Tensor:
+    """The target y of (1), of shape [batch].
+
+    Args:
+        target_actor: μ'.
+        target_critic: Q'.
+        batch: Transitions whose "discount" is γ (1 - terminated).
+    """
+    next_action = target_actor(batch["next_obs"])
+    next_value = target_critic(batch["next_obs"], next_action)
+    return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
@@ -118,35 +136,60 @@ def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
     return Actor(config, spaces)
 
 
-def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    device = envs.device
+@dataclass(frozen=True, kw_only=True)
+class DDPG:
+    """The pieces that `build` makes and `train` drives."""
+
+    policy: Actor
+    actor_optimizer: torch.optim.Optimizer
+    critic_optimizer: torch.optim.Optimizer
+    collector: Collector
+    """Plays μ with noise, or at random if its `collect` is given `warming_up=True`."""
+    replay: ReplayBuffer
+    update: Callable[[TensorDict], dict[str, Tensor]]
+    """Takes `policy_frequency` batches, and updates the critic on each and the actor on the last."""
+    parts: dict[str, Any]
+    """All that has a state to save, by its key in a checkpoint."""
+
+
+def build(config: Config, envs: VectorEnv) -> DDPG:
+    """Seeds torch, and makes the networks, optimizers, memory and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
-    actor = build_policy(config, envs).to(device)
-    critic = Critic(config, envs.single_observation_space, actor.range.size).to(device)
-    target_actor, target_critic = learning.Target(actor), learning.Target(critic)
-    actor_parameters, critic_parameters = learning.trainable(actor), learning.trainable(critic)
+    actor = build_policy(config, envs).to(envs.device)
+    critic = Critic(config, envs.single_observation_space, actor.range.size).to(envs.device)
+    target_actor = learning.Target(actor)
+    target_critic = learning.Target(critic)
+    actor_parameters = learning.trainable(actor)
+    critic_parameters = learning.trainable(critic)
     actor_optimizer = torch.optim.Adam(actor_parameters, config.learning_rate, fused=True)
     critic_optimizer = torch.optim.Adam(critic_parameters, config.learning_rate, fused=True)
-    persistence = 1 - config.ou_theta if config.noise == "ou" else 0.0
+    noise_kept = 1 - config.ou_theta if config.noise == "ou" else 0.0
 
-    def policy(obs: Any, carry: Tensor, warming_up: Tensor) -> dict[str, Tensor]:
-        noise = persistence * carry + config.exploration_noise * torch.randn_like(carry)  # (4)
+    def act(obs: Observation, carry: Tensor, warming_up: Tensor) -> dict[str, Tensor]:
+        """Explores. The carry is the previous step's noise."""
+        noise = noise_kept * carry + config.exploration_noise * torch.randn_like(carry)  # (4)
         # Uniform actions cancel out from step to step, so a warm-up with Ornstein-Uhlenbeck noise plays the noise.
-        aimless = noise if config.noise == "ou" else 2 * torch.rand_like(noise) - 1
-        unit = torch.where(warming_up, aimless, actor.unit(obs) + noise).clamp(-1, 1)
-        return {"action": actor.range(unit), "carry": noise}
+        warmup_action = noise if config.noise == "ou" else 2 * torch.rand_like(noise) - 1
+        action = torch.where(warming_up, warmup_action, actor.unit(obs) + noise).clamp(-1, 1)
+        return {"action": actor.range(action), "carry": noise}
 
-    def update(batches: TensorDict) -> dict[str, Tensor]:
-        """A critic update on each of `policy_frequency` batches, then an actor update on the last."""
-        for batch in batches.unbind(0):
-            with torch.no_grad():
-                next_value = target_critic(batch["next_obs"], target_actor(batch["next_obs"]))
-                y = torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
-            value = critic(batch["obs"], batch["action"])
-            critic_loss = F.mse_loss(value, y)  # (2)
-            learning.descend(critic_optimizer, critic_loss, critic_parameters, config.max_grad_norm)
-        actor_loss = -critic(batch["obs"], actor(batch["obs"])).mean()  # (3)
-        learning.descend(actor_optimizer, actor_loss, actor_parameters, config.max_grad_norm)
+    def update_critic(batch: TensorDict) -> tuple[Tensor, Tensor]:
+        y = td_target(target_actor, target_critic, batch)
+        value = critic(batch["obs"], batch["action"])
+        loss = F.mse_loss(value, y)  # (2)
+        learning.descend(critic_optimizer, loss, critic_parameters, config.max_grad_norm)
+        return value, loss
+
+    def update_actor(batch: TensorDict) -> Tensor:
+        loss = -critic(batch["obs"], actor(batch["obs"])).mean()  # (3)
+        learning.descend(actor_optimizer, loss, actor_parameters, config.max_grad_norm)
+        return loss
+
+    def update(group: TensorDict) -> dict[str, Tensor]:
+        batches = group.unbind(0)
+        for batch in batches:
+            value, critic_loss = update_critic(batch)
+        actor_loss = update_actor(batches[-1])
         target_actor.follow(config.tau)
         target_critic.follow(config.tau)
         return {
@@ -155,10 +198,8 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             "losses/actor_loss": actor_loss.detach(),
         }
 
-    learn = learning.learner(update, config.jit)
-    collector = Collector(
-        envs, policy, config.num_steps, seed=config.seed, carry=torch.zeros(envs.num_envs, actor.range.size)
-    )
+    no_noise = torch.zeros(envs.num_envs, actor.range.size)
+    collector = Collector(envs, act, config.num_steps, seed=config.seed, carry=no_noise)
     replay = ReplayBuffer(config.buffer_size, n_step=config.n_step, gamma=config.gamma)
     parts = {
         "actor": actor,
@@ -170,32 +211,53 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         "collector": collector,
         "replay": replay,
     }
-    step = updates = 0
+    return DDPG(
+        policy=actor,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        collector=collector,
+        replay=replay,
+        update=update,
+        parts=parts,
+    )
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    agent = build(config, envs)
+    learn = learning.learner(agent.update, config.jit)
+    step = 0
+    updates = 0
     if state is not None:
-        learning.load_parts(parts, device, state)
-        step, updates = state["step"], state["updates"]
+        learning.load_parts(agent.parts, envs.device, state)
+        step = state["step"]
+        updates = state["updates"]
 
     def state_dict() -> dict[str, Any]:
-        return learning.save_parts(parts, device, step=step, updates=updates)
+        return learning.save_parts(agent.parts, envs.device, step=step, updates=updates)
 
-    yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
+    yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
         if config.anneal_lr:
-            for optimizer in (actor_optimizer, critic_optimizer):
-                learning.set_learning_rate(optimizer, config.learning_rate * learning.share_left(config, step))
-        actor.eval()
-        rollout = collector.collect(warming_up=step < config.learning_starts)
-        actor.train()
-        replay.add(learning.transitions(rollout))
+            learning_rate = config.learning_rate * learning.share_left(config, step)
+            learning.set_learning_rate(agent.actor_optimizer, learning_rate)
+            learning.set_learning_rate(agent.critic_optimizer, learning_rate)
+
+        agent.policy.eval()
+        rollout = agent.collector.collect(warming_up=step < config.learning_starts)
+        agent.policy.train()
+        agent.replay.add(learning.transitions(rollout))
         step += rollout.numel()
         metrics = episode_metrics(rollout)
 
-        if (rows := (learning.updates_due(config, step) - updates) // config.policy_frequency) > 0:
-            metrics |= learn(
-                learning.draw_batches(replay, (rows, config.policy_frequency, config.batch_size), config.gamma)
-            )
-            updates += rows * config.policy_frequency
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
+        # `update` takes its batches in groups of `policy_frequency`. A part of a group waits for the next rollout.
+        groups = (learning.updates_due(config, step) - updates) // config.policy_frequency
+        if groups > 0:
+            shape = (groups, config.policy_frequency, config.batch_size)
+            batches = learning.draw_batches(agent.replay, shape, config.gamma)
+            metrics |= learn(batches)
+            updates += groups * config.policy_frequency
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

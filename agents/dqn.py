@@ -13,7 +13,7 @@ Options:
 A time limit is not a terminal state, so (1) bootstraps through `truncated`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_options, discrete_actions
-from tandemrl.agents.networks import Greedy, encoder, mlp
+from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -35,66 +35,68 @@ from tandemrl.bridge.vector import VectorEnv
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """DQN's options. Each field is a flag, and the docstring under it is the flag's help."""
+
     seed: int = 1
-    """Seeds the networks, the envs and the exploration."""
+    """The seed of the initial weights, the envs and the exploration."""
     total_timesteps: int = 500_000
-    """Transitions to collect, summed over envs."""
+    """The number of transitions to collect, summed over envs."""
     schedule_timesteps: int | None = None
-    """Transitions over which the schedules run (default: total_timesteps)."""
+    """The run's length as the epsilon and learning rate schedules see it (default: total_timesteps)."""
     num_envs: int = 32
-    """Envs that step together."""
+    """The number of envs that step together."""
     num_steps: int = 16
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the update with tandemrl.jit."""
+    """Compile the gradient update with tandemrl.jit."""
     network: str | None = None
-    """module:Class of your own feature network, built as Class(observation_space)."""
+    """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (120, 84)
-    """Widths of the layers between the features and the Q-values."""
+    """The widths of the hidden layers between the encoder and the Q-values."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
-    """The hidden layers' activation."""
+    """The activation function of the hidden layers."""
     layer_norm: bool = False
-    """Put a LayerNorm before each of those activations."""
+    """Put a LayerNorm before the activation of each hidden layer."""
     scale_obs: bool = False
-    """Map bounded observations to [-1, 1]."""
+    """Map each value of a vector observation that has finite bounds to [-1, 1]."""
     dueling: bool = False
-    """Split Q into a value and advantages."""
+    """Use a dueling network, which splits Q into a state value and an advantage for each action."""
     double: bool = False
-    """Choose the next action with the online network."""
+    """Use double Q-learning: the online network chooses the next action, and the target network values it."""
     n_step: int = 1
-    """Rewards summed before bootstrapping."""
+    """The number of rewards that a TD target sums before it bootstraps."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     loss: Literal["mse", "huber"] = "mse"
-    """The loss on the TD error."""
+    """The loss function applied to the TD error."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
-    """RMSprop is the original DQN's: centred, with decay 0.95 and epsilon 0.01."""
+    """The optimizer. RMSprop has the original DQN's settings: centred, with decay 0.95 and epsilon 0.01."""
     learning_rate: float = 2.5e-4
-    """The optimizer's step size."""
+    """The optimizer's learning rate."""
     anneal_lr: bool = False
     """Lower the learning rate linearly to 0 over the run."""
     max_grad_norm: float = 0.0
-    """Clip the gradient to this norm; 0 is off."""
+    """Clip the gradient to this norm; 0 turns clipping off."""
     buffer_size: int = 100_000
-    """Transitions in the replay memory."""
+    """The number of transitions that the replay memory holds."""
     batch_size: int = 128
-    """Transitions in one update."""
+    """The number of transitions that one update samples from the replay memory."""
     learning_starts: int = 10_000
-    """Transitions before the first update."""
+    """The number of transitions to collect before the first update."""
     train_frequency: int = 10
-    """Transitions between rounds of updates."""
+    """The number of transitions between one round of updates and the next."""
     gradient_steps: int = 1
-    """Updates in one round."""
+    """The number of updates in each round of updates."""
     target_network_frequency: int = 500
-    """Transitions between updates of the target network."""
+    """The number of transitions between updates of the target network."""
     tau: float = 1.0
-    """How far the target network moves each time; 1 copies."""
+    """The share of the way that a target update moves the target network to the online one; 1 copies it."""
     start_e: float = 1.0
-    """The share of random actions at the start."""
+    """Epsilon, the chance of a random action, at the start of the run."""
     end_e: float = 0.05
-    """The share of random actions at the end."""
+    """Epsilon, the chance of a random action, once it has finished falling."""
     exploration_fraction: float = 0.5
-    """The share of the run over which it falls."""
+    """The share of the run over which epsilon falls from start_e to end_e."""
 
     def __post_init__(self) -> None:
         check_options(
@@ -107,29 +109,54 @@ class Config:
 
 
 class QNetwork(nn.Module):
+    """Q(s, a) for every action: observations in, values of shape [batch, actions] out."""
+
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv, actions: int) -> None:
         super().__init__()
         self.dueling = config.dueling
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
-        self.head = mlp(features, config.hidden_sizes, actions + config.dueling, config.activation, config.layer_norm)
+        outputs = 1 + actions if config.dueling else actions
+        self.head = mlp(features, config.hidden_sizes, outputs, config.activation, config.layer_norm)
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         output = self.head(self.encoder(obs))
         if not self.dueling:
             return output
-        value, advantage = output[:, :1], output[:, 1:]
+        value = output[:, :1]
+        advantage = output[:, 1:]
         return value + advantage - advantage.mean(1, keepdim=True)  # (4)
 
 
+@torch.no_grad()
+def td_target(q: nn.Module, target: nn.Module, batch: TensorDict, double: bool) -> Tensor:
+    """The target y of (1), of shape [batch].
+
+    Args:
+        q: The online network Q.
+        target: The target network Q'.
+        batch: Transitions whose "discount" is γ (1 - terminated).
+        double: Whether Q chooses the next action, as in (3).
+    """
+    next_q = target(batch["next_obs"])
+    if double:
+        next_action = q(batch["next_obs"]).argmax(1, keepdim=True)
+        next_value = next_q.gather(1, next_action).squeeze(1)  # (3)
+    else:
+        next_value = next_q.amax(1)
+    return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
+
+
 def target_rates(config: Config, first: int, count: int) -> Tensor:
-    """τ after each of `count` updates from number `first` on: 0, unless the target falls due before the next update."""
-    rounds = (
-        torch.arange(first, first + count + 1) // config.gradient_steps
-        + config.learning_starts // config.train_frequency
-        + 1
-    )
-    periods = (rounds * config.train_frequency - 1) // config.target_network_frequency
-    return 1 - (1 - config.tau) ** periods.diff()
+    """How far the target network moves after each of `count` updates, the earliest of which is number `first`.
+
+    `target_network_frequency` counts transitions. So a rate is 0 unless a move falls due between the transition that
+    its update belongs to and that of the next update. If several fall due, they are made as one.
+    """
+    numbers = torch.arange(first, first + count + 1)
+    first_round = config.learning_starts // config.train_frequency + 1
+    steps = (first_round + numbers // config.gradient_steps) * config.train_frequency
+    moves_before = (steps - 1) // config.target_network_frequency
+    return 1 - (1 - config.tau) ** moves_before.diff()
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
@@ -138,13 +165,28 @@ def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
     return Greedy(QNetwork(config, spaces, int(space.n)), int(space.start))
 
 
-def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    space = discrete_actions("DQN", envs.single_action_space)
-    actions, first_action, device = int(space.n), int(space.start), envs.device
+@dataclass(frozen=True, kw_only=True)
+class DQN:
+    """The pieces that `build` makes and `train` drives."""
+
+    policy: Greedy
+    optimizer: torch.optim.Optimizer
+    collector: Collector
+    """Plays ε-greedily. Its `collect` takes `epsilon`."""
+    replay: ReplayBuffer
+    update: Callable[[TensorDict], dict[str, Tensor]]
+    """Makes one gradient step on a batch, and returns its metrics."""
+    parts: dict[str, Any]
+    """All that has a state to save, by its key in a checkpoint."""
+
+
+def build(config: Config, envs: VectorEnv) -> DQN:
+    """Seeds torch, and makes the networks, optimizer, memory and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
-    greedy = build_policy(config, envs).to(device)
+    greedy = build_policy(config, envs).to(envs.device)
     q = greedy.q
-    target, parameters = learning.Target(q), learning.trainable(q)
+    target = learning.Target(q)
+    parameters = learning.trainable(q)
     optimizer: torch.optim.Optimizer
     if config.optimizer == "adam":
         optimizer = torch.optim.Adam(parameters, config.learning_rate, fused=True)
@@ -152,57 +194,63 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         optimizer = torch.optim.RMSprop(
             parameters, config.learning_rate, alpha=0.95, eps=0.01, centered=True, foreach=True
         )
+    num_actions = int(discrete_actions("DQN", envs.single_action_space).n)
 
-    def policy(obs: Any, epsilon: Tensor) -> Tensor:
+    def act(obs: Observation, epsilon: Tensor) -> Tensor:
         best = greedy(obs)
-        explore = torch.rand(best.shape, device=device) < epsilon
-        return torch.where(explore, torch.randint_like(best, first_action, first_action + actions), best)
+        explore = torch.rand(best.shape, device=best.device) < epsilon
+        random_action = torch.randint_like(best, greedy.first_action, greedy.first_action + num_actions)
+        return torch.where(explore, random_action, best)
 
     def update(batch: TensorDict) -> dict[str, Tensor]:
-        with torch.no_grad():
-            next_q = target(batch["next_obs"])
-            if config.double:
-                next_value = next_q.gather(1, q(batch["next_obs"]).argmax(1, keepdim=True)).squeeze(1)  # (3)
-            else:
-                next_value = next_q.amax(1)
-            y = torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
+        y = td_target(q, target, batch, config.double)
         value = q(batch["obs"]).gather(1, batch["action"].unsqueeze(1)).squeeze(1)
         loss = F.huber_loss(value, y) if config.loss == "huber" else F.mse_loss(value, y)  # (2)
         learning.descend(optimizer, loss, parameters, config.max_grad_norm)
         target.follow(batch["tau"])
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach().mean()}
 
-    learn = learning.learner(update, config.jit)
-    collector = Collector(envs, policy, config.num_steps, seed=config.seed)
+    collector = Collector(envs, act, config.num_steps, seed=config.seed)
     replay = ReplayBuffer(config.buffer_size, n_step=config.n_step, gamma=config.gamma)
     parts = {"q": q, "target": target, "optimizer": optimizer, "collector": collector, "replay": replay}
-    step = updates = 0
+    return DQN(policy=greedy, optimizer=optimizer, collector=collector, replay=replay, update=update, parts=parts)
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    agent = build(config, envs)
+    learn = learning.learner(agent.update, config.jit)
+    step = 0
+    updates = 0
     if state is not None:
-        learning.load_parts(parts, device, state)
-        step, updates = state["step"], state["updates"]
+        learning.load_parts(agent.parts, envs.device, state)
+        step = state["step"]
+        updates = state["updates"]
 
     def state_dict() -> dict[str, Any]:
-        return learning.save_parts(parts, device, step=step, updates=updates)
+        return learning.save_parts(agent.parts, envs.device, step=step, updates=updates)
 
-    yield Progress(step=step, updates=updates, metrics={}, policy=greedy, state_dict=state_dict)
+    yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
         epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
-            learning.set_learning_rate(optimizer, config.learning_rate * learning.share_left(config, step))
-        q.eval()
-        rollout = collector.collect(epsilon=epsilon)
-        q.train()
-        replay.add(learning.transitions(rollout))
+            learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
+
+        agent.policy.eval()
+        rollout = agent.collector.collect(epsilon=epsilon)
+        agent.policy.train()
+        agent.replay.add(learning.transitions(rollout))
         step += rollout.numel()
         metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon}
 
-        if (due := learning.updates_due(config, step) - updates) > 0:
-            batches = learning.draw_batches(replay, (due, config.batch_size), config.gamma)
-            batches["action"] -= first_action
+        due = learning.updates_due(config, step) - updates
+        if due > 0:
+            batches = learning.draw_batches(agent.replay, (due, config.batch_size), config.gamma)
+            batches["action"] -= agent.policy.first_action  # from the env's action to its column of Q
             batches["tau"] = target_rates(config, updates, due)
             metrics |= learn(batches)
             updates += due
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=greedy, state_dict=state_dict)
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

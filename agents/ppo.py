@@ -15,7 +15,7 @@ s_t+1 is the observation before any reset. So at a time limit (1) bootstraps fro
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from tandemrl._errors import ActionSpaceError
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options
-from tandemrl.agents.networks import encoder, mlp
+from tandemrl.agents.networks import Observation, encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -38,52 +38,54 @@ from tandemrl.bridge.vector import VectorEnv
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """PPO's options. Each field is a flag, and the docstring under it is the flag's help."""
+
     seed: int = 1
-    """Seeds the networks, the envs and the exploration."""
+    """The seed of the initial weights, the envs and the exploration."""
     total_timesteps: int = 1_000_000
-    """Transitions to collect, summed over envs."""
+    """The number of transitions to collect, summed over envs."""
     schedule_timesteps: int | None = None
-    """Transitions over which the schedules run (default: total_timesteps)."""
+    """The number of transitions over which the learning rate anneals (default: total_timesteps)."""
     num_envs: int = 32
-    """Envs that step together."""
+    """The number of envs that step together."""
     num_steps: int = 64
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the update with tandemrl.jit."""
+    """Compile the gradient update with tandemrl.jit."""
     network: str | None = None
-    """module:Class of your own feature network, built as Class(observation_space)."""
+    """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (64, 64)
-    """Widths of the hidden layers, in actor and critic."""
+    """The widths of the hidden layers, in both the actor and the critic."""
     activation: Literal["relu", "tanh", "silu"] = "tanh"
-    """The hidden layers' activation."""
+    """The activation function of the hidden layers."""
     normalize_obs: bool = True
     """Standardise float observations by running statistics, which are saved with the policy."""
     normalize_reward: bool = True
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running standard deviation of the discounted return."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 0.95
-    """λ: 0 gives one-step advantages, and 1 sums the rewards to the end of the rollout."""
+    """The λ of GAE: 0 gives one-step advantages, and 1 sums the rewards to the end of the rollout."""
     learning_rate: float = 1e-3
-    """Adam's step size."""
+    """Adam's learning rate."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0 over the run."""
     max_grad_norm: float = 0.5
-    """Clip the gradient to this norm; 0 is off."""
+    """Clip the gradient to this norm; 0 turns clipping off."""
     num_minibatches: int = 8
-    """Updates in one pass over a rollout."""
+    """The number of minibatches that a rollout is cut into. Each gives one update."""
     update_epochs: int = 4
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     norm_adv: bool = True
     """Standardise the advantages of each minibatch."""
     clip_coef: float = 0.2
-    """ε: how far the probability ratio may leave 1."""
+    """The clipping range ε: the policy gains nothing from a probability ratio further than this from 1."""
     clip_vloss: bool = False
-    """Clip the change of each value to ε as well."""
+    """Clip the value loss too, so that the critic gains nothing from moving a value by more than clip_coef."""
     ent_coef: float = 0.0
-    """The weight of the entropy bonus."""
+    """The weight of the entropy bonus in the loss."""
     vf_coef: float = 0.5
-    """The weight of the value loss."""
+    """The weight of the value loss in the total loss."""
     target_kl: float | None = None
     """Skip a rollout's remaining passes once the policy has moved by more than this KL divergence."""
 
@@ -99,18 +101,21 @@ class Config:
 
 
 def network(config: Config, envs: EnvSpaces | VectorEnv, outputs: int, last_gain: float) -> nn.Module:
-    """Orthogonal weights. A small last gain starts the policy near uniform."""
-    features, size = encoder(envs.single_observation_space, config.network)
-    head = mlp(size, config.hidden_sizes, outputs, config.activation)
+    """An encoder and an MLP with orthogonal weights. A small `last_gain` starts the outputs near 0."""
+    body, features = encoder(envs.single_observation_space, config.network)
+    head = mlp(features, config.hidden_sizes, outputs, config.activation)
     for layer in head:
         if isinstance(layer, nn.Linear):
             nn.init.orthogonal_(layer.weight, last_gain if layer is head[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
-    return nn.Sequential(features, head)
+    return nn.Sequential(body, head)
 
 
 class Actor(nn.Module):
-    """A softmax over discrete actions, or a Gaussian whose deviation does not depend on the state."""
+    """The policy π: a softmax over discrete actions, or a Gaussian whose deviation does not depend on the state.
+
+    Calling it gives the most likely action.
+    """
 
     low: Tensor
     high: Tensor
@@ -120,7 +125,8 @@ class Actor(nn.Module):
         space = envs.single_action_space
         self.log_std: nn.Parameter | None = None
         if isinstance(space, Discrete):
-            size, self.first_action = int(space.n), int(space.start)
+            size = int(space.n)
+            self.first_action = int(space.start)
         elif isinstance(space, Box) and space.low.dtype.kind == "f":
             size = math.prod(space.shape)
             self.log_std = nn.Parameter(torch.zeros(size))
@@ -131,25 +137,33 @@ class Actor(nn.Module):
         self.normalizer = ObservationNormalizer(envs.single_observation_space, config.normalize_obs)
         self.network = network(config, envs, size, last_gain=0.01)
 
-    def distribution(self, normalized: Any) -> Distribution:
+    def distribution(self, normalized: Observation) -> Distribution:
+        """π(·|s), for observations that have been through `normalizer`."""
         output = self.network(normalized)
         if self.log_std is None:
             return Categorical(logits=output, validate_args=False)
         return Independent(Normal(output, self.log_std.exp(), validate_args=False), 1, validate_args=False)
 
     def playable(self, sample: Tensor) -> Tensor:
-        """The env's action for a sample. Probabilities stay those of the unclipped sample."""
+        """The env's action for a sample of π. A Box action is clipped, but its probability stays the sample's."""
         if self.log_std is None:
             return sample + self.first_action
         return sample.reshape(-1, *self.low.shape).clamp(self.low, self.high)
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Observation) -> Tensor:
         output = self.network(self.normalizer(obs))
         return self.playable(output.argmax(1) if self.log_std is None else output)
 
 
 def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """For every step of a rollout whose "value" is V of its "obs"."""
+    """The advantages A of (2), of shape [steps, envs].
+
+    Args:
+        rollout: Transitions of shape [steps, envs], whose "value" is V of their "obs".
+        next_value: V of their "next_obs", of shape [steps, envs].
+        gamma: The discount γ.
+        gae_lambda: λ.
+    """
     advantage = rollout["reward"] + gamma * ~rollout["terminated"] * next_value - rollout["value"]  # (1)
     trace = gamma * gae_lambda * ~(rollout["terminated"] | rollout["truncated"])
     for t in reversed(range(len(advantage) - 1)):
@@ -157,40 +171,94 @@ def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda
     return advantage
 
 
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> tuple[Tensor, Tensor]:
+    """The policy loss of (3), and which of the ratios it clipped.
+
+    Args:
+        ratio: ρ, of shape [batch].
+        advantage: A, of shape [batch].
+        clip_coef: ε.
+    """
+    clipped = ratio.clamp(1 - clip_coef, 1 + clip_coef)
+    loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()  # (3)
+    return loss, clipped != ratio
+
+
+def critic_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip_coef: float | None) -> Tensor:
+    """The value loss of (4).
+
+    Args:
+        value: V(s), of shape [batch].
+        old_value: V_old(s), which is V(s) as it was during the rollout, of shape [batch].
+        returns: A + V_old(s), of shape [batch].
+        clip_coef: If given, a value gains nothing from moving further than this from its old one.
+    """
+    error = (value - returns).square()
+    if clip_coef is not None:
+        clipped = old_value + (value - old_value).clamp(-clip_coef, clip_coef)
+        error = torch.maximum(error, (clipped - returns).square())
+    return error.mean() / 2  # (4)
+
+
+def explained_variance(advantage: Tensor, value: Tensor) -> float:
+    """The share of the returns' variance that the values account for. The returns are `advantage + value`."""
+    return float(1 - advantage.var(correction=0) / (advantage + value).var(correction=0))
+
+
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
     """The untrained policy: observations in, greedy actions out."""
     return Actor(config, spaces)
 
 
-def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    device = envs.device
+@dataclass(frozen=True, kw_only=True)
+class PPO:
+    """The pieces that `build` makes and `train` drives."""
+
+    policy: Actor
+    critic: nn.Module
+    """V(s), of shape [batch, 1], for observations that have been through the policy's `normalizer`."""
+    scaler: RewardScaler
+    optimizer: torch.optim.Optimizer
+    collector: Collector
+    """Samples from π, and records each action's unclipped "sample" and "log_prob", and each observation's "value"."""
+    update: Callable[[TensorDict], dict[str, Tensor]]
+    """Makes one gradient step on a minibatch, and returns its metrics."""
+    parts: dict[str, Any]
+    """All that has a state to save, by its key in a checkpoint."""
+
+
+def build(config: Config, envs: VectorEnv) -> PPO:
+    """Seeds torch, and makes the networks, optimizer and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
-    actor, critic = build_policy(config, envs).to(device), network(config, envs, 1, last_gain=1.0).to(device)
-    both, scaler = nn.ModuleList([actor, critic]), RewardScaler(envs.num_envs, config.gamma).to(device)
-    parameters = learning.trainable(both)
+    actor = build_policy(config, envs).to(envs.device)
+    critic = network(config, envs, 1, last_gain=1.0).to(envs.device)
+    scaler = RewardScaler(envs.num_envs, config.gamma).to(envs.device)
+    parameters = learning.trainable(nn.ModuleList([actor, critic]))  # A weight that they share is listed once.
     optimizer = torch.optim.Adam(parameters, config.learning_rate, eps=1e-5, fused=True)
 
-    def policy(obs: Any) -> dict[str, Any]:
+    def act(obs: Observation) -> dict[str, Tensor]:
         normalized = actor.normalizer(obs)
         distribution = actor.distribution(normalized)
         sample = distribution.sample()
-        recorded = {"sample": sample, "log_prob": distribution.log_prob(sample), "value": critic(normalized).squeeze(1)}
-        return {"action": actor.playable(sample), **recorded}
+        log_prob = distribution.log_prob(sample)
+        value = critic(normalized).squeeze(1)
+        return {"action": actor.playable(sample), "sample": sample, "log_prob": log_prob, "value": value}
 
     def update(batch: TensorDict) -> dict[str, Tensor]:
-        normalized, advantage = actor.normalizer(batch["obs"]), batch["advantage"]
-        distribution, value = actor.distribution(normalized), critic(normalized).squeeze(1)
+        normalized = actor.normalizer(batch["obs"])
+        distribution = actor.distribution(normalized)
+        value = critic(normalized).squeeze(1)
         log_ratio = distribution.log_prob(batch["sample"]) - batch["log_prob"]
-        ratio, target = log_ratio.exp(), advantage + batch["value"]
+        ratio = log_ratio.exp()
+
+        advantage = batch["advantage"]
+        returns = advantage + batch["value"]
         if config.norm_adv:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        clipped = ratio.clamp(1 - config.clip_coef, 1 + config.clip_coef)
-        policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).mean()  # (3)
-        error = (value - target).square()
-        if config.clip_vloss:
-            near = batch["value"] + (value - batch["value"]).clamp(-config.clip_coef, config.clip_coef)
-            error = torch.maximum(error, (near - target).square())
-        value_loss, entropy = error.mean() / 2, distribution.entropy().mean()  # (4)
+
+        policy_loss, was_clipped = clipped_policy_loss(ratio, advantage, config.clip_coef)
+        value_loss = critic_loss(value, batch["value"], returns, config.clip_coef if config.clip_vloss else None)
+        entropy = distribution.entropy().mean()
         loss = policy_loss + config.vf_coef * value_loss - config.ent_coef * entropy  # (5)
         learning.descend(optimizer, loss, parameters, config.max_grad_norm)
         return {
@@ -199,52 +267,71 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             "losses/entropy": entropy.detach(),
             "losses/old_approx_kl": -log_ratio.detach().mean(),
             "losses/approx_kl": (ratio - 1 - log_ratio).detach().mean(),
-            "losses/clipfrac": (clipped != ratio).float().mean(),
+            "losses/clipfrac": was_clipped.float().mean(),
         }
 
-    learn = learning.learner(update, config.jit)
-    collector = Collector(envs, policy, config.num_steps, seed=config.seed)
+    collector = Collector(envs, act, config.num_steps, seed=config.seed)
     parts = {"actor": actor, "critic": critic, "scaler": scaler, "optimizer": optimizer, "collector": collector}
-    step = updates = 0
+    return PPO(
+        policy=actor, critic=critic, scaler=scaler, optimizer=optimizer, collector=collector, update=update, parts=parts
+    )
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    agent = build(config, envs)
+    learn = learning.learner(agent.update, config.jit)
+    step = 0
+    updates = 0
     if state is not None:
-        learning.load_parts(parts, device, state)
-        step, updates = state["step"], state["updates"]
+        learning.load_parts(agent.parts, envs.device, state)
+        step = state["step"]
+        updates = state["updates"]
 
     def state_dict() -> dict[str, Any]:
-        return learning.save_parts(parts, device, step=step, updates=updates)
+        return learning.save_parts(agent.parts, envs.device, step=step, updates=updates)
 
-    yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
+    yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
-        rate = config.learning_rate * (learning.share_left(config, step) if config.anneal_lr else 1)
-        learning.set_learning_rate(optimizer, rate)
-        both.eval()
-        rollout = collector.collect()
-        if config.normalize_reward:
-            scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
-            rollout["reward"] = scaler(rollout["reward"])
-        with torch.no_grad():
-            next_value = critic(actor.normalizer(rollout["next_obs"].flatten(0, 1))).view(rollout.shape)
-        advantage = rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
-        explained = float(1 - advantage.var(correction=0) / (advantage + rollout["value"]).var(correction=0))
-        metrics = episode_metrics(rollout) | {"charts/learning_rate": rate, "losses/explained_variance": explained}
+        learning_rate = config.learning_rate
+        if config.anneal_lr:
+            learning_rate *= learning.share_left(config, step)
+        learning.set_learning_rate(agent.optimizer, learning_rate)
 
-        both.train()
+        agent.policy.eval()
+        agent.critic.eval()
+        rollout = agent.collector.collect()
+        step += rollout.numel()
+        if config.normalize_reward:
+            agent.scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
+            rollout["reward"] = agent.scaler(rollout["reward"])
+        with torch.no_grad():
+            next_obs = agent.policy.normalizer(rollout["next_obs"].flatten(0, 1))
+            next_value = agent.critic(next_obs).view(rollout.shape)
+        rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
+        metrics = episode_metrics(rollout)
+        metrics["charts/learning_rate"] = learning_rate
+        metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
+
+        agent.policy.train()
+        agent.critic.train()
         samples = rollout.select("obs", "sample", "log_prob", "value", "advantage")
-        together = config.update_epochs if config.target_kl is None else 1  # passes between two looks at the KL
-        for _ in range(config.update_epochs // together):
-            metrics |= learn(learning.shuffled_batches(samples, together, config.num_minibatches))
-            updates += together * config.num_minibatches
+        # One call makes all the passes, unless the KL divergence has to be checked after each.
+        epochs_per_call = config.update_epochs if config.target_kl is None else 1
+        for _ in range(config.update_epochs // epochs_per_call):
+            batches = learning.shuffled_batches(samples, epochs_per_call, config.num_minibatches)
+            metrics |= learn(batches)
+            updates += len(batches)
             if config.target_kl is not None and metrics["losses/approx_kl"] > config.target_kl:
                 break
-        actor.normalizer.observe(rollout["obs"])  # only now, so that ρ starts at 1
-        step += rollout.numel()
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
+        # The statistics change only after the updates, so that ρ is 1 in the first of them.
+        agent.policy.normalizer.observe(rollout["obs"])
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:
     """How many transitions the agent handles at a time."""
-    rollout = config.num_envs * config.num_steps
-    return Sizes(rollout=rollout, batch=rollout // config.num_minibatches)
+    return Sizes(rollout=config.num_envs * config.num_steps)
 
 
 SPEC = AgentSpec(action_spaces=(Discrete, Box), build_policy=build_policy, sizes=sizes)

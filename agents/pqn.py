@@ -10,7 +10,7 @@ bootstrap stable. Each rollout is fitted to its own λ-returns (Peng and William
 Where an episode meets its time limit, or the rollout ends, there is no G_t+1, and V(s_t+1) takes its place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options, discrete_actions
-from tandemrl.agents.networks import Greedy, encoder, mlp
+from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
@@ -31,46 +31,48 @@ from tandemrl.bridge.vector import VectorEnv
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """PQN's options. Each field is a flag, and the docstring under it is the flag's help."""
+
     seed: int = 1
-    """Seeds the network, the envs and the exploration."""
+    """The seed of the initial weights, the envs and the exploration."""
     total_timesteps: int = 500_000
-    """Transitions to collect, summed over envs."""
+    """The number of transitions to collect, summed over envs."""
     schedule_timesteps: int | None = None
-    """Transitions over which the schedules run (default: total_timesteps)."""
+    """The run's length as the epsilon and learning rate schedules see it (default: total_timesteps)."""
     num_envs: int = 32
-    """Envs that step together."""
+    """The number of envs that step together."""
     num_steps: int = 32
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the update with tandemrl.jit."""
+    """Compile the gradient update with tandemrl.jit."""
     network: str | None = None
-    """module:Class of your own feature network, built as Class(observation_space)."""
+    """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (120, 84)
-    """Widths of the layers between the features and the Q-values."""
+    """The widths of the hidden layers between the encoder and the Q-values."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
-    """The hidden layers' activation, which follows a LayerNorm."""
+    """The activation function of the hidden layers. A LayerNorm comes before each."""
     scale_obs: bool = False
-    """Map bounded observations to [-1, 1]."""
+    """Map each value of a vector observation that has finite bounds to [-1, 1]."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     q_lambda: float = 0.65
-    """λ: 0 gives one-step targets, and 1 sums the rewards to the end of the rollout."""
+    """The λ of the λ-returns: 0 gives one-step targets, and 1 sums the rewards to the end of the rollout."""
     learning_rate: float = 5e-4
-    """Adam's step size."""
+    """Adam's learning rate."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0 over the run."""
     max_grad_norm: float = 10.0
-    """Clip the gradient to this norm; 0 is off."""
+    """Clip the gradient to this norm; 0 turns clipping off."""
     num_minibatches: int = 8
-    """Updates in one pass over a rollout."""
+    """The number of minibatches that a rollout is cut into. Each gives one update."""
     update_epochs: int = 4
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     start_e: float = 1.0
-    """The share of random actions at the start."""
+    """Epsilon, the chance of a random action, at the start of the run."""
     end_e: float = 0.05
-    """The share of random actions at the end."""
+    """Epsilon, the chance of a random action, once it has finished falling."""
     exploration_fraction: float = 0.2
-    """The share of the run over which it falls."""
+    """The share of the run over which epsilon falls from start_e to end_e."""
 
     def __post_init__(self) -> None:
         check_options(
@@ -85,80 +87,114 @@ class Config:
 
 @torch.no_grad()
 def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: float) -> Tensor:
-    """(1), for every step of a rollout whose "value" is V of its "obs"."""
+    """The λ-returns G of (1), of shape [steps, envs].
+
+    Args:
+        q: The Q-network.
+        rollout: Transitions of shape [steps, envs], whose "value" is V of their "obs".
+        gamma: The discount γ.
+        q_lambda: λ.
+    """
+    # V(s_t+1) is the next row's value, except where a time limit or the rollout's end cuts the episode off.
     cut = rollout["truncated"].clone()
     cut[-1] = True
     next_value = rollout["value"].roll(-1, 0)
-    next_value[cut] = q(rollout["next_obs"][cut]).amax(1)  # no later row starts from these observations
+    next_value[cut] = q(rollout["next_obs"][cut]).amax(1)
+
     discount = gamma * ~rollout["terminated"]
-    trace = q_lambda * discount * ~cut
+    trace = q_lambda * discount * ~cut  # the weight of G_t+1
     returns = rollout["reward"] + (discount - trace) * next_value
     for t in reversed(range(len(returns) - 1)):
-        returns[t].addcmul_(trace[t], returns[t + 1])
+        returns[t].addcmul_(trace[t], returns[t + 1])  # (1)
     return returns
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
     """The untrained policy: observations in, greedy actions out."""
     space = discrete_actions("PQN", spaces.single_action_space)
-    features, size = encoder(spaces.single_observation_space, config.network, config.scale_obs)
-    head = mlp(size, config.hidden_sizes, int(space.n), config.activation, layer_norm=True)
-    return Greedy(nn.Sequential(features, head), int(space.start))
+    body, features = encoder(spaces.single_observation_space, config.network, config.scale_obs)
+    head = mlp(features, config.hidden_sizes, int(space.n), config.activation, layer_norm=True)
+    return Greedy(nn.Sequential(body, head), int(space.start))
 
 
-def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    space = discrete_actions("PQN", envs.single_action_space)
-    actions, first_action, device = int(space.n), int(space.start), envs.device
+@dataclass(frozen=True, kw_only=True)
+class PQN:
+    """The pieces that `build` makes and `train` drives."""
+
+    policy: Greedy
+    optimizer: torch.optim.Optimizer
+    collector: Collector
+    """Plays ε-greedily, and records each observation's "value". Its `collect` takes `epsilon`."""
+    update: Callable[[TensorDict], dict[str, Tensor]]
+    """Makes one gradient step on a minibatch, and returns its metrics."""
+    parts: dict[str, Any]
+    """All that has a state to save, by its key in a checkpoint."""
+
+
+def build(config: Config, envs: VectorEnv) -> PQN:
+    """Seeds torch, and makes the network, optimizer and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
-    greedy = build_policy(config, envs).to(device)
+    greedy = build_policy(config, envs).to(envs.device)
     q = greedy.q
     parameters = learning.trainable(q)
     optimizer = torch.optim.Adam(parameters, config.learning_rate, fused=True)
 
-    def policy(obs: Any, epsilon: Tensor) -> dict[str, Tensor]:
+    def act(obs: Observation, epsilon: Tensor) -> dict[str, Tensor]:
         values = q(obs)
         best = values.argmax(1)
-        explore = torch.rand(best.shape, device=device) < epsilon
-        action = torch.where(explore, torch.randint_like(best, actions), best)
-        return {"action": action + first_action, "value": values.amax(1)}
+        explore = torch.rand(best.shape, device=best.device) < epsilon
+        chosen = torch.where(explore, torch.randint_like(best, values.shape[1]), best)
+        return {"action": chosen + greedy.first_action, "value": values.amax(1)}
 
     def update(batch: TensorDict) -> dict[str, Tensor]:
-        value = q(batch["obs"]).gather(1, batch["action"].unsqueeze(1) - first_action).squeeze(1)
+        values = q(batch["obs"])
+        value = values.gather(1, batch["action"].unsqueeze(1) - greedy.first_action).squeeze(1)
         loss = F.mse_loss(value, batch["return"])  # (2)
         learning.descend(optimizer, loss, parameters, config.max_grad_norm)
         return {"losses/td_loss": loss.detach(), "losses/q_values": value.detach().mean()}
 
-    learn = learning.learner(update, config.jit)
-    collector = Collector(envs, policy, config.num_steps, seed=config.seed)
+    collector = Collector(envs, act, config.num_steps, seed=config.seed)
     parts = {"q": q, "optimizer": optimizer, "collector": collector}
-    step = updates = 0
+    return PQN(policy=greedy, optimizer=optimizer, collector=collector, update=update, parts=parts)
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    agent = build(config, envs)
+    learn = learning.learner(agent.update, config.jit)
+    step = 0
+    updates = 0
     if state is not None:
-        learning.load_parts(parts, device, state)
-        step, updates = state["step"], state["updates"]
+        learning.load_parts(agent.parts, envs.device, state)
+        step = state["step"]
+        updates = state["updates"]
 
     def state_dict() -> dict[str, Any]:
-        return learning.save_parts(parts, device, step=step, updates=updates)
+        return learning.save_parts(agent.parts, envs.device, step=step, updates=updates)
 
-    yield Progress(step=step, updates=updates, metrics={}, policy=greedy, state_dict=state_dict)
+    yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
         epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
-            learning.set_learning_rate(optimizer, config.learning_rate * learning.share_left(config, step))
-        q.eval()
-        rollout = collector.collect(epsilon=epsilon)
-        rollout["return"] = lambda_returns(q, rollout, config.gamma, config.q_lambda)
-        q.train()
+            learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
+
+        agent.policy.eval()
+        rollout = agent.collector.collect(epsilon=epsilon)
+        rollout["return"] = lambda_returns(agent.policy.q, rollout, config.gamma, config.q_lambda)
+        agent.policy.train()
+        step += rollout.numel()
+        metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon}
+
         samples = rollout.select("obs", "action", "return")
         batches = learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches)
-        metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon} | learn(batches)
-        step, updates = step + rollout.numel(), updates + len(batches)
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=greedy, state_dict=state_dict)
+        metrics |= learn(batches)
+        updates += len(batches)
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:
     """How many transitions the agent handles at a time."""
-    rollout = config.num_envs * config.num_steps
-    return Sizes(rollout=rollout, batch=rollout // config.num_minibatches)
+    return Sizes(rollout=config.num_envs * config.num_steps)
 
 
 SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)

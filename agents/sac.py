@@ -13,7 +13,7 @@ terminal state, so (2) bootstraps through `truncated`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
-from tandemrl.agents.networks import ActionRange, TwinCritics, encoder, mlp
+from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp
 from tandemrl.agents.progress import Progress, episode_metrics, twin_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -37,60 +37,62 @@ LOG_STD_RANGE = -5.0, 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """SAC's options. Each field is a flag, and the docstring under it is the flag's help."""
+
     seed: int = 1
-    """Seeds the networks, the envs and the exploration."""
+    """The seed of the initial weights, the envs and the exploration."""
     total_timesteps: int = 1_000_000
-    """Transitions to collect, summed over envs."""
+    """The number of transitions to collect, summed over envs."""
     schedule_timesteps: int | None = None
-    """Transitions over which the schedules run (default: total_timesteps)."""
+    """The number of transitions over which the learning rate anneals (default: total_timesteps)."""
     num_envs: int = 4
-    """Envs that step together."""
+    """The number of envs that step together."""
     num_steps: int = 16
-    """Steps of each env in one rollout."""
+    """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the update with tandemrl.jit."""
+    """Compile the gradient update with tandemrl.jit."""
     network: str | None = None
-    """module:Class of your own feature network, built as Class(observation_space)."""
+    """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (256, 256)
-    """Widths of the hidden layers, in actor and critic."""
+    """The widths of the hidden layers, in the actor and in each critic."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
-    """The hidden layers' activation."""
+    """The activation function of the hidden layers."""
     scale_obs: bool = False
-    """Map bounded observations to [-1, 1]."""
+    """Map each value of a vector observation that has finite bounds to [-1, 1]."""
     n_step: int = 1
-    """Rewards summed before bootstrapping."""
+    """The number of rewards that a TD target sums before it bootstraps."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     tau: float = 0.005
-    """How far a target network moves each time."""
+    """The share of the way that a target network moves to its online network at each target update."""
     policy_lr: float = 3e-4
-    """Adam's step size for the actor."""
+    """Adam's learning rate for the actor."""
     q_lr: float = 1e-3
-    """Adam's step size for the critics and for alpha."""
+    """Adam's learning rate for the critics and for the entropy weight alpha."""
     anneal_lr: bool = False
-    """Lower learning rates linearly to 0 over the run."""
+    """Lower the learning rates of the actor and the critics linearly to 0 over the run."""
     max_grad_norm: float = 0.0
-    """Clip gradients to this norm; 0 is off."""
+    """Clip the gradient to this norm; 0 turns clipping off."""
     buffer_size: int = 1_000_000
-    """Transitions in the replay memory."""
+    """The number of transitions that the replay memory holds."""
     batch_size: int = 256
-    """Transitions in one update."""
+    """The number of transitions that one update samples from the replay memory."""
     learning_starts: int = 5_000
-    """Transitions of random play before the first update."""
+    """The number of transitions of random play before the first update."""
     train_frequency: int = 1
-    """Transitions between rounds of updates."""
+    """The number of transitions between one round of updates and the next."""
     gradient_steps: int = 1
-    """Critic updates in one round."""
+    """The number of critic updates in each round of updates."""
     policy_frequency: int = 1
-    """The actor waits for this many critic updates, then makes as many of its own."""
+    """The number of critic updates that the actor waits for. It then makes as many updates of its own."""
     target_network_frequency: int = 1
-    """Critic updates between updates of the target networks."""
+    """The number of critic updates between updates of the target networks."""
     autotune: bool = True
-    """Tune alpha towards the target entropy, starting from 1."""
+    """Learn the entropy weight alpha, starting from 1, so that the policy keeps to the target entropy."""
     alpha: float = 0.2
-    """The weight of the entropy when it is not tuned."""
+    """The weight of the entropy bonus when autotune is off."""
     warmup_repeat: float = 0.0
-    """The chance that a random action before learning starts is played again, for envs that need a sustained push."""
+    """The chance that random play repeats its last action, for envs that need a sustained push."""
 
     def __post_init__(self) -> None:
         check_options(
@@ -103,24 +105,42 @@ class Config:
 
 
 class Actor(nn.Module):
+    """The policy π: a Gaussian squashed by tanh. Calling it gives the squashed mean, in the env's units."""
+
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
         super().__init__()
         self.range = ActionRange(bounded_actions("SAC", envs.single_action_space))
         self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
         self.head = mlp(features, config.hidden_sizes, 2 * self.range.size, config.activation)
 
-    def sample(self, obs: Any) -> tuple[Tensor, Tensor]:
-        """Actions and their log densities, by (1)."""
-        mean, spread = self.head(self.encoder(obs)).chunk(2, 1)
-        log_std = spread.clamp(*LOG_STD_RANGE)
+    def sample(self, obs: Observation) -> tuple[Tensor, Tensor]:
+        """Actions drawn from π, in the env's units, and their log densities of shape [batch], by (1)."""
+        mean, log_std = self.head(self.encoder(obs)).chunk(2, 1)
+        log_std = log_std.clamp(*LOG_STD_RANGE)
         noise = torch.randn(mean.shape, device=mean.device)
         u = torch.addcmul(mean, log_std.exp(), noise)
         log_normal = -0.5 * noise.square() - 0.5 * math.log(2 * math.pi) - log_std
         log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 - tanh(u)²), without the cancellation
         return self.range(u.tanh()), (log_normal - log_slope).sum(1)
 
-    def forward(self, obs: Any) -> Tensor:
-        return self.range(self.head(self.encoder(obs))[:, : self.range.size].tanh())
+    def forward(self, obs: Observation) -> Tensor:
+        mean = self.head(self.encoder(obs))[:, : self.range.size]
+        return self.range(mean.tanh())
+
+
+@torch.no_grad()
+def td_target(actor: Actor, targets: nn.Module, alpha: Tensor, batch: TensorDict) -> Tensor:
+    """The target y of (2), of shape [batch].
+
+    Args:
+        actor: π.
+        targets: Q'_1 and Q'_2.
+        alpha: The entropy weight α, of shape [].
+        batch: Transitions whose "discount" is γ (1 - terminated).
+    """
+    next_action, next_log_prob = actor.sample(batch["next_obs"])
+    next_value = torch.minimum(*targets(batch["next_obs"], next_action)) - alpha * next_log_prob
+    return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (2)
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
@@ -128,35 +148,54 @@ def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
     return Actor(config, spaces)
 
 
-def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    device = envs.device
+@dataclass(frozen=True, kw_only=True)
+class SAC:
+    """The pieces that `build` makes and `train` drives."""
+
+    policy: Actor
+    actor_optimizer: torch.optim.Optimizer
+    critic_optimizer: torch.optim.Optimizer
+    collector: Collector
+    """Plays samples of π, or at random if its `collect` is given `warming_up=True`."""
+    replay: ReplayBuffer
+    update: Callable[[TensorDict], dict[str, Tensor]]
+    """Takes `policy_frequency` batches, and updates the critics on each, then the actor on each."""
+    parts: dict[str, Any]
+    """All that has a state to save, by its key in a checkpoint."""
+
+
+def build(config: Config, envs: VectorEnv) -> SAC:
+    """Seeds torch, and makes the networks, optimizers, memory and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
-    actor = build_policy(config, envs).to(device)
-    critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(device)
-    targets, entropy = learning.Target(critics), nn.ParameterDict({"log_alpha": torch.zeros((), device=device)})
-    actor_parameters, critic_parameters = learning.trainable(actor), learning.trainable(critics)
+    actor = build_policy(config, envs).to(envs.device)
+    critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(envs.device)
+    targets = learning.Target(critics)
+    entropy = nn.ParameterDict({"log_alpha": torch.zeros((), device=envs.device)})  # a module, so that it is saved
     log_alpha = entropy["log_alpha"]
+    fixed_alpha = torch.tensor(config.alpha, device=envs.device)
+    target_entropy = -actor.range.size
+    actor_parameters = learning.trainable(actor)
+    critic_parameters = learning.trainable(critics)
     actor_optimizer = torch.optim.Adam(actor_parameters, config.policy_lr, fused=True)
     critic_optimizer = torch.optim.Adam(critic_parameters, config.q_lr, fused=True)
     alpha_optimizer = torch.optim.Adam([log_alpha], config.q_lr, fused=True)
-    fixed_alpha = torch.tensor(config.alpha, device=device)
 
     def alpha() -> Tensor:
         return log_alpha.detach().exp() if config.autotune else fixed_alpha
 
-    def policy(obs: Any, carry: Tensor, warming_up: Tensor) -> dict[str, Tensor]:
-        again = (torch.rand(len(carry), 1, device=device) < config.warmup_repeat) & (carry != 0)  # 0 starts an episode
-        aimless = torch.where(again, carry, 2 * torch.rand_like(carry) - 1)
-        return {"action": torch.where(warming_up, actor.range(aimless), actor.sample(obs)[0]), "carry": aimless}
+    def act(obs: Observation, carry: Tensor, warming_up: Tensor) -> dict[str, Tensor]:
+        """Explores. The carry is the previous step's warm-up action, or 0 at the start of an episode."""
+        repeat = (torch.rand(len(carry), 1, device=carry.device) < config.warmup_repeat) & (carry != 0)
+        warmup_action = torch.where(repeat, carry, 2 * torch.rand_like(carry) - 1)
+        sampled_action, _ = actor.sample(obs)
+        action = torch.where(warming_up, actor.range(warmup_action), sampled_action)
+        return {"action": action, "carry": warmup_action}
 
     def update_critics(batch: TensorDict) -> dict[str, Tensor]:
-        with torch.no_grad():
-            next_action, next_log_prob = actor.sample(batch["next_obs"])
-            next_value = torch.minimum(*targets(batch["next_obs"], next_action)) - alpha() * next_log_prob
-            y = torch.addcmul(batch["reward"], batch["discount"], next_value)  # (2)
+        y = td_target(actor, targets, alpha(), batch)
         values = critics(batch["obs"], batch["action"])
-        losses = [F.mse_loss(value, y) for value in values]  # (3)
-        learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)
+        losses = [F.mse_loss(value, y) for value in values]
+        learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)  # (3)
         targets.follow(batch["tau"])
         return twin_metrics(values, losses)
 
@@ -166,23 +205,22 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         learning.descend(actor_optimizer, loss, actor_parameters, config.max_grad_norm)
         metrics = {"losses/actor_loss": loss.detach()}
         if config.autotune:
-            alpha_loss = -log_alpha.exp() * (log_prob.detach().mean() - actor.range.size)  # (5)
+            alpha_loss = -log_alpha.exp() * (log_prob.detach().mean() + target_entropy)  # (5)
             learning.descend(alpha_optimizer, alpha_loss, [log_alpha])
             metrics["losses/alpha_loss"] = alpha_loss.detach()
         return metrics | {"losses/alpha": alpha()}
 
-    def update(batches: TensorDict) -> dict[str, Tensor]:
-        """A critic update on each of `policy_frequency` batches, then an actor update on each."""
-        losses, rows = {}, batches.unbind(0)
-        for improve in (update_critics, update_actor):
-            for batch in rows:
-                losses.update(improve(batch))
-        return losses
+    def update(group: TensorDict) -> dict[str, Tensor]:
+        batches = group.unbind(0)
+        metrics: dict[str, Tensor] = {}
+        for batch in batches:
+            metrics |= update_critics(batch)
+        for batch in batches:
+            metrics |= update_actor(batch)
+        return metrics
 
-    learn = learning.learner(update, config.jit)
-    collector = Collector(
-        envs, policy, config.num_steps, seed=config.seed, carry=torch.zeros(envs.num_envs, actor.range.size)
-    )
+    no_action = torch.zeros(envs.num_envs, actor.range.size)
+    collector = Collector(envs, act, config.num_steps, seed=config.seed, carry=no_action)
     replay = ReplayBuffer(config.buffer_size, n_step=config.n_step, gamma=config.gamma)
     parts = {
         "actor": actor,
@@ -195,34 +233,56 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         "collector": collector,
         "replay": replay,
     }
-    step = updates = 0
+    return SAC(
+        policy=actor,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        collector=collector,
+        replay=replay,
+        update=update,
+        parts=parts,
+    )
+
+
+def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
+    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    agent = build(config, envs)
+    learn = learning.learner(agent.update, config.jit)
+    step = 0
+    updates = 0
     if state is not None:
-        learning.load_parts(parts, device, state)
-        step, updates = state["step"], state["updates"]
+        learning.load_parts(agent.parts, envs.device, state)
+        step = state["step"]
+        updates = state["updates"]
 
     def state_dict() -> dict[str, Any]:
-        return learning.save_parts(parts, device, step=step, updates=updates)
+        return learning.save_parts(agent.parts, envs.device, step=step, updates=updates)
 
-    yield Progress(step=step, updates=updates, metrics={}, policy=actor, state_dict=state_dict)
+    yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
         if config.anneal_lr:
-            left = learning.share_left(config, step)
-            learning.set_learning_rate(actor_optimizer, config.policy_lr * left)
-            learning.set_learning_rate(critic_optimizer, config.q_lr * left)
-        actor.eval()
-        rollout = collector.collect(warming_up=step < config.learning_starts)
-        actor.train()
-        replay.add(learning.transitions(rollout))
+            share_left = learning.share_left(config, step)
+            learning.set_learning_rate(agent.actor_optimizer, config.policy_lr * share_left)
+            learning.set_learning_rate(agent.critic_optimizer, config.q_lr * share_left)
+
+        agent.policy.eval()
+        rollout = agent.collector.collect(warming_up=step < config.learning_starts)
+        agent.policy.train()
+        agent.replay.add(learning.transitions(rollout))
         step += rollout.numel()
         metrics = episode_metrics(rollout)
 
-        if (rows := (learning.updates_due(config, step) - updates) // config.policy_frequency) > 0:
-            batches = learning.draw_batches(replay, (rows, config.policy_frequency, config.batch_size), config.gamma)
-            numbers = updates + 1 + torch.arange(batches.numel()).view(batches.shape)
-            batches["tau"] = config.tau * (numbers % config.target_network_frequency == 0)
+        # `update` takes its batches in groups of `policy_frequency`. A part of a group waits for the next rollout.
+        groups = (learning.updates_due(config, step) - updates) // config.policy_frequency
+        if groups > 0:
+            shape = (groups, config.policy_frequency, config.batch_size)
+            batches = learning.draw_batches(agent.replay, shape, config.gamma)
+            update_numbers = updates + 1 + torch.arange(batches.numel()).view(batches.shape)
+            target_due = update_numbers % config.target_network_frequency == 0
+            batches["tau"] = config.tau * target_due
             metrics |= learn(batches)
-            updates += batches.numel()
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=actor, state_dict=state_dict)
+            updates += groups * config.policy_frequency
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

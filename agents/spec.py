@@ -22,8 +22,8 @@ class Sizes:
 
     rollout: int
     """Transitions that one collection gathers, summed over envs."""
-    batch: int
-    """Transitions in one update."""
+    batch: int = 256
+    """Transitions in one update, roughly. It decides only how many threads torch gets."""
     replay: int = 0
     """Transitions that the replay memory holds."""
     warmup: int = 0
@@ -36,7 +36,8 @@ class AgentSpec:
 
     action_spaces: tuple[type[gymnasium.Space], ...]
     """The kinds of action space that the agent takes."""
+    # Both functions take the agent file's own `Config`, which has no base class.
     build_policy: Callable[[Any, EnvSpaces], nn.Module]
     """`build_policy(config, spaces)` makes the module that `Progress.policy` is, untrained and on the CPU."""
     sizes: Callable[[Any], Sizes]
-    """`sizes(config)` gives the agent's memory needs."""
+    """`sizes(config)` says how many transitions the agent handles at a time."""
