@@ -1,1 +1,1 @@
-"""The command line, run folders, evaluation, tracking and benchmarks."""
+"""Everything around an agent: its options, runs, evaluation, tracking, tuning and the command line."""

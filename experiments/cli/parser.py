@@ -23,21 +23,25 @@ _OTHER_NAMES = {"--lr": "--learning-rate", "--cuda": "--device", "--env": "--env
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` that raises `InputError`, and takes underscores in flags and `--flag true` as well."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
 
     def error(self, message: str) -> NoReturn:
+        """Raises, where argparse would print its usage and exit."""
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
-        words = _normalize(arguments)
+        """Parses `arguments`. An unknown flag gets an error that suggests the nearest one."""
+        tokens = _normalize(arguments)
         flags = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
-        for name in (word.partition("=")[0] for word in words if word.startswith("--") and word != "--"):
-            if name not in flags and not {"-h", "--help"} & set(words):
+        for name in (token.partition("=")[0] for token in tokens if token.startswith("--") and token != "--"):
+            if name not in flags and not {"-h", "--help"} & set(tokens):
                 if (meant := _OTHER_NAMES.get(name)) in flags:
                     raise InputError(f"Unknown flag {name!r}. Did you mean {meant!r}?")
                 raise replaced_option(name[2:].replace("-", "_")) or unknown("flag", name, flags)
-        return self.parse_args(_switches(words, flags))
+        return self.parse_args(_switches(tokens, flags))
 
     def add_options(self, title: str, options: Iterable[Option], description: str | None = None) -> None:
         """Adds a flag for each option. Values stay as text, and a flag that is not given stays out of the result."""
@@ -57,7 +61,11 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Pairs(argparse.Action):
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+    """Collects NAME=VALUE arguments in a dict."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
         pairs = vars(namespace).setdefault(self.dest, {})
         for pair in values:
             key, equals, text = pair.partition("=")
@@ -75,13 +83,14 @@ def _help(option: Option) -> str:
     return f"{option.help} (default: {default})"
 
 
-def _switches(words: list[str], flags: list[str]) -> list[str]:
-    """Reads `--track True` and `--cuda=False`, as CleanRL's older scripts take them."""
+def _switches(tokens: list[str], flags: list[str]) -> list[str]:
+    """Rewrites `--track True` as `--track` and `--cuda=False` as `--no-cuda`. CleanRL's older scripts take those."""
     read: list[str] = []
-    for word in words:
-        name, equals, value = word.partition("=")
-        for part in (name, value) if equals and f"--no-{name[2:]}" in flags else (word,):
-            if not (part.lower() in ("true", "false") and read and f"--no-{read[-1][2:]}" in flags):
+    for token in tokens:
+        name, equals, value = token.partition("=")
+        for part in (name, value) if equals and f"--no-{name[2:]}" in flags else (token,):
+            follows_switch = bool(read) and f"--no-{read[-1][2:]}" in flags
+            if not (follows_switch and part.lower() in ("true", "false")):
                 read.append(part)
             elif part.lower() == "false":
                 read[-1] = f"--no-{read[-1][2:]}"
@@ -90,13 +99,13 @@ def _switches(words: list[str], flags: list[str]) -> list[str]:
 
 def _normalize(arguments: list[str]) -> list[str]:
     """Spells flags with hyphens, and ties a value such as -1e-3, which argparse takes for a flag, to its flag."""
-    words: list[str] = []
-    for word in arguments:
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            words.append(name.replace("_", "-") + equals + value)
-        elif re.fullmatch(r"-([\d.]+e[-+]?\d+|inf)", word, re.I) and words and re.fullmatch(r"--[\w-]+", words[-1]):
-            words[-1] += f"={word}"
+    tokens: list[str] = []
+    for token in arguments:
+        if token.startswith("--"):
+            name, equals, value = token.partition("=")
+            tokens.append(name.replace("_", "-") + equals + value)
+        elif re.fullmatch(r"-([\d.]+e[-+]?\d+|inf)", token, re.I) and tokens and re.fullmatch(r"--[\w-]+", tokens[-1]):
+            tokens[-1] += f"={token}"
         else:
-            words.append(word)
-    return words
+            tokens.append(token)
+    return tokens

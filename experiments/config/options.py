@@ -1,4 +1,4 @@
-"""Options: their names, types and help, read from a dataclass or from its source, and values as people type them."""
+"""Options: reading their names, types and help from a dataclass, and converting values as people type them."""
 
 import ast
 import dataclasses
@@ -34,7 +34,7 @@ _REPLACED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
-    """One flag, config key and keyword."""
+    """One setting, which can be given as a flag, as a key in a config file, or as a keyword in Python."""
 
     name: str
     kind: str
@@ -48,6 +48,7 @@ class Option:
 
     @property
     def flag(self) -> str:
+        """The option's name on the command line."""
         return "--" + self.name.replace("_", "-")
 
     def convert(self, value: Any) -> Any:
@@ -78,6 +79,7 @@ class Option:
 
 
 def _as_kind(kind: str, value: Any) -> Any:
+    """`value` as the type that `kind` names. It raises ValueError if that would change its meaning."""
     numeric = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
     if kind == "int" and numeric:
         exact = Decimal(str(value))
@@ -99,7 +101,7 @@ def _as_kind(kind: str, value: Any) -> Any:
 
 
 def replaced_option(name: str) -> InputError | None:
-    """The error for an option that CleanRL has and tandemrl does without."""
+    """The error that says what to do instead, if `name` is an option of CleanRL's that tandemrl does not have."""
     advice = _REPLACED.get(name.removeprefix("no_"))
     return InputError(f"Leave out CleanRL's --{name.replace('_', '-')}. {advice}") if advice else None
 
@@ -115,7 +117,10 @@ def parse_literal(text: str) -> Any:
 
 
 def options_in_source(source: bytes) -> dict[str, Option] | None:
-    """The fields of the `Config` class in `source`, or None if only running the source can tell."""
+    """The options of the `Config` class in `source`, read without running it.
+
+    Returns None if the class has a base or a computed default, since only running the source can tell those.
+    """
     classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef) and node.name == "Config"]
     if len(classes) != 1 or classes[0].bases:
         return None
@@ -130,7 +135,7 @@ def options_in_source(source: bytes) -> dict[str, Option] | None:
 
 
 def options_in_class(config: type) -> dict[str, Option]:
-    """The fields of a dataclass, inherited ones included."""
+    """The options of a dataclass: one for each field, inherited ones included."""
     helps: dict[str, str] = {}
     for base in reversed(config.__mro__[:-1]):
         try:
@@ -156,7 +161,7 @@ def options_in_class(config: type) -> dict[str, Option]:
 
 
 def _fields(config: ast.ClassDef) -> dict[str, tuple[ast.AnnAssign, str]]:
-    """Each annotated name with the docstring under it."""
+    """Each field of a class by name: its statement, and the docstring under it."""
     fields = {}
     for node, below in zip(config.body, [*config.body[1:], None], strict=True):
         if not (isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)):
@@ -168,6 +173,7 @@ def _fields(config: ast.ClassDef) -> dict[str, tuple[ast.AnnAssign, str]]:
 
 
 def _option(name: str, annotation: ast.expr, default: Any, help: str) -> Option:
+    """The option for a field, judged by the names and constants in its type annotation."""
     nodes = list(ast.walk(annotation))
     names = [node.id for node in nodes if isinstance(node, ast.Name)]
     names += [node.attr for node in nodes if isinstance(node, ast.Attribute)]

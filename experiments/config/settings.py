@@ -1,4 +1,4 @@
-"""Resolves a run's options: the agent's defaults, then a preset, then a config file, then flags."""
+"""A run's settings, from the agent's defaults, a preset, a config file and flags. Later ones win."""
 
 import os
 import tomllib
@@ -20,36 +20,36 @@ from tandemrl.jaxenvs.registry import canonical_id, make
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """The options that every agent's run has."""
+    """The options that every run has, whatever its agent. Their docstrings are the texts of `--help`."""
 
     env_id: str = ""
-    """The environment; `tandemrl envs` lists them."""
+    """The environment to train on. `tandemrl envs` lists the built-in ones."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Arguments for the environment."""
+    """Arguments for the environment, as in size=9."""
     eval_env_kwargs: dict[str, Any] | None = None
-    """All the arguments for the environment that the policy is scored on (default: those of training)."""
+    """Score the policy on the environment with these arguments, in place of all of --env-kwargs."""
     preset: str | None = None
     """A named set of the agent's options, or "none" (default: the one tuned for the environment)."""
     config: str | None = None
-    """A TOML file of options. A run's config.toml repeats that run."""
+    """A TOML file of options. Give a run's config.toml to repeat that run."""
     run_dir: str | None = None
     """A new or empty folder for the run (default: runs/ENV-AGENT-SEED-TIME)."""
     track: bool = True
     """Log to MLflow: at MLFLOW_TRACKING_URI, or else in ./mlflow.db."""
     device: str | None = None
-    """cpu, cuda or cuda:N (default: cuda if both torch and JAX have it)."""
+    """Where to run: cpu, cuda or cuda:N (default: cuda if both torch and JAX have it)."""
     cuda: bool = True
-    """Use a GPU if there is one. --no-cuda is --device cpu."""
+    """Use a GPU if there is one. --no-cuda means --device cpu."""
     torch_deterministic: bool = True
     """Keep cuDNN to its deterministic algorithms."""
     exp_name: str | None = None
-    """Stands for the agent's name in the default run folder and MLflow run, and in a saved model."""
+    """A name to use instead of the agent's, for the run's folder, its MLflow run and its saved model."""
     tensorboard: bool = False
     """Also write the metrics as TensorBoard events, in the run folder."""
     capture_video: bool = False
-    """Film the greedy policy at each fifth of the run, in the run folder's videos/."""
+    """Save a GIF of the greedy policy at each fifth of the run, under videos/ in the run folder."""
     save_model: bool = False
-    """Also save the networks as CleanRL does, for DQN, DDPG and TD3. checkpoint.pt is always saved."""
+    """Also save the networks in CleanRL's format (DQN, DDPG and TD3 only). checkpoint.pt is always saved."""
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
     checkpoint_every: int | None = None
@@ -80,12 +80,12 @@ RUN_OPTIONS = options_in_class(RunOptions)
 
 @dataclass(frozen=True)
 class Settings:
-    """Every option of one run."""
+    """Everything that defines one run: its agent, and the value of every option."""
 
     agent: AgentFile
     run: RunOptions
     values: dict[str, Any]
-    """The fields of the agent's Config."""
+    """The values of the agent's own options, which are the fields of its Config."""
 
     @property
     def seed(self) -> int:
@@ -112,11 +112,12 @@ class Settings:
         return self.agent.module.Config(**self.values)
 
     def record(self) -> dict[str, Any]:
-        """What config.toml holds. It leaves out the two paths, so that a repeat gets a folder of its own."""
+        """The settings as config.toml holds them. The two paths are left out, so that a repeat gets its own folder."""
         options = {"agent": self.agent.reference, **vars(self.run), **self.values}
         return {name: plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
 
     def to_toml(self) -> str:
+        """The text of config.toml."""
         try:
             return tomli_w.dumps(self.record())
         except TypeError as error:
@@ -124,13 +125,14 @@ class Settings:
 
 
 def all_options(agent: AgentFile) -> dict[str, Option]:
+    """The run's options and the agent's. It refuses an agent whose options clash with tandemrl's own."""
     if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS}):
         raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
     return RUN_OPTIONS | agent.options
 
 
 def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
-    """The settings for these flags or keywords. Ranges are checked later, by the agent's Config."""
+    """The settings that these flags or keywords ask for. Ranges are checked later, by the agent's Config."""
     options = all_options(agent)
     chosen = convert(given, options)
     if chosen.get("config"):
@@ -149,24 +151,24 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     if preset:
         values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
-    return Settings(agent, run_options(chosen), values)
+    return Settings(agent, _run_options(chosen), values)
 
 
 def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
-    """The settings behind `Settings.record`. No preset or other file has a say."""
+    """The inverse of `Settings.record`. Presets are not applied again, and a missing option takes its default."""
     saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
     values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
-    return Settings(agent, run_options(saved), values)
+    return Settings(agent, _run_options(saved), values)
 
 
-def run_options(chosen: dict[str, Any]) -> RunOptions:
+def _run_options(chosen: dict[str, Any]) -> RunOptions:
     values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
     values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
     return RunOptions(**values)
 
 
 def convert(values: dict[str, Any], options: dict[str, Option], source: str = "") -> dict[str, Any]:
-    """`values` under their Python names and in their options' types. Errors begin with `source`."""
+    """`values` under their Python names and in their options' types. `source` names their origin in an error."""
     converted = {}
     try:
         for key, value in values.items():
@@ -184,7 +186,7 @@ def convert(values: dict[str, Any], options: dict[str, Option], source: str = ""
 
 
 def as_saved(env_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as they come back from config.toml, so that a repeat builds the same environment."""
+    """An env's arguments as they would come back from config.toml, so that a repeat builds the same env."""
     saved = {}
     for key, value in env_kwargs.items():
         try:
@@ -209,6 +211,7 @@ def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> di
 
 
 def _preset_name(agent: AgentFile, chosen: dict[str, Any]) -> str | None:
+    """The preset that was asked for, or else the one whose name matches the env's id most closely."""
     if "preset" not in chosen:
         ids = chosen["env_id"].lower(), chosen["env_id"].lower().removeprefix("gymnasium:")
         fitting = [name for name in agent.presets if any(fnmatchcase(env_id, name.lower()) for env_id in ids)]
@@ -222,7 +225,7 @@ def _preset_name(agent: AgentFile, chosen: dict[str, Any]) -> str | None:
 
 
 def _preset_values(preset: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-    """A preset's own `continuous` table overrides it for a Box action space. Only that needs the env to be built."""
+    """The preset's options, with those in its table `continuous` if the env has a Box action space."""
     values = {name: value for name, value in preset.items() if name not in ("env_id", "continuous")}
     kwargs = as_saved(chosen["env_kwargs"])
     if "continuous" in preset and isinstance(make(chosen["env_id"], **kwargs).action_space, Box):

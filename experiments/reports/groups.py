@@ -1,4 +1,4 @@
-"""Finds run folders, and sorts them into groups that differ only in their seed. It runs nothing that they name."""
+"""Finding run folders, and sorting them into groups that differ only in their seed. No code of theirs is run."""
 
 import json
 from collections import defaultdict
@@ -15,28 +15,32 @@ _WITHOUT_EFFECT = {
     *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),
     *("tensorboard", "capture_video", "save_model", "torch_deterministic"),
 }
-_LONGEST_LABEL = 3
+"""Options that may differ within a group."""
+_MOST_OPTIONS_IN_NAME = 3
 
 
 @dataclass
 class Group:
+    """The runs that share one config, apart from their seeds."""
+
     config: dict[str, Any]
     name: str = ""
     runs: dict[int, Path] = field(default_factory=dict)
-    """The finished ones, by seed."""
+    """The folders of the finished runs, by seed."""
     unfinished: list[Path] = field(default_factory=list)
     repeats: list[Path] = field(default_factory=list)
+    """Finished runs on a seed that another run of the group has already."""
 
     @property
     def env(self) -> str:
-        """What it was scored on. Only groups that share this are compared."""
+        """The env that the runs were scored on, with its arguments. Only groups that share it are compared."""
         kwargs = self.config.get("eval_env_kwargs")
         kwargs = kwargs if isinstance(kwargs, dict) else self.config.get("env_kwargs", {})
         return " ".join([str(self.config["env_id"]), *(f"{key}={value}" for key, value in sorted(kwargs.items()))])
 
 
 def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
-    """By env."""
+    """The groups of the runs in or under `paths`, by the env that they were scored on."""
     groups: dict[str, Group] = {}
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
         saved = read_config(folder)
@@ -64,7 +68,10 @@ def _runs_under(path: Path) -> list[Path]:
 
 
 def _search(path: Path) -> list[Path]:
-    """A study stands for its winner's held-out runs: its trials were selected, so they would flatter it."""
+    """The run folders in or under `path`.
+
+    Of a study, only its winner's held-out runs count. Its trials were selected, so they would flatter it.
+    """
     if (path / run_folder.CONFIG).is_file() and (path / run_folder.METRICS).is_file():
         return [path]
     if (path / study_folder.DEFINITION).is_file():
@@ -77,16 +84,18 @@ def _search(path: Path) -> list[Path]:
 
 
 def _name(rivals: list[Group]) -> None:
-    """Each by its agent and the few options that set it apart from that agent's other groups, or else its folder."""
+    """Names each group by its agent and the options that set it apart or, if those are many, by its folder."""
 
     def agent(group: Group) -> str:
         name = group.config.get("exp_name", "none")
         return Path(group.config["agent"]).stem if name == "none" else str(name)
 
     for group in rivals:
-        kin = [other.config for other in rivals if agent(other) == agent(group)]
-        apart = [f"{key}={value}" for key, value in group.config.items() if any(c.get(key) != value for c in kin)]
-        if len(apart) > _LONGEST_LABEL:
+        same_agent = [other.config for other in rivals if agent(other) == agent(group)]
+        apart = [
+            f"{key}={value}" for key, value in group.config.items() if any(c.get(key) != value for c in same_agent)
+        ]
+        if len(apart) > _MOST_OPTIONS_IN_NAME:
             first = [*group.runs.values(), *group.unfinished][0]
             apart = [f"({shown(first.parent if first.name.startswith('seed-') else first)})"]
         group.name = " ".join([agent(group), *apart])

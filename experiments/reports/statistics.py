@@ -3,30 +3,31 @@
 import numpy as np
 
 FEWEST_SEEDS = 5
-"""With fewer, a bootstrap interval covers the truth far less often than it claims."""
+"""With fewer seeds, a bootstrap interval covers the truth far less often than it claims."""
 _RESAMPLES = 5000
 
 Interval = tuple[float, float]
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """Along the last axis: the mean without the lowest and the highest quarter, each rounded down."""
+    """The mean along the last axis, without its lowest and highest quarter. A quarter's size is rounded down."""
     count = scores.shape[-1]
     return np.sort(scores)[..., count // 4 : count - count // 4].mean(-1)
 
 
 def chance_of_beating(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Along the last axes: how often a run of ours scores above one of theirs. A tie counts half."""
+    """The share of pairs in which a run of ours scores above one of theirs, along the last axes. A tie counts half."""
     wins = sum((np.sign(ours - theirs[..., [index]]) + 1).mean(-1) for index in range(theirs.shape[-1]))
     return np.asarray(wins) / (2 * theirs.shape[-1])
 
 
 def interquartile_interval(scores: np.ndarray) -> Interval:
-    """A 95% percentile bootstrap interval. The same scores always give the same one."""
+    """The 95% bootstrap interval of `interquartile_mean`. The same scores always give the same interval."""
     return _middle(interquartile_mean(_resampled(scores, 0)))
 
 
 def beating_interval(ours: np.ndarray, theirs: np.ndarray) -> Interval:
+    """The 95% bootstrap interval of `chance_of_beating`."""
     return _middle(chance_of_beating(_resampled(ours, 0), _resampled(theirs, 1)))
 
 

@@ -1,7 +1,7 @@
-"""Finds the NaN or infinity that ends a run, and names it."""
+"""Checks that find a NaN or infinity in a run, and name it and its step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,16 +15,19 @@ _MAY_BE_UNDEFINED = {"losses/explained_variance"}
 
 
 class RolloutCheck:
-    """Takes a run's rollouts in order, and counts their transitions."""
+    """Raises at the first observation or reward that is not finite.
+
+    It must see all of a run's rollouts in order, since it counts their transitions from `step` on.
+    """
 
     def __init__(self, step: int) -> None:
         self._step = step
 
-    def __call__(self, rollout: Any) -> None:
+    def __call__(self, rollout: Mapping[str, Any]) -> None:
         found = []
         for key, quantity in _QUANTITIES.items():
             for path, tensor in _floats(rollout.get(key, None)):
-                # One sum is the quickest look. It may overflow, so only the search decides.
+                # A sum is the quickest look. It may merely have overflowed, so the search below decides.
                 if not math.isfinite(tensor.sum()):
                     rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
                     for row, column in (~rows.isfinite()).nonzero()[:1].tolist():
@@ -38,25 +41,31 @@ class RolloutCheck:
 
 
 def check_losses(step: int, metrics: dict[str, float]) -> None:
+    """Raises if a metric with "loss" in its name is not finite."""
     for name, value in metrics.items():
         if "loss" in name and name not in _MAY_BE_UNDEFINED and not math.isfinite(value):
             raise _diverged(step, f"{name} is {value:g}")
 
 
 def check_weights(step: int, policy: nn.Module) -> None:
+    """Raises if one of the policy's weights is not finite."""
     for name, weight in policy.named_parameters():
         if not weight.isfinite().all():
             raise _diverged(step, f"the policy's {name} is not finite")
 
 
 def check_state(step: int, state: dict[str, Any]) -> None:
-    """A last update can spoil a network after its loss was taken. Infinity is let through, since bounds may be."""
+    """Raises if a network or optimizer in the agent's state holds a NaN.
+
+    The last update can spoil one after its loss was taken. Infinity passes, since an action's bounds may be infinite.
+    """
     for path, tensor in _floats({name: part for name, part in state.items() if name not in ("replay", "collector")}):
         if tensor.isnan().any():
             raise _diverged(step, f"{path} is nan")
 
 
 def check_ranks_agree(policy: nn.Module) -> None:
+    """Raises if torchrun's ranks no longer have the same weights."""
     if ranks.size > 1:
         weights = torch.cat([weight.detach().flatten() for weight in policy.parameters()])
         if not (ranks.joined(weights[None]) == weights).all():
@@ -64,6 +73,7 @@ def check_ranks_agree(policy: nn.Module) -> None:
 
 
 def _floats(tree: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each float tensor in nested mappings, with its dotted path."""
     if isinstance(tree, Tensor):
         if torch.is_floating_point(tree):
             yield path, tree

@@ -1,4 +1,4 @@
-"""CleanRL's `.cleanrl_model` files, for DQN, DDPG and TD3.
+"""Reading and writing CleanRL's `.cleanrl_model` files, for DQN, DDPG and TD3.
 
 DQN's is one state dict, of a `Sequential` named `network`. The others are tuples of state dicts: the actor's, with
 the buffers `action_scale` and `action_bias`, then each critic's.
@@ -26,7 +26,7 @@ Weights = dict[str, Tensor]
 
 
 def read(path: Path, agent: str, env: Env) -> nn.Module:
-    """The greedy policy in the file."""
+    """The greedy policy in a file that CleanRL's `agent` saved, checked against the spaces of `env`."""
     agent = agent.lower().removesuffix("_continuous_action")
     if agent not in _AGENTS:
         raise unknown("agent for a CleanRL model", agent, _AGENTS)
@@ -51,7 +51,8 @@ def read(path: Path, agent: str, env: Env) -> nn.Module:
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         raise InputError(f"{path} does not hold the networks of CleanRL's {agent.upper()}. Check --agent.") from None
 
-    space, sizes = env.action_space, (shapes[0][1], shapes[-1][0])
+    space = env.action_space
+    sizes = shapes[0][1], shapes[-1][0]
     kind = spaces.Discrete if agent == "dqn" else spaces.Box
     inputs = env.observation_space.shape
     if not isinstance(space, kind) or inputs is None or (torch.Size(inputs).numel(), spaces.flatdim(space)) != sizes:
@@ -68,7 +69,7 @@ def read(path: Path, agent: str, env: Env) -> nn.Module:
 
 
 def obstacle(agent: str, values: dict[str, Any], observation_space: gymnasium.Space) -> str | None:
-    """Why this run's networks cannot be written in CleanRL's layout, if they cannot."""
+    """The reason why a run with these options cannot be saved in CleanRL's layout, or None if it can."""
     if agent not in _AGENTS:
         return "CleanRL's model file is written for DQN, DDPG and TD3 only"
     plain = values["activation"] == "relu" and (agent == "dqn" or len(values["hidden_sizes"]) == 2)
@@ -80,7 +81,7 @@ def obstacle(agent: str, values: dict[str, Any], observation_space: gymnasium.Sp
 
 
 def write(path: Path, agent: str, state: dict[str, Any]) -> None:
-    """`state` is the agent's own."""
+    """Saves the networks in `state`, which is the agent's `Progress.state_dict()`, under CleanRL's names."""
     saved: Weights | tuple[Weights, ...]
     if agent == "dqn":
         saved = {key.replace("head", "network"): value.cpu() for key, value in state["q"].items()}

@@ -24,10 +24,17 @@ Listener = Callable[[int, dict[str, float]], None]
 
 
 class MetricsLog:
-    """Lines fall on steps, never on the clock, so that a seed always gives the same file but for `charts/SPS`."""
+    """The writer of metrics.jsonl. It averages the agent's reports into about 200 lines.
+
+    Lines are due at step counts, never by the clock, so a seed always gives the same file except for `charts/SPS`.
+
+    Args:
+        listeners: Each is called with the step and the metrics of every line that is written.
+    """
 
     def __init__(self, path: Path, total_steps: int, listeners: Sequence[Listener] = ()) -> None:
         self.latest_return: float | None = None
+        """The mean return on the latest line that had one."""
         self._path = path
         self._listeners = listeners
         self._total_steps = total_steps
@@ -40,7 +47,9 @@ class MetricsLog:
         path.touch()
 
     def add(self, step: int, metrics: dict[str, float]) -> None:
-        self._step, self._now = step, time.perf_counter()
+        """Takes one report, and writes a line if one is due. Returns and lengths are weighted by their episodes."""
+        self._step = step
+        self._now = time.perf_counter()
         episodes = metrics.get(EPISODES, 1)
         for name, value in metrics.items():
             weight = episodes if name in (RETURN, LENGTH) else 1
@@ -52,7 +61,7 @@ class MetricsLog:
             self.flush()
 
     def flush(self, extra: dict[str, float] | None = None) -> None:
-        """Writes what has been added since the previous line, with `extra`."""
+        """Writes a line of what has been added since the previous one, and of the metrics in `extra`."""
         if self._step == self._written_step and not extra:
             return
         row = {name: total / self._weights[name] for name, total in self._sums.items() if self._weights[name]}
@@ -71,7 +80,10 @@ class MetricsLog:
         self._weights.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Puts the file on the disk first, so that a checkpoint never counts lines that a power cut could take."""
+        """Where the log stands, for a checkpoint.
+
+        The file is synced first, so that a checkpoint never counts lines that a power cut could take.
+        """
         with self._path.open("ab") as file:
             os.fsync(file.fileno())
         return {
@@ -83,7 +95,10 @@ class MetricsLog:
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, *, finished: bool = False) -> None:
-        """Goes back to that point, or to the start, and drops the later lines. A `finished` run keeps its last one."""
+        """Goes back to where `state` was taken, or with None to the start, and drops the lines written since.
+
+        A `finished` run keeps its last line, which holds the evaluation and was written after the checkpoint.
+        """
         if state is None:
             os.truncate(self._path, 0)
             return
@@ -101,7 +116,7 @@ class MetricsLog:
 
 
 def seconds_at(row: Row) -> float:
-    """How long the run had trained when it wrote `row`."""
+    """How long the run had trained when it wrote `row`, worked out from its step and its speed."""
     return row["step"] / max(row.get(SPEED) or 0, 0.5)
 
 

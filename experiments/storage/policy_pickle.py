@@ -1,4 +1,4 @@
-"""Pickles a policy, for MLflow and for the way back from a worker."""
+"""A policy as a pickle: for MLflow's model, and for its way back from a worker process."""
 
 import contextlib
 import copy
@@ -7,16 +7,17 @@ import sys
 import warnings
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+
+import cloudpickle
+import torch
+from torch import nn
 
 from tandemrl.experiments.config.user_modules import is_users_file
 from tandemrl.experiments.storage.atomic import replacing
 
-if TYPE_CHECKING:
-    from torch import nn
 
-
-def pickle_policy(policy: "nn.Module", path: Path) -> None:
+def pickle_policy(policy: nn.Module, path: Path) -> None:
+    """Writes the policy's pickle for MLflow. A policy that cannot be pickled gets a warning, and no file."""
     try:
         contents = pickled(policy)
     except Exception as error:
@@ -26,19 +27,20 @@ def pickle_policy(policy: "nn.Module", path: Path) -> None:
         scratch.write_bytes(contents)
 
 
-def pickled(policy: "nn.Module") -> bytes:
-    """A CPU copy. Classes from the user's own files go in whole, so that it loads without those files."""
-    import cloudpickle
-    import torch
+def pickled(policy: nn.Module) -> bytes:
+    """A CPU copy of the policy, for `torch.load`.
 
+    Classes from the user's own files go in with their code, so that it loads without those files.
+    """
     names = {type(module).__module__ for module in policy.modules()} - cloudpickle.list_registry_pickle_by_value()
-    modules = (sys.modules.get(name) for name in names - {"__main__"})
-    pickler, file = ModuleType("cloudpickle"), io.BytesIO()
-    pickler.__dict__["Pickler"] = cloudpickle.CloudPickler
+    pickle_module = ModuleType("cloudpickle")  # torch.save wants a module with a `Pickler`
+    vars(pickle_module)["Pickler"] = cloudpickle.CloudPickler
+    file = io.BytesIO()
     with contextlib.ExitStack() as stack:
-        for module in modules:
+        for name in names - {"__main__"}:
+            module = sys.modules.get(name)
             if module and is_users_file(getattr(module, "__file__", None)):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        torch.save(copy.deepcopy(policy).cpu(), file, pickle_module=pickler)
+        torch.save(copy.deepcopy(policy).cpu(), file, pickle_module=pickle_module)
     return file.getvalue()

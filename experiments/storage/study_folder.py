@@ -1,4 +1,4 @@
-"""The files of a study folder."""
+"""A study's folder: where its files and runs lie, and study.toml, which defines the study."""
 
 import json
 import uuid
@@ -19,28 +19,38 @@ STORAGE = "study.db"
 SUMMARY = "study.json"
 TRIAL = "trial.json"
 
-TRIALS, FINALISTS, HELD_OUT = "trials", "finalists", "held-out"
+# The stages of a study, each of which has a folder.
+TRIALS = "trials"
+FINALISTS = "finalists"
+HELD_OUT = "held-out"
 
 
 def trial_folder(folder: Path, stage: str, trial: int) -> Path:
+    """The folder that holds one trial's runs in one stage."""
     return folder / stage / f"{trial:04}"
 
 
 def run_of(folder: Path, stage: str, trial: int, seed: int) -> Path:
+    """The run folder of one seed of a trial."""
     return trial_folder(folder, stage, trial) / f"seed-{seed:d}"
 
 
 def trial_records(folder: Path) -> list[Path]:
+    """Every trial's trial.json, in order."""
     return sorted((folder / TRIALS).glob(f"*/{TRIAL}"))
 
 
 def default_name(env_id: str, agent: str, command: dict[str, Any]) -> str:
-    """The same for the same command. Hyperband draws its brackets from it too."""
+    """A study's default name. The same command gives the same name, and so finds its study again.
+
+    Hyperband draws its brackets from the name, so they repeat too.
+    """
     digest = zlib.crc32(json.dumps(command, sort_keys=True).encode())
     return f"{run_folder.file_name(f'{env_id}-{agent}')}-{digest:08x}"
 
 
 def read_definition(folder: Path) -> dict[str, Any]:
+    """The contents of study.toml."""
     path = folder / DEFINITION
     definition = read_toml(path)
     if missing := {"format_version", "id", "name", "command", "study", "options", "space"} - definition.keys():
@@ -50,7 +60,7 @@ def read_definition(folder: Path) -> dict[str, Any]:
 
 
 def existing_definition(folder: Path, command: dict[str, Any]) -> dict[str, Any] | None:
-    """The study in `folder`, if there is one. It must have come from the same command."""
+    """The definition of the study in `folder`, or None if the folder is free. Another command's study is refused."""
     if not (folder / DEFINITION).is_file():
         if folder.is_file() or (folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir())):
             raise InputError(f"{folder} exists and is not a study. Choose another --study-dir.")
@@ -62,6 +72,7 @@ def existing_definition(folder: Path, command: dict[str, Any]) -> dict[str, Any]
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Words for how two `tune` commands differ. They are empty if the commands are the same."""
     names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
     return ", ".join(
         "another space" if name == "space" else f"{name} {old.get(name, 'unset')} (now {new.get(name, 'unset')})"
@@ -70,5 +81,6 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def write_definition(folder: Path, **contents: Any) -> None:
+    """Writes study.toml, with a new id that tells this folder's trials from others in a shared storage."""
     definition = {"format_version": versioned.FORMAT_VERSION, "id": uuid.uuid4().hex, **contents}
     atomic.write_text(folder / DEFINITION, tomli_w.dumps(definition))

@@ -1,1 +1,1 @@
-"""Mirrors run folders and studies into MLflow. A training process imports only `sidecar` and `store`."""
+"""Copying run folders and studies to MLflow. A training process imports only `sidecar` and `store`."""

@@ -1,9 +1,10 @@
-"""What MLflow gets of a run folder and of a study. The folder is the record, so a mirror can start at any time."""
+"""What MLflow gets of a run folder and of a study."""
 
 import os
 import re
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from tandemrl.experiments.storage import run_folder, study_folder, versioned
 from tandemrl.experiments.storage.metrics import read_rows, seconds_at
 from tandemrl.experiments.storage.run_folder import read_config
 from tandemrl.experiments.tracking import store
-from tandemrl.experiments.tracking.remote import Point, Remote, connect, experiment_id
+from tandemrl.experiments.tracking.remote import Point, RemoteRun, connect, experiment_id
 
 _LINK = ".tracking.json"
 _NAME = "mlflow.runName"
@@ -24,18 +25,24 @@ _TRIAL_STATUS = {"RUNNING": "RUNNING", "COMPLETE": "FINISHED", "PRUNED": "FINISH
 
 
 def mirror_of(folder: Path) -> "Mirror":
+    """The mirror for a run's folder or a study's."""
     return _StudyMirror(folder) if (folder / study_folder.DEFINITION).is_file() else _RunMirror(folder)
 
 
-class Mirror:
+class Mirror(ABC):
+    """Keeps an MLflow run up to date with a folder.
+
+    Everything is read from the folder, so a mirror can start at any time, and catch up after any failure.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.run_id: str | None = None
-        self._remote: Remote | None = None
+        self._remote: RemoteRun | None = None
         self._lock = FileLock(folder / ".tracking.lock", thread_local=False)
 
     def update(self, status: str = "RUNNING") -> None:
-        """Sends what is new. Any other status ends the run. After an error, the next call carries on."""
+        """Sends what is new, and ends the run unless `status` is RUNNING. After an error, the next call carries on."""
         if not self._lock.is_locked:
             self._lock.acquire()  # The sidecar of a killed run may still be at work.
         try:
@@ -50,25 +57,27 @@ class Mirror:
             self._remote = None
             raise
 
-    def _attach(self) -> Remote:
+    def _attach(self) -> RemoteRun:
         link = self._link()
         self._identity = link["id"]
         # Only a store that is a file here is followed: someone else's folder must not send data to their server.
-        known = link["store"] and Path(link["store"]).is_file() and not os.environ.get("MLFLOW_TRACKING_URI")
-        self._client = connect(f"sqlite:///{link['store']}" if known else store.tracking_uri())
+        if link["store"] and Path(link["store"]).is_file() and not os.environ.get("MLFLOW_TRACKING_URI"):
+            self._client = connect(f"sqlite:///{link['store']}")
+        else:
+            self._client = connect(store.tracking_uri())
         self._experiment = experiment_id(self._client, link["experiment"])
         tags = {_NAME: self.folder.name, "tandemrl.run_dir": str(self.folder), "tandemrl.version": tandemrl.__version__}
-        return Remote(self._client, self._experiment, self._identity, link["started"], tags)
+        return RemoteRun(self._client, self._experiment, self._identity, link["started"], tags)
 
     def _link(self) -> dict[str, Any]:
-        """Which MLflow run this folder is. It is written before the first call, whose answer might get lost."""
+        """Which MLflow run belongs to this folder. It is written before the first call, whose answer may be lost."""
         path = self.folder / _LINK
         if (link := versioned.read_json(path)) is None:
             file = store.sqlite_file(store.tracking_uri())
             link = {
                 "id": uuid.uuid4().hex,
                 "started": time.time(),
-                "store": file and str(file.absolute()),
+                "store": str(file.absolute()) if file else None,
                 "experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME") or self._params()["env_id"],
             }
             versioned.write_json(path, link)
@@ -76,25 +85,30 @@ class Mirror:
             raise InputError(f"{path} is damaged. Without it, the folder gets a new MLflow run.")
         return link
 
+    @abstractmethod
     def _params(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """The run's parameters."""
 
-    def _send(self, remote: Remote) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _send(self, remote: RemoteRun) -> None:
+        """Sends what may change while the work goes on."""
 
-    def _conclude(self, remote: Remote) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _conclude(self, remote: RemoteRun) -> None:
+        """Sends the files and the model, once the work has ended."""
 
 
 class _RunMirror(Mirror):
+    """A run folder as one MLflow run."""
+
     def _params(self) -> dict[str, Any]:
         return read_config(self.folder)
 
-    def _send(self, remote: Remote) -> None:
-        remote.describe(self._params(), {})
+    def _send(self, remote: RemoteRun) -> None:
+        remote.set_labels(self._params(), {})
         remote.log_metrics(_points(self.folder))
 
-    def _conclude(self, remote: Remote) -> None:
+    def _conclude(self, remote: RemoteRun) -> None:
         remote.log_files(self.folder / name for name in (run_folder.CONFIG, run_folder.CURVE, run_folder.GIF))
         if result := versioned.read_json(self.folder / run_folder.RESULT):
             remote.log_model(self.folder / run_folder.MODEL, result["steps"], str(result["steps"]))
@@ -102,10 +116,10 @@ class _RunMirror(Mirror):
 
 
 class _StudyMirror(Mirror):
-    """A parent run, and a child for each trial."""
+    """A study as a parent run, with a child run for each trial."""
 
-    def _attach(self) -> Remote:
-        self._children: dict[Path, Remote] = {}
+    def _attach(self) -> RemoteRun:
+        self._children: dict[Path, RemoteRun] = {}
         return super()._attach()
 
     def _params(self) -> dict[str, Any]:
@@ -114,28 +128,31 @@ class _StudyMirror(Mirror):
         fixed = {name: value for name, value in definition["options"].items() if name not in space}
         return fixed | {"study": definition["study"], "space": space}
 
-    def _send(self, remote: Remote) -> None:
-        remote.describe(self._params(), {})
+    def _send(self, remote: RemoteRun) -> None:
+        remote.set_labels(self._params(), {})
         for path in study_folder.trial_records(self.folder):
             if path not in self._children or self._children[path].status == "RUNNING":
                 self._send_trial(remote, path)
 
-    def _send_trial(self, parent: Remote, path: Path) -> None:
+    def _send_trial(self, parent: RemoteRun, path: Path) -> None:
         trial = versioned.read_json(path)
         assert trial is not None
-        number, state = trial["number"], trial["state"]
+        number = trial["number"]
+        state = trial["state"]
         name = f"trial {number}" + ("" if state in ("RUNNING", "COMPLETE") else f" ({state.lower()})")
         if path not in self._children:
             tags = {_NAME: name, "mlflow.parentRunId": parent.run_id}
             identity = f"{self._identity}_{number}"
-            self._children[path] = Remote(self._client, self._experiment, identity, trial["started"], tags)
+            self._children[path] = RemoteRun(self._client, self._experiment, identity, trial["started"], tags)
         child = self._children[path]
         if child.status != "RUNNING":
             return
         fixed = study_folder.read_definition(self.folder)["options"]
         params = {key: value for key, value in fixed.items() if key != "seed"} | {"seeds": trial["seeds"]}
         labels = {_NAME: name, "state": state, "optuna.number": number}
-        child.describe(params | trial["params"] | trial["options"], labels | _if_any("note", trial["note"]))
+        if trial["note"]:
+            labels["note"] = trial["note"]
+        child.set_labels(params | trial["params"] | trial["options"], labels)
         points: list[Point] = [("objective", value, step, 0) for step, value in trial["curve"]]
         runs = sorted(path.parent.glob("seed-*"))
         for run in runs:
@@ -148,14 +165,14 @@ class _StudyMirror(Mirror):
                 child.log_files((run / run_folder.CONFIG, run / run_folder.CURVE), run.name)
             child.set_status(_TRIAL_STATUS[state])  # last, so that a child which has ended is whole
 
-    def _conclude(self, remote: Remote) -> None:
+    def _conclude(self, remote: RemoteRun) -> None:
         names = study_folder.DEFINITION, study_folder.BEST, study_folder.REPORT, study_folder.SUMMARY
         remote.log_files(self.folder / name for name in names)
         summary = versioned.read_json(self.folder / study_folder.SUMMARY)
         if summary is None:
             return
         # Tags, since more trials may change the winner, and MLflow never changes a parameter.
-        remote.describe({}, {"best": summary["best"] | {"trial": summary["winner"]}})
+        remote.set_labels({}, {"best": summary["best"] | {"trial": summary["winner"]}})
         scores = {"held_out/mean": summary["score"], "held_out/std": summary["std"], "search": summary["search_score"]}
         remote.log_metrics((f"score/{name}", value, summary["trials"], 0) for name, value in scores.items())
         if summary["model"]:
@@ -168,7 +185,3 @@ def _points(folder: Path, prefix: str = "") -> Iterator[Point]:
         yield from (
             (prefix + name, value, row["step"], seconds_at(row)) for name, value in row.items() if name != "step"
         )
-
-
-def _if_any(name: str, value: str | None) -> dict[str, str]:
-    return {name: value} if value else {}

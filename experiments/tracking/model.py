@@ -1,4 +1,4 @@
-"""A pickled policy in MLflow's PyTorch flavour. `mlflow.pytorch.save_model` would import torch, which takes seconds."""
+"""A pickled policy as an MLflow model. `mlflow.pytorch.save_model` would import torch, which takes seconds."""
 
 import importlib.metadata
 import platform
@@ -16,6 +16,7 @@ _PICKLE_MODULE = "mlflow.pytorch.pickle_module"
 
 
 def write_model(folder: Path, pickled: Path, model: Model) -> None:
+    """Fills `folder` with the files of MLflow's PyTorch flavour, around the policy in the file `pickled`."""
     (folder / "data").mkdir()
     shutil.copy(pickled, folder / "data" / "model.pth")
     (folder / "data" / "pickle_module_info.txt").write_text(_PICKLE_MODULE)
@@ -40,5 +41,6 @@ def write_model(folder: Path, pickled: Path, model: Model) -> None:
 
 @cache
 def requirements() -> list[str]:
+    """The packages that loading the model needs, pinned to the installed versions."""
     pins = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in ("torch", "cloudpickle")]
     return [f"mlflow=={mlflow.__version__}", *pins, f"tandemrl=={tandemrl.__version__}"]

@@ -1,4 +1,4 @@
-"""One MLflow run that is told each thing once, however often it is offered and by however many processes in turn."""
+"""Calls to MLflow that are safe to repeat: a run gets each parameter, metric and model only once."""
 
 import math
 import re
@@ -27,7 +27,7 @@ Point = tuple[str, float | None, int, float]
 
 
 def connect(uri: str) -> mlflow.MlflowClient:
-    """A client. A new SQLite store appears whole or not at all, however many processes want it or get killed."""
+    """A client for the store. A new SQLite store appears whole or not at all, even if processes race or are killed."""
     path = store.sqlite_file(uri)
     if path is not None and not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,6 +41,7 @@ def connect(uri: str) -> mlflow.MlflowClient:
 
 
 def experiment_id(client: mlflow.MlflowClient, name: str) -> str:
+    """The id of the experiment with this name, which is created if need be."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         try:
@@ -52,24 +53,36 @@ def experiment_id(client: mlflow.MlflowClient, name: str) -> str:
     return experiment.experiment_id
 
 
-class Remote:
-    """Finds the run by its `identity`, or creates it. After a call has failed, make a new one: it asks what arrived."""
+class RemoteRun:
+    """One run in MLflow, with a note of what it has been sent.
+
+    After a failed call, discard the object and make a new one, which asks MLflow what really arrived.
+
+    Args:
+        identity: Our own id for the run, kept in a tag. The run is created if none has it.
+        started: When the run began, in seconds since the epoch.
+        tags: The tags that a new run starts with.
+    """
 
     def __init__(
         self, client: mlflow.MlflowClient, experiment: str, identity: str, started: float, tags: dict[str, str]
     ) -> None:
-        self._client, self._experiment, self._started = client, experiment, started
+        self._client = client
+        self._experiment = experiment
+        self._started = started
         query = f"tags.`{_IDENTITY}` = '{identity}'"
         found = client.search_runs([experiment], query, max_results=1, order_by=["attributes.run_id"])
         run = found[0] if found else client.create_run(experiment, self._time(0), tags | {_IDENTITY: identity})
         self.run_id: str = run.info.run_id
         self.status: str = run.info.status
-        self._params, self._tags = dict(run.data.params), dict(run.data.tags)
+        self._params = dict(run.data.params)
+        self._tags = dict(run.data.tags)
         self._unread = set(run.data.metrics)
+        """Metrics that the run had already, and whose steps are not yet in `_sent`."""
         self._sent: set[tuple[str, int]] = set()
 
-    def describe(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
-        """MLflow never changes a parameter, so a new value for one becomes a tag."""
+    def set_labels(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
+        """Sets parameters and tags. MLflow never changes a parameter, so a new value becomes the tag `now.NAME`."""
         flat = _texts(params)
         new = {key: text for key, text in flat.items() if key not in self._params}
         changed = {f"now.{key}"[:250]: text for key, text in flat.items() if self._params.get(key, text) != text}
@@ -81,7 +94,7 @@ class Remote:
             self._tags |= labels
 
     def log_metrics(self, points: Iterable[Point]) -> None:
-        """Sends those whose name and step are new."""
+        """Sends the points that the run does not yet have under that name and step."""
         for key in sorted(self._unread):
             self._sent |= {(key, metric.step) for metric in self._client.get_metric_history(self.run_id, key)}
         self._unread.clear()
@@ -96,12 +109,13 @@ class Remote:
             self._sent |= new.keys()
 
     def log_files(self, paths: Iterable[Path], place: str | None = None) -> None:
+        """Uploads those of the files that exist, into the artifact folder `place`."""
         for path in paths:
             if path.is_file() and not path.is_symlink():  # A link in someone's folder could point at any file.
                 self._client.log_artifact(self.run_id, str(path), place)
 
     def log_model(self, pickled: Path, step: int, version: str) -> None:
-        """Does nothing if the run has the model of this `version`."""
+        """Uploads a pickled policy as the run's model, unless the run already has the model of this `version`."""
         if self._tags.get(_MODEL) == version or not pickled.is_file() or pickled.is_symlink():
             return
         model_id = self._client.create_logged_model(self._experiment, "model", source_run_id=self.run_id).model_id
@@ -110,10 +124,10 @@ class Remote:
             self._client.log_model_artifacts(model_id, scratch)
         self._client.finalize_logged_model(model_id, "READY")
         self._client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
-        self.describe({}, {_MODEL: version})
+        self.set_labels({}, {_MODEL: version})
 
     def set_status(self, status: str) -> None:
-        """STOPPED is KILLED, unless the run already has an end."""
+        """Sets one of MLflow's statuses. Our own STOPPED means KILLED, unless the run has already ended."""
         if status == "STOPPED":
             status = "KILLED" if self.status == "RUNNING" else self.status
         if status == self.status:
@@ -129,6 +143,7 @@ class Remote:
 
 
 def _texts(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Nested values as MLflow takes them: flat, with dotted keys, and as text."""
     texts: dict[str, str] = {}
     for name, value in values.items():
         if isinstance(value, dict):

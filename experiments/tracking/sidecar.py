@@ -22,13 +22,19 @@ _LONGEST_WAIT = 300
 
 
 class Sidecar:
-    """A context manager. Leaving it ends each MLflow run with its true status, and the process.
+    """The training process's handle on its sidecar. Use it as a context manager.
 
-    `patience` is the seconds that a tracking server then gets to take what is left.
+    Leaving it ends each MLflow run with its true status, and then the sidecar.
+
+    Args:
+        track: Whether to copy the watched folders to MLflow.
+        draw: Whether to draw their curves. With neither job, no process is started.
+        patience: The seconds that a tracking server gets at the end to take what is left.
     """
 
     def __init__(self, *, track: bool, draw: bool = True, patience: float = 5.0) -> None:
         self.run_ids: dict[Path, str] = {}
+        """The MLflow run of each folder, once the sidecar has ended."""
         self._folders: list[Path] = []
         self._sending = threading.Lock()
         self._process = None
@@ -45,12 +51,12 @@ class Sidecar:
             )
 
     def watch(self, folder: Path, status: str = "RUNNING") -> None:
-        """Announces a valid run or study, or its end. Until the first, the sidecar has written nothing."""
+        """Has the sidecar follow the folder of a run or study, or with another status end it. Until then it is idle."""
         self._folders.append(folder)
         self._send("watch", folder=str(folder), status=status)
 
     def draw_curve(self, folder: Path) -> None:
-        """Says that metrics.jsonl is complete."""
+        """Has the curve drawn now, because the folder's metrics.jsonl is complete."""
         self._send("curve", folder=str(folder))
 
     def __enter__(self) -> Self:
@@ -61,7 +67,7 @@ class Sidecar:
             return
         try:
             if self._folders:
-                self._end("FINISHED" if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED")
+                self._end(_status_after(kind))
         finally:
             self._process.kill()
             with contextlib.suppress(BrokenPipeError), self._process:
@@ -90,3 +96,10 @@ class Sidecar:
         if self._process is not None:
             with self._sending, contextlib.suppress(BrokenPipeError):  # `_end` reports it.
                 print(json.dumps({"kind": kind, **message}), file=self._process.stdin, flush=True)
+
+
+def _status_after(error: type[BaseException] | None) -> str:
+    """MLflow's status for work that ended with this error. Ctrl-C is not an `Exception`."""
+    if error is None:
+        return "FINISHED"
+    return "FAILED" if issubclass(error, Exception) else "KILLED"

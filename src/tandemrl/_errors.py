@@ -17,11 +17,11 @@ class LoweringError(RuntimeError):
 
 
 class RunError(RuntimeError):
-    """A run or study that had begun cannot go on. The command line prints the message and exits with 1."""
+    """A run or study has begun and cannot go on. The command line prints the message and exits with 1."""
 
 
 class DivergedError(RunError):
-    """A loss, reward, observation or weight is NaN or infinite."""
+    """A run has diverged: a loss, reward, observation or weight is NaN or infinite."""
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
