@@ -18,7 +18,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
+.PHONY: demo setup test lint docs tables test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -34,6 +34,12 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	PYTHONPATH=src $(PYTHON) -c "from importlinter.cli import lint_imports_command; lint_imports_command()"
+
+docs: $(SETUP)
+	$(PYTHON) docs/build_site.py
+
+tables: $(SETUP)
+	$(PYTHON) benchmarks/tables.py
 
 # Each overlay holds the packages of one group of tests, whose pins conflict with another's or with .venv's.
 with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(NO_GPU) $(PYTHON) -m pytest -q

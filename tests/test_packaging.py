@@ -1,5 +1,7 @@
 """The package as users install it: from a wheel, a folder or a git URL."""
 
+import ast
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -83,3 +85,18 @@ def test_every_dependency_has_a_plain_pin_within_its_range():
     assert not any("+" in version or "/" in version for version in pins.values())
     for dependency in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
         assert pins[canonicalize_name(dependency.name)] in dependency.specifier
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = [line for lines in project["optional-dependencies"].values() for line in lines]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + optional}
+    imported = set()
+    for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                imported.update(name.partition(".")[0] for name in names)
+    providers = importlib.metadata.packages_distributions()
+    outside = imported - sys.stdlib_module_names - {"tandemrl"}
+    assert [name for name in outside if not declared & {*map(canonicalize_name, providers.get(name, [name]))}] == []

@@ -1,9 +1,22 @@
-"""What programs are written against. A line may be added to public.txt, but none may change or go."""
+"""What programs are written against. A line may be added to public.txt, but none may change or go.
+
+Each line is one promise:
+
+    jit                             this name resolves under `tandemrl.`
+    Collector(steps=64) at 2        it takes this parameter, with this default, at this position
+    RunError is a RuntimeError      it can be caught as this
+    env CartPole-v1                 this env is built in
+    tandemrl eval --json            this command has this flag
+    dqn --gamma 0.99                this agent has this flag, with this default
+    dqn --preset cleanrl            and this preset
+"""
 
 import ast
 import dataclasses
+import functools
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -19,83 +32,129 @@ from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.tuning.study import Study
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 
-PINNED = Path(__file__).with_name("public.txt")
+PINNED = Path(__file__).with_name("public.txt").read_text().splitlines()
+RETURNED = {kind.__name__: kind for kind in (Jitted, Result, Scores, Study)}
+"""Users get these objects from functions, and never import their classes."""
 
 
-def parameters(name, function):
-    """One line for each, so that a new keyword changes no old line."""
-    yield name
+def resolve(name):
+    """The object with this dotted name. A dataclass's field has no value on its class, and gives its `Field`."""
+    owner, _, last = name.rpartition(".")
+    if not owner:
+        return RETURNED.get(name) or pkgutil.resolve_name(f"tandemrl.{name}")
+    parent = resolve(owner)
+    if inspect.ismodule(parent):
+        return pkgutil.resolve_name(f"tandemrl.{name}")
+    return getattr(parent, "__dataclass_fields__", {}).get(last) or getattr(parent, last)
+
+
+def parameter_lines(name, function):
     for place, p in enumerate(inspect.signature(function).parameters.values()):
         if p.name != "self":
             position = f" at {place}" if p.kind == p.POSITIONAL_OR_KEYWORD else ""
             yield f"{name}({p.replace(annotation=p.empty)}){position}"
 
 
-def members(name, value):
-    if value is None:
-        yield name
-    elif not inspect.isclass(value):
-        yield from parameters(name, value)
-    elif issubclass(value, Exception):
+@functools.cache
+def flags_of(command, agent="dqn"):
+    """What the command's parser really takes."""
+
+    def stop(parser, arguments):
+        raise SystemExit([flag for action in parser._actions for flag in action.option_strings])
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(Parser, "read", stop)
+        cli.dispatch([command, agent])
+    return set(stopped.value.code)
+
+
+def agent_lines(name):
+    agent = find_agent(name)
+    taken = flags_of("train", name) & flags_of("tune", name)
+    yield from (f"{name} {option.flag} {option.default!r}" for option in agent.options.values() if option.flag in taken)
+    yield from (f"{name} --preset {preset}" for preset in agent.presets)
+
+
+def holds(line):
+    first, *rest = line.split(" ")
+    if first == "env":
+        return rest[0] in env_ids() and is_builtin(rest[0])
+    if first == "tandemrl":
+        return rest[0] in cli.COMMANDS and set(rest[1:]) <= flags_of(rest[0])
+    if first in BUILTIN_AGENTS:
+        return line in agent_lines(first)
+    name = re.match(r"[\w.]+", line)[0]
+    try:
+        value = resolve(name)
+    except (AttributeError, ImportError):
+        return False
+    if rest[:2] == ["is", "a"]:
+        return rest[2] in [base.__name__ for base in value.__mro__]
+    return line == name or line in parameter_lines(name, value)
+
+
+def test_every_pinned_line_holds():
+    assert [line for line in PINNED if not holds(line)] == [], "Programs rely on these."
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "agents.learning.gone",
+        "agents.gone.train",
+        "Scores.median",
+        "Collector(steps=32) at 2",
+        "Collector(steps=64) at 1",
+        "RunError is a ValueError",
+        "env CartPole-v0",
+        "tandemrl eval --gone",
+        "tandemrl gone",
+        "dqn --gamma 0.9",
+        "dqn --preset gone",
+    ],
+)
+def test_a_broken_promise_is_noticed(line):
+    assert not holds(line)
+
+
+def lines_for(name, value):
+    """The promises that offering `value` under `name` makes."""
+    if inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name} is a {value.__base__.__name__}"
-    else:
-        yield from parameters(name, value) if name in tandemrl.__all__ or "." in name else ()
+        return
+    if name not in RETURNED:
+        yield name
+        if callable(value):
+            yield from parameter_lines(name, value)
+    if inspect.isclass(value):
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
         for key, member in vars(value).items():
-            if key[0] != "_" and isinstance(member, property):
-                yield f"{name}.{key}"
-            elif key[0] != "_" and inspect.isfunction(member):
-                yield from parameters(f"{name}.{key}", member)
+            if key[0] != "_" and (isinstance(member, property) or inspect.isfunction(member)):
+                yield from lines_for(f"{name}.{key}", member)
 
 
-def used_by_agents():
-    """Users' copies of the agents' files import these."""
-    for agent in map(find_agent, BUILTIN_AGENTS):
-        for node in ast.walk(ast.parse(agent.path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("tandemrl."):
-                names = [f"{node.module}.{alias.name}" for alias in node.names if alias.name != "learning"]
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "learning":
-                names = [f"tandemrl.agents.learning.{node.attr}"]
-            else:
-                continue
-            for name in names:
-                value = pkgutil.resolve_name(name)
-                if value in [getattr(tandemrl, public) for public in tandemrl.__all__] or not callable(value):
-                    value = None  # Only its place is new.
-                yield name.removeprefix("tandemrl."), value
-
-
-def flags(words, monkeypatch):
-    def stop(parser, arguments):
-        raise StopIteration([flag for action in parser._actions for flag in action.option_strings])
-
-    monkeypatch.setattr(Parser, "read", stop)
-    with pytest.raises(StopIteration) as stopped:
-        cli.dispatch(words)
-    return {flag for flag in stopped.value.value if flag not in ("-h", "--help") and not flag.startswith("--no-")}
-
-
-def offered(monkeypatch):
-    for name in tandemrl.__all__:
-        yield from members(name, getattr(tandemrl, name))
-    for value in (Jitted, Result, Scores, Study):
-        yield from members(value.__name__, value)
-    for name, value in used_by_agents():
-        yield from members(name, value)
-    yield from (f"env {env_id}" for env_id in env_ids() if is_builtin(env_id))
+def test_whatever_is_offered_is_pinned():
+    offered = {f"env {env_id}" for env_id in env_ids() if is_builtin(env_id)}
+    for name in [*tandemrl.__all__, *RETURNED]:
+        offered.update(lines_for(name, resolve(name)))
     own = {option.flag for option in find_agent("dqn").options.values()}
     for command in cli.COMMANDS:
-        yield f"tandemrl {command}"
-        found = flags([command, "dqn"], monkeypatch) - (own if command in ("train", "tune") else set())
-        yield from (f"tandemrl {command} {flag}" for flag in found)
-    for agent in map(find_agent, BUILTIN_AGENTS):
-        yield from parameters(f"agents.{agent.name}.train", agent.module.train)
-        yield from (f"{agent.name} {option.flag} {option.default!r}" for option in agent.options.values())
-        yield from (f"{agent.name} --preset {preset}" for preset in agent.presets)
+        flags = flags_of(command) - {"-h", "--help"} - (own if command in ("train", "tune") else set())
+        offered.add(f"tandemrl {command}")
+        offered.update(f"tandemrl {command} {flag}" for flag in flags if not flag.startswith("--no-"))
+    for agent in BUILTIN_AGENTS:
+        offered.update(agent_lines(agent))
+    assert sorted(offered - set(PINNED)) == [], "If these are to be kept for good, add them to public.txt."
 
 
-def test_the_public_names_and_flags_are_the_pinned_ones(monkeypatch):
-    found, pinned = set(offered(monkeypatch)), set(PINNED.read_text().splitlines())
-    assert sorted(pinned - found) == [], "Programs rely on these."
-    assert sorted(found - pinned) == [], "If these are to be kept for good, add them to public.txt."
+@pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+def test_an_agent_file_imports_only_pinned_names(agent):
+    """Users copy these files, so whatever one imports has to last."""
+    used = set()
+    for node in ast.walk(ast.parse(find_agent(agent).path.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tandemrl."):
+            used.update(f"{node.module.removeprefix('tandemrl.')}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "learning":
+            used.add(f"agents.learning.{node.attr}")
+    assert sorted(used - {"agents.learning"} - {line.split(" ")[0] for line in PINNED}) == []
