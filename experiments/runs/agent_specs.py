@@ -1,5 +1,6 @@
 """What an agent file declares in its `SPEC`, and what is assumed of a file that has none."""
 
+import inspect
 from typing import Any
 
 import gymnasium
@@ -10,9 +11,15 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 
 def spec_of(agent: AgentFile) -> AgentSpec | None:
-    """The file's `SPEC`. A variable that merely has that name does not count."""
+    """The `SPEC` that describes the file's `train`, if there is one."""
     spec = getattr(agent.module, "SPEC", None)
-    return spec if isinstance(spec, AgentSpec) else None
+    if not isinstance(spec, AgentSpec):
+        return None
+    # After `from tandemrl.agents.dqn import *`, a file with a `train` of its own still has DQN's SPEC.
+    origin = inspect.getmodule(spec.build_policy)
+    if getattr(origin, "SPEC", None) is spec and getattr(origin, "train", None) not in (None, agent.module.train):
+        return None
+    return spec
 
 
 def sizes_of(agent: AgentFile, config: Any) -> Sizes:
@@ -21,7 +28,7 @@ def sizes_of(agent: AgentFile, config: Any) -> Sizes:
         return spec.sizes(config)
     return Sizes(
         rollout=config.num_envs * (getattr(config, "num_steps", None) or 1),
-        batch=getattr(config, "batch_size", None) or 256,
+        batch=getattr(config, "batch_size", None) or Sizes.batch,
         replay=getattr(config, "buffer_size", None) or 0,
         warmup=getattr(config, "learning_starts", None) or 0,
     )

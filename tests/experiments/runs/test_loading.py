@@ -49,3 +49,9 @@ def test_a_files_own_use_of_the_same_names_is_not_taken_for_a_spec(tmp_path):
     own = "\nSPEC = {'note': 1}\nbuild = build_policy = sizes = lambda: 1 / 0\n"
     folder = run_of_file(tmp_path, (FIXTURES / "released-1" / "agents" / "dqn.py").read_text() + own)
     acts_as_it_did(tandemrl.load(folder, device="cpu", trust_code=True), "run")
+
+
+def test_a_spec_that_came_with_another_agents_names_is_not_taken_for_the_files_own(tmp_path):
+    own = (FIXTURES / "released-1" / "agents" / "dqn.py").read_text()
+    folder = run_of_file(tmp_path, f"from tandemrl.agents.sac import *\n{own}")
+    acts_as_it_did(tandemrl.load(folder, device="cpu", trust_code=True), "run")
