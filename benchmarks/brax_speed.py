@@ -7,11 +7,11 @@ from collections.abc import Callable
 from importlib.metadata import version
 from statistics import median
 
-from environments import ROOT
 from measure import machine
 from overlays import overlay
 from pages import fill, table
 from report import spread, verdict
+from venvs import ROOT
 
 # It never ends early, so neither side resets.
 ENV, NUM_ENVS, STEPS, ROUNDS = "halfcheetah", 64, 32, 5

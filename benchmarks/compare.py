@@ -11,8 +11,8 @@ import measure
 import process
 import report
 from cases import ROWS, SEEDS, Case
-from environments import PEERS, ROOT
-from records import Records
+from journal import Records
+from venvs import PEERS, ROOT
 
 
 def parse() -> argparse.Namespace:

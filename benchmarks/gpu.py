@@ -10,9 +10,9 @@ import cases
 import report
 from cases import CARTPOLE, MINATAR, PENDULUM, ROUNDS, Case
 from compare import run_stages
-from environments import PEERS, ROOT
+from journal import Records
 from pages import fill, table
-from records import Records
+from venvs import PEERS, ROOT
 
 ROWS = ("dqn", "sac", "pqn", "throughput", "envs")
 STORE, PAGE = PEERS / "gpu", ROOT / "docs" / "benchmarks-gpu.md"

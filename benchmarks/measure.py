@@ -14,14 +14,14 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-import environments
 import process
+import venvs
 from cases import EVAL_EPISODES, Case
 from overlays import overlay
 
 from tandemrl import __version__
 
-WORKERS = environments.HERE / "workers"
+WORKERS = venvs.HERE / "workers"
 ENVIRONMENTS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax"}
 PACKAGES = {
     "tandemrl": ("torch", "jax", "mlflow"),
@@ -37,7 +37,7 @@ PACKAGES = {
 
 def interpreter(case: Case) -> Path:
     own = case.library in ENVIRONMENTS and case.device == "cpu"
-    return environments.python(ENVIRONMENTS[case.library]) if own else Path(sys.executable)
+    return venvs.python(ENVIRONMENTS[case.library]) if own else Path(sys.executable)
 
 
 def overlays(case: Case) -> list[str]:

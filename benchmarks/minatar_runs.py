@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cases import EVAL_EPISODES, MINATAR, SEEDS
-from environments import PEERS
 from measure import machine
 from pool import Record, Run, options_digest
+from venvs import PEERS
 
 FOLDERS = PEERS / "minatar"
 RECORDS = PEERS / "minatar.jsonl"

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 import minatar_report
-from environments import ROOT
 from minatar_runs import PARTS, RECORDS, train
 from pool import recorded, train_all
+from venvs import ROOT
 
 
 def main() -> int:

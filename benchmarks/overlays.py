@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from environments import HERE, PEERS
+from venvs import HERE, PEERS
 
 
 def overlay(name: str) -> Path:

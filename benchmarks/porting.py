@@ -12,11 +12,11 @@ from statistics import median
 
 import process
 from cases import ROUNDS, SEEDS
-from environments import ROOT
 from measure import machine
 from overlays import overlay
 from pages import fill, table
 from report import NOTHING, spread, verdict
+from venvs import ROOT
 
 EXAMPLES = ROOT / "examples" / "porting"
 PPO_STEPS = 128

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from cases import CARTPOLE, CLASSIC, MINATAR, PENDULUM, SOLVED
+from journal import Record, Records
 from pages import EMPTY, fill, image, published, published_rows, table
-from records import Record, Records
 
 LABELS = {
     "dqn-jit": "tandemrl `--jit`",

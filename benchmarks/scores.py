@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import median
 
 from cases import EVAL_EPISODES, SEEDS
-from environments import PEERS, ROOT
 from overlays import overlay
 from pages import fill, published_rows, table
 from pool import Record, Run, options_digest, recorded, train_all
+from venvs import PEERS, ROOT
 
 RECORDS = PEERS / "scores.jsonl"
 PAGES = ROOT / "docs" / "algorithms"

@@ -9,10 +9,10 @@ import sys
 import time
 from typing import Any
 
-from environments import PEERS, ROOT
 from measure import machine
 from pages import fill, table
 from report import verdict
+from venvs import PEERS, ROOT
 
 FOLDER, PAGE = PEERS / "tuning", ROOT / "docs" / "tuning.md"
 STEPS, TRIALS, SCORE, MINUTES, SPEED_UP = 500_000, 40, 0.75, 10, 1.5
