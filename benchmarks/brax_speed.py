@@ -1,23 +1,25 @@
-"""Collect from one Brax env with tandemrl and with TorchRL, and write the table in docs/other-environments.md."""
+"""Collect from one Brax env with tandemrl and TorchRL, record the rates, and rewrite docs/other-environments.md."""
 
+import argparse
 import os
 import sys
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from statistics import median
 
-from measure import machine
+from measure import origin
 from overlays import overlay
-from pages import fill, table
-from report import spread, verdict
-from venvs import ROOT
+from records import Entry, Records, from_runs, spread
+from tables import publish
 
-# It never ends early, so neither side resets.
-ENV, NUM_ENVS, STEPS, ROUNDS = "halfcheetah", 64, 32, 5
+ENV = "halfcheetah"  # It never ends early, so neither side resets.
+NUM_ENVS = 64
+STEPS = 32
+ROUNDS = 5
 
 
 def sides() -> dict[str, Callable[[], object]]:
+    """For each library, a function that collects one rollout. The overlays must be on the path by now."""
     from tensordict.nn import TensorDictModule
     from torch import nn
     from torchrl.collectors import Collector
@@ -26,7 +28,8 @@ def sides() -> dict[str, Callable[[], object]]:
     import tandemrl
 
     envs = tandemrl.make_vec(f"brax:{ENV}", NUM_ENVS, device="cpu")
-    (inputs,), (outputs,) = envs.single_observation_space.shape, envs.single_action_space.shape
+    (inputs,) = envs.single_observation_space.shape
+    (outputs,) = envs.single_action_space.shape
     net = nn.Sequential(
         nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs), nn.Tanh()
     )
@@ -38,27 +41,35 @@ def sides() -> dict[str, Callable[[], object]]:
 
 
 def seconds(collect: Callable[[], object]) -> float:
+    """How long one rollout takes."""
     start = time.perf_counter()
     collect()
     return time.perf_counter() - start
 
 
+def compare(collectors: dict[str, Callable[[], object]], measured_with: dict[str, str]) -> list[Entry]:
+    """Each side's row. The sides take turns, after a first rollout each that compiles."""
+    first = {name: seconds(collect) for name, collect in collectors.items()}
+    rates: dict[str, list[float]] = {name: [] for name in collectors}
+    for _ in range(ROUNDS):
+        for name, collect in collectors.items():
+            rates[name].append(NUM_ENVS * STEPS / seconds(collect))
+    entries = []
+    for name in collectors:
+        times = median(rates[name]) / median(rates["TorchRL"])
+        figures = {"rate": spread(rates[name]), "times": times, "first_rollout": first[name]}
+        runs = [{"rate": rate, **measured_with} for rate in rates[name]]
+        entries.append(from_runs("brax", {"side": name}, figures, runs))
+    return entries
+
+
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    sys.path[:0] = str(overlay("brax")), str(overlay("torchrl"))
-    collectors = sides()
-    first, *rounds = ({name: seconds(collect) for name, collect in collectors.items()} for _ in range(1 + ROUNDS))
-    rates = {name: [NUM_ENVS * STEPS / times[name] for times in rounds] for name in collectors}
-    ratio = median(rates["tandemrl"]) / median(rates["TorchRL"])
-    rows = [[name, spread(rates[name], 0), f"{first[name]:.1f}"] for name in collectors]
-    versions = ", ".join(f"{name} {version(name)}" for name in ("brax", "torchrl"))
-    text = (
-        f"{table(['Side', 'Steps a second', 'First rollout with its compiling, s'], rows)}\n\n"
-        f"That is {ratio:.2f}× TorchRL, against a target of 1×: {verdict(ratio >= 1, False)}. "
-        f"Measured on {machine()}, with {versions}."
-    )
-    print(text)
-    fill(ROOT / "docs" / "other-environments.md", "speed", text)
+    sys.path[:0] = [str(overlay("brax")), str(overlay("torchrl"))]
+    records = Records()
+    records.put(compare(sides(), origin(packages=("torch", "jax", "brax", "torchrl"))))
+    publish(records)
 
 
 if __name__ == "__main__":

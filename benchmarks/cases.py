@@ -1,18 +1,34 @@
-"""Every run of the comparison: who runs what, on which settings, for which rows."""
+"""Every run of the comparison: which library does what work, with which settings, for which tables."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-ROWS = ("dqn", "rejax", "solved", "sac", "envs", "minatar", "scaling", "throughput")
 SEEDS = (101, 102, 103, 104, 105)
 ROUNDS = 3
 EVAL_EPISODES = 100
-CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+CARTPOLE = "CartPole-v1"
+PENDULUM = "Pendulum-v1"
 SOLVED = {CARTPOLE: 475, PENDULUM: -200}
 CLASSIC = (CARTPOLE, "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", PENDULUM)
 MINATAR = tuple(f"MinAtar/{game}-v0" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"))
+
+# What the tables call the sides. These names also identify rows in the records.
+JIT = "tandemrl `--jit`"
+PLAIN = "tandemrl, plain PyTorch"
+STEPPING = "tandemrl"
+BASE = "Base"
+LIBRARIES = {
+    "tandemrl": STEPPING,
+    "sb3": "SB3",
+    "sbx": "SBX",
+    "rejax": "rejax",
+    "gymnax": "gymnax",
+    "envpool": "EnvPool",
+    "gymnasium": "Gymnasium NumPy",
+    "minatar": "MinAtar in Python",
+}
 
 # Our env count and rollout length where a peer's settings fix the work.
 DQN_ROLLOUT = {"num_envs": 10, "num_steps": 50}
@@ -21,28 +37,45 @@ SAC_ROLLOUT = {"num_envs": 4, "num_steps": 16}
 
 @dataclass(frozen=True)
 class Case:
-    """One side's run, repeated with one seed a round."""
+    """One library's run of some work, repeated with a new seed in each round.
+
+    Attributes:
+        name: Its name in the journal and on the command line.
+        library: A key of LIBRARIES.
+        job: An agent's name, "envs" or "throughput".
+        tables: The tables that use its runs, each with the number of rounds that it needs.
+        env_id: The env to train on.
+        settings: In the library's own names. Ours become command-line flags.
+        label: What the tables call it, if the library's name does not say enough.
+        warm_from: The case whose compilation cache this one starts with.
+        device: "cpu" or "cuda".
+    """
 
     name: str
     library: str
     job: str
-    """An agent's name, "envs" or "throughput"."""
-    rows: dict[str, int]
-    """The rows that this run serves, each with the number of rounds it needs."""
+    tables: dict[str, int]
     env_id: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    """In the library's own names. Ours become command-line flags."""
+    label: str | None = None
     warm_from: str | None = None
-    """The case whose compilation cache this one starts with."""
     device: str = "cpu"
 
     @property
     def ours(self) -> bool:
+        """Whether tandemrl does the work, and not a peer."""
         return self.library == "tandemrl"
 
     @property
+    def side(self) -> str:
+        """Its name in a table's "Side" column."""
+        if self.label:
+            return self.label
+        return JIT if self.ours and self.settings.get("jit") else LIBRARIES[self.library]
+
+    @property
     def fingerprint(self) -> str:
-        """Changes with the settings, so that a record of other work is never reported as this case."""
+        """A digest of the work, so that a journalled run with other settings is never taken for this case."""
         work = json.dumps([self.library, self.job, self.env_id, self.settings], sort_keys=True)
         return hashlib.sha256(work.encode()).hexdigest()[:12]
 
@@ -174,49 +207,55 @@ ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
 GAME_STEPS = ENV_STEPS | {"env_ids": MINATAR, "steps": 16}
 
 
-def _scaled(steps: int, envs: int) -> dict[str, Any]:
-    return OUR_CLEANRL_DQN | {
+def _scaled(name: str, label: str, *, steps: int, envs: int) -> Case:
+    """A row of the scaling table, with `steps` times the base run's steps and `envs` times its envs."""
+    settings = OUR_CLEANRL_DQN | {
         "jit": True,
         "no_track": True,
         "total_timesteps": 30_000 * steps,
         "learning_starts": 1_000 * steps,
         "num_envs": DQN_ROLLOUT["num_envs"] * envs,
     }
+    return Case(name, "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, settings, label)
 
 
 def _warm(case: Case) -> list[Case]:
-    return [replace(case, name=f"{case.name}-warm", rows=dict.fromkeys(case.rows, 1), warm_from=case.name)]
+    """A stage of one more run of `case`, with the compilation cache that its last run left."""
+    once = dict.fromkeys(case.tables, 1)
+    return [replace(case, name=f"{case.name}-warm", tables=once, label=f"{case.side}, warm cache", warm_from=case.name)]
 
 
-_FIVE = {"solved": len(SEEDS)}
+_SOLVING = {"solved": len(SEEDS)}
 _DQN = Case("dqn-jit", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN | {"jit": True})
-_CARTPOLE = Case("cartpole-tandemrl", "tandemrl", "dqn", _FIVE, CARTPOLE, {"jit": True})
-_PENDULUM = Case("pendulum-tandemrl", "tandemrl", "sac", _FIVE, PENDULUM, {"jit": True})
+_CARTPOLE = Case("cartpole-tandemrl", "tandemrl", "dqn", _SOLVING, CARTPOLE, {"jit": True})
+_PENDULUM = Case("pendulum-tandemrl", "tandemrl", "sac", _SOLVING, PENDULUM, {"jit": True})
 
-# The cases of a stage take turns, round by round. Rows that share a peer's runs share a stage.
+# The cases of a stage take turns, round by round. Tables that share a peer's runs share a stage.
 STAGES = [
     [
         _DQN,
         Case("dqn-sb3", "sb3", "dqn", {"dqn": ROUNDS}, CARTPOLE, SB3_CLEANRL_DQN),
-        Case("dqn-eager", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN),
-        Case("dqn-sb3-vectorised", "sb3", "dqn", {"dqn": 1}, CARTPOLE, SB3_CLEANRL_DQN_VECTORISED),
+        Case("dqn-eager", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN, label=PLAIN),
+        Case(
+            "dqn-sb3-vectorised", "sb3", "dqn", {"dqn": 1}, CARTPOLE, SB3_CLEANRL_DQN_VECTORISED, label="SB3, 10 envs"
+        ),
     ],
     _warm(_DQN),
     [
         Case("cartpole-as-rejax", "tandemrl", "dqn", {"rejax": ROUNDS}, CARTPOLE, OUR_REJAX_DQN),
-        Case("cartpole-rejax", "rejax", "dqn", {"rejax": ROUNDS, **_FIVE}, CARTPOLE, REJAX_DQN),
+        Case("cartpole-rejax", "rejax", "dqn", {"rejax": ROUNDS, **_SOLVING}, CARTPOLE, REJAX_DQN),
         _CARTPOLE,
-        Case("cartpole-sbx", "sbx", "dqn", _FIVE, CARTPOLE, ZOO_DQN),
-        Case("cartpole-sb3", "sb3", "dqn", _FIVE, CARTPOLE, ZOO_DQN),
+        Case("cartpole-sbx", "sbx", "dqn", _SOLVING, CARTPOLE, ZOO_DQN),
+        Case("cartpole-sb3", "sb3", "dqn", _SOLVING, CARTPOLE, ZOO_DQN),
     ],
     _warm(_CARTPOLE),
     [
         Case("pendulum-as-rejax", "tandemrl", "sac", {"rejax": ROUNDS}, PENDULUM, OUR_REJAX_SAC),
-        Case("pendulum-rejax", "rejax", "sac", {"rejax": ROUNDS, **_FIVE}, PENDULUM, REJAX_SAC),
+        Case("pendulum-rejax", "rejax", "sac", {"rejax": ROUNDS, **_SOLVING}, PENDULUM, REJAX_SAC),
         _PENDULUM,
-        Case("pendulum-sbx", "sbx", "sac", {"sac": ROUNDS, **_FIVE}, PENDULUM, ZOO_SAC),
+        Case("pendulum-sbx", "sbx", "sac", {"sac": ROUNDS, **_SOLVING}, PENDULUM, ZOO_SAC),
         Case("pendulum-as-zoo", "tandemrl", "sac", {"sac": ROUNDS}, PENDULUM, OUR_ZOO_SAC),
-        Case("pendulum-sb3", "sb3", "sac", {"sac": ROUNDS, **_FIVE}, PENDULUM, ZOO_SAC),
+        Case("pendulum-sb3", "sb3", "sac", {"sac": ROUNDS, **_SOLVING}, PENDULUM, ZOO_SAC),
     ],
     _warm(_PENDULUM),
     [
@@ -230,9 +269,9 @@ STAGES = [
         for library in ("tandemrl", "gymnax", "minatar")
     ],
     [
-        Case("scaling-base", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=1, envs=1)),
-        Case("scaling-steps", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=10, envs=1)),
-        Case("scaling-envs", "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, _scaled(steps=10, envs=10)),
+        _scaled("scaling-base", BASE, steps=1, envs=1),
+        _scaled("scaling-steps", "10× the steps", steps=10, envs=1),
+        _scaled("scaling-envs", "10× the envs, the same steps for each", steps=10, envs=10),
     ],
     [Case("throughput", "tandemrl", "throughput", {"throughput": 1})],
 ]
@@ -248,4 +287,4 @@ def tiny(case: Case) -> Case:
         start = "fill_buffer" if case.library == "rejax" else "learning_starts"
         steps = 2_000 if case.job == "dqn" else 384
         small = {"total_timesteps": steps, start: steps * 3 // 4}
-    return replace(case, rows=dict.fromkeys(case.rows, 1), settings=case.settings | small)
+    return replace(case, tables=dict.fromkeys(case.tables, 1), settings=case.settings | small)

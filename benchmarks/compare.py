@@ -1,92 +1,131 @@
-"""Measure tandemrl beside its peers, and write the tables and plots of docs/benchmarks.md."""
+"""Measure tandemrl beside its peers on a CPU, record the results, and rewrite the tables of docs/benchmarks.md."""
 
 import argparse
 import compileall
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import cases
 import measure
 import process
-import report
-from cases import ROWS, SEEDS, Case
-from journal import Records
+import summaries
+from cases import SEEDS, Case
+from journal import Journal
+from records import RESULTS, Records
+from tables import publish
 from venvs import PEERS, ROOT
 
+Stages = Sequence[Sequence[Case]]
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help=f"of {', '.join(ROWS)}")
+
+def make_parser(description: str | None, stages: Stages) -> argparse.ArgumentParser:
+    """The flags that choose what to run, which gpu.py has too."""
+    names = [case.name for stage in stages for case in stage]
+    tables = list(dict.fromkeys(table for stage in stages for case in stage for table in case.tables))
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--only", nargs="+", choices=tables, default=tables, metavar="TABLE", help=f"some of {', '.join(tables)}"
+    )
+    parser.add_argument(
+        "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=f"some of {', '.join(names)}"
+    )
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--resume", action="store_true", help="skip the runs that are already recorded")
-    mode.add_argument("--redo-ours", action="store_true", help="rerun our sides only, and keep the peers' records")
-    mode.add_argument("--report", action="store_true", help="run nothing; write the tables from the records")
-    parser.add_argument("--smoke", action="store_true", help="run each case once at a tiny size, in .peers/smoke")
-    return parser.parse_args()
+    mode.add_argument("--resume", action="store_true", help="skip the runs that have finished on this machine")
+    mode.add_argument("--redo-ours", action="store_true", help="run only tandemrl's sides, and keep the peers' rows")
+    return parser
 
 
-def seeds(case: Case, rows: list[str]) -> tuple[int, ...]:
-    return SEEDS[: max((rounds for row, rounds in case.rows.items() if row in rows), default=0)]
+def seeds(case: Case, tables: Sequence[str]) -> tuple[int, ...]:
+    """The seeds that these tables need of the case."""
+    return SEEDS[: max((rounds for table, rounds in case.tables.items() if table in tables), default=0)]
 
 
-def run_stage(stage: list[Case], rows: list[str], records: Records, store: Path) -> list[str]:
-    """Run what is not yet recorded, the cases taking turns. Returns the runs that failed."""
+def run_stage(stage: Sequence[Case], tables: Sequence[str], journal: Journal, store: Path) -> list[str]:
+    """Run what the journal lacks, with the cases taking turns. Returns the names of the runs that failed."""
+    other_tables = [table for table in tables if table != "solved"]
     failed = []
     for seed in SEEDS:
         for case in stage:
-            if seed not in seeds(case, rows) or any(run["seed"] == seed for run in records.runs(case.name)):
+            if seed not in seeds(case, tables) or any(run["seed"] == seed for run in journal.runs(case)):
                 continue
             label = f"{case.name}, seed {seed}"
             print(f"{label}: ", end="", flush=True)
-            only_to_solve = seed not in seeds(case, [row for row in rows if row != "solved"])
-            if only_to_solve and not case.ours and records.outrun(case.name):
+            if not case.ours and seed not in seeds(case, other_tables) and journal.is_outrun(case):
                 print("skipped, it cannot be the fastest peer")
                 continue
             try:
-                record = measure.measure(case, seed, store)
+                run = measure.measure(case, seed, store)
             except process.Failed as error:
                 print(f"FAILED, {error}")
                 failed.append(label)
                 continue
-            records.add(record)
-            shown = [key for key in ("wall", "train", "peak_mb", "steps", "updates", "return") if key in record]
-            print(", ".join(f"{key} {round(record[key], 1):,}" for key in shown), flush=True)
+            journal.add(case, seed, run)
+            shown = [key for key in ("wall", "train", "peak_mb", "steps", "updates", "return") if key in run]
+            print(", ".join(f"{key} {round(run[key], 1):,}" for key in shown), flush=True)
     return failed
 
 
-def run_stages(stages: list[list[Case]], rows: list[str], records: Records, store: Path, *, resume: bool) -> list[str]:
-    """Install and run what `rows` need. Returns the runs that failed."""
-    chosen = [case for stage in stages for case in stage if seeds(case, rows)]
+def prepare(chosen: Sequence[Case]) -> None:
+    """Install the peers and compile our bytecode, so that no timed run pays for either."""
     for case in chosen:
         measure.interpreter(case)
     for folder in ("src/tandemrl", "jaxenvs", "bridge", "agents", "experiments"):
         compileall.compile_dir(ROOT / folder, quiet=1)
-    for case in () if resume else chosen:
-        records.retire(case.name, seeds(case, rows))
+
+
+def compare(stages: Stages, args: argparse.Namespace, store: Path, records: Records, root: Path = ROOT) -> int:
+    """Run the cases that `args` chooses, record their rows, and rewrite the pages. Returns the exit status.
+
+    Args:
+        stages: Every case of the comparison.
+        args: The flags of `make_parser`.
+        store: The folder for the journal, the logs and the compilation caches.
+        records: Where finished rows go.
+        root: The folder that holds the README and docs/.
+    """
+    every_case = [case for stage in stages for case in stage]
+    chosen = [case for case in every_case if case.name in args.cases and seeds(case, args.only)]
+    if args.redo_ours:
+        chosen = [case for case in chosen if case.ours]
+    if not chosen:
+        print("No case matches all of these flags.", file=sys.stderr)
+        return 2
+
+    prepare(chosen)
+    journal = Journal(store / "results.jsonl", every_case, measure.machine(chosen[0].device))
+    if not args.resume:
+        for case in chosen:
+            journal.retire(case, seeds(case, args.only))
+    failed = []
     try:
-        failed = [label for stage in stages for label in run_stage(stage, rows, records, store)]
+        for stage in stages:
+            failed += run_stage([case for case in stage if case in chosen], args.only, journal, store)
     except KeyboardInterrupt:
-        print("\nInterrupted. Carry on with --resume.")
-        sys.exit(130)
+        print("\nInterrupted, and the records are as they were. Carry on with --resume.")
+        return 130
+
+    summaries.record(journal, records, chosen, args.only)
+    publish(records, root)
     if failed:
-        print(f"Failed, and left for --resume: {'; '.join(failed)}", file=sys.stderr)
-    return failed
+        print(f"Failed, and left for --resume: {'; '.join(failed)}. Their rows are as they were.", file=sys.stderr)
+    return 1 if failed else 0
 
 
 def main() -> int:
-    args = parse()
-    stages, store, page = cases.STAGES, PEERS, ROOT / "docs" / "benchmarks.md"
-    if args.smoke:
-        stages, store = [[cases.tiny(case) for case in stage] for stage in stages], PEERS / "smoke"
-        store.mkdir(parents=True, exist_ok=True)
-        page = Path(shutil.copy(page, store))
-    records = Records(store / "results.jsonl", (case for stage in stages for case in stage))
-    stages = [[case for case in stage if case.ours or not args.redo_ours] for stage in stages]
-    failed = [] if args.report else run_stages(stages, args.only, records, store, resume=args.resume)
-    report.write(records, page)
-    print(f"Wrote {page}")
-    return 1 if failed else 0
+    parser = make_parser(__doc__, cases.STAGES)
+    parser.add_argument("--smoke", action="store_true", help="run each case once at a tiny size, in .peers/smoke")
+    args = parser.parse_args()
+    if not args.smoke:
+        return compare(cases.STAGES, args, PEERS, Records())
+
+    copy = PEERS / "smoke"
+    shutil.copytree(RESULTS, copy / "results", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "docs", copy / "docs", dirs_exist_ok=True)
+    shutil.copy(ROOT / "README.md", copy)
+    stages = [[cases.tiny(case) for case in stage] for stage in cases.STAGES]
+    return compare(stages, args, copy, Records(copy / "results"), copy)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Run one case in an empty folder, and gather what it did into a record."""
+"""Run one case in an empty folder, and gather what it did, how long it took and what it ran on."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import tempfile
 import time
 import tomllib
 from dataclasses import asdict
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from overlays import overlay
 from tandemrl import __version__
 
 WORKERS = venvs.HERE / "workers"
-ENVIRONMENTS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax"}
+VENVS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax"}
+"""The virtual environment of each peer that needs one."""
 PACKAGES = {
     "tandemrl": ("torch", "jax", "mlflow"),
     "sb3": ("stable_baselines3", "torch", "gymnasium"),
@@ -33,19 +34,23 @@ PACKAGES = {
     "minatar": ("minatar",),
     "gymnasium": ("gymnasium", "numpy"),
 }
+"""The packages whose versions are recorded for each library."""
 
 
 def interpreter(case: Case) -> Path:
-    own = case.library in ENVIRONMENTS and case.device == "cpu"
-    return venvs.python(ENVIRONMENTS[case.library]) if own else Path(sys.executable)
+    """The Python that runs the case. A peer's is installed first, if need be."""
+    if case.library in VENVS and case.device == "cpu":
+        return venvs.python(VENVS[case.library])
+    return Path(sys.executable)
 
 
 def overlays(case: Case) -> list[str]:
-    """On a GPU the peers share our CUDA builds of torch and JAX."""
+    """The folders to put on the case's path. On a GPU the peers use one, to share our CUDA builds of torch and JAX."""
     return [] if case.ours or case.device == "cpu" else [str(overlay("gpu-peers"))]
 
 
 def flags(settings: dict[str, Any]) -> list[str]:
+    """The settings as tandemrl's command-line flags."""
     words = []
     for name, value in settings.items():
         words.append("--" + name.replace("_", "-"))
@@ -55,7 +60,7 @@ def flags(settings: dict[str, Any]) -> list[str]:
 
 
 def command(case: Case, seed: int) -> list[str]:
-    """Every command leaves its results in its working directory."""
+    """The command that runs the case, and leaves its results in the working directory."""
     python = interpreter(case)
     tandemrl = str(python), "-m", "tandemrl"
     if case.job == "throughput":
@@ -63,14 +68,17 @@ def command(case: Case, seed: int) -> list[str]:
     if case.ours and case.job != "envs":
         fixed = {"env_id": case.env_id, "seed": seed, "eval_episodes": EVAL_EPISODES, "run_dir": "run"}
         return [*tandemrl, "train", case.job, *flags(fixed | {"device": case.device} | case.settings)]
-    worker = "step_envs" if case.job == "envs" else "train_rejax" if case.library == "rejax" else "train_sb3"
     job = {"library": case.library, "seed": seed, "settings": case.settings}
-    if case.job != "envs":
+    if case.job == "envs":
+        worker = "step_envs"
+    else:
+        worker = "train_rejax" if case.library == "rejax" else "train_sb3"
         job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
     return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
 
 
-def outcome(case: Case, folder: Path) -> dict[str, Any]:
+def read_results(case: Case, folder: Path) -> dict[str, Any]:
+    """What the case's command reported in `folder`."""
     if case.job == "throughput":
         return {"bench": json.loads((folder / "bench.json").read_text())}
     if not case.ours or case.job == "envs":
@@ -89,20 +97,30 @@ def outcome(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def machine(device: str = "cpu") -> str:
+    """A description of this machine, as far as this process may use it."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = len(os.sched_getaffinity(0))
-    host = f"{cores} core{'s' * (cores > 1)} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
+    unit = "core" if cores == 1 else "cores"
+    host = f"{cores} {unit} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
     return host if device == "cpu" else f"{host}, with one {gpu()}"
 
 
 def gpu() -> str:
+    """The name of the first GPU."""
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     return subprocess.run(query, check=True, capture_output=True, text=True).stdout.splitlines()[0]
 
 
+def origin(device: str = "cpu", packages: tuple[str, ...] = ("torch", "jax")) -> dict[str, str]:
+    """The machine, versions and date to record for work that used this Python's packages."""
+    listed = [f"tandemrl {__version__}", *(f"{name} {version(name)}" for name in packages)]
+    return {"machine": machine(device), "versions": ", ".join(listed), "date": time.strftime("%Y-%m-%d")}
+
+
 def versions(case: Case) -> str:
+    """The versions of the case's packages, as its own interpreter finds them."""
     site = [*overlays(case), *map(str, interpreter(case).parents[1].glob("lib/*/site-packages")), *sys.path]
     found = [next(iter(distributions(name=name, path=site))) for name in PACKAGES[case.library]]
     ours = [f"tandemrl {__version__}"] if case.ours else []
@@ -110,7 +128,10 @@ def versions(case: Case) -> str:
 
 
 def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
-    """`store` keeps each run's log, and each of our cases' latest compilation cache."""
+    """Run one seed of the case, and return what it did and what that cost.
+
+    `store` keeps each run's log, and the latest compilation cache of each of our cases.
+    """
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "MLFLOW_"))}
     env["MLFLOW_DISABLE_TELEMETRY"] = "true"
     if case.device == "cpu":
@@ -130,8 +151,7 @@ def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="tandemrl-bench-") as folder:
         usage = process.run(command(case, seed), cwd=Path(folder), env=env, log=log)
         try:
-            done = outcome(case, Path(folder))
+            results = read_results(case, Path(folder))
         except (OSError, KeyError) as error:
             raise process.Failed(f"its results could not be read: {error!r}") from error
-    identity = {"case": case.name, "fingerprint": case.fingerprint, "seed": seed, "date": time.strftime("%Y-%m-%d")}
-    return identity | asdict(usage) | done | {"machine": machine(case.device), "versions": versions(case)}
+    return asdict(usage) | results | {"versions": versions(case), "date": time.strftime("%Y-%m-%d")}

@@ -1,4 +1,4 @@
-"""The MinAtar runs: which there are, and what is recorded of each."""
+"""The MinAtar runs: which there are, and how one is trained and scored."""
 
 import json
 import shutil
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cases import EVAL_EPISODES, MINATAR, SEEDS
-from measure import machine
-from pool import Record, Run, options_digest
+from measure import origin
+from pool import Result, Run, options_digest
 from venvs import PEERS
 
+import tandemrl
+
 FOLDERS = PEERS / "minatar"
-RECORDS = PEERS / "minatar.jsonl"
+JOURNAL = PEERS / "minatar.jsonl"
 BREAKOUT = "MinAtar/Breakout-v0"
 EPSILON = 0.1
 CURVE_POINTS = 50
@@ -20,17 +22,17 @@ CURVE_POINTS = 50
 
 @dataclass(frozen=True)
 class Part:
+    """The runs behind one table of docs/minatar.md."""
+
     agent: str
     env_ids: tuple[str, ...]
     seeds: tuple[int, ...]
     preset: str = "default"
 
-    def runs(self, env_id: str | None = None) -> list[Run]:
-        return [
-            Run(self.agent, name, self.preset, seed, options_digest(self.agent, name, **_flags(self.preset)))
-            for name in ([env_id] if env_id else self.env_ids)
-            for seed in self.seeds
-        ]
+    def runs(self, env_id: str) -> list[Run]:
+        """The runs of one game, one for each seed."""
+        digest = options_digest(self.agent, env_id, **_flags(self.preset))
+        return [Run(self.agent, env_id, self.preset, seed, digest) for seed in self.seeds]
 
 
 PARTS = {
@@ -45,29 +47,32 @@ def _flags(preset: str) -> dict[str, str]:
 
 
 def game(env_id: str) -> str:
+    """The game's name in a MinAtar id."""
     return env_id.removeprefix("MinAtar/").removesuffix("-v0")
 
 
 def folder(run: Run) -> Path:
+    """The run's folder, which is kept so that a stopped run can resume."""
     return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.mode}-{run.seed}-{run.digest}"
 
 
-def curve(rows: list[Record], steps: int) -> list[tuple[int, float]]:
+def curve(rows: list[dict[str, float]], steps: int) -> list[tuple[int, float]]:
     """The mean return of the episodes that ended in each equal share of the run, at that share's last step."""
-    shares: dict[int, list[Record]] = {}
+    shares: dict[int, list[dict[str, float]]] = {}
     for row in rows:
         if row.get("charts/episodes"):
             shares.setdefault((row["step"] - 1) * CURVE_POINTS // steps, []).append(row)
 
-    def mean(share: list[Record]) -> float:
+    def mean(share: list[dict[str, float]]) -> float:
         total = sum(row["charts/episodes"] * row["charts/episodic_return"] for row in share)
         return total / sum(row["charts/episodes"] for row in share)
 
     return [(share[-1]["step"], mean(share)) for share in shares.values()]
 
 
-def train(run: Run) -> Record:
-    import tandemrl
+def train(run: Run) -> Result:
+    """Train the run, or finish it from its checkpoint, and score it greedily and with exploration."""
+    # These may import torch, which has to wait until the worker is held to its core.
     from tandemrl.experiments.storage import run_folder
     from tandemrl.experiments.storage.metrics import read_rows
 
@@ -94,5 +99,5 @@ def train(run: Run) -> Record:
         "capped": result["eval"]["capped"],
         "exploring": exploring.mean,
         "curve": curve(read_rows(run_dir / "metrics.jsonl"), result["steps"]),
-        "machine": machine(device),
+        **origin(device),
     }

@@ -12,7 +12,9 @@ from venvs import HERE, PEERS
 
 
 def overlay(name: str) -> Path:
-    requirements, folder = HERE / "requirements" / "overlays" / f"{name}.txt", PEERS / "overlays" / name
+    """The folder of one overlay, installed first if its requirements are new or have changed."""
+    requirements = HERE / "requirements" / "overlays" / f"{name}.txt"
+    folder = PEERS / "overlays" / name
     installed = folder / "installed.txt"
     if not installed.exists() or installed.read_text() != requirements.read_text():
         print(f"Installing {name} in {folder}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Training runs on workers of one core each. A finished run is recorded, so that it can be skipped the next time."""
+"""Train runs on workers of one core each. A journal notes each finished run, so that it is skipped the next time."""
 
 import hashlib
 import json
@@ -11,30 +11,41 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-Record = dict[str, Any]
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.settings import resolve
+
+Result = dict[str, Any]
+"""What a finished run reported: at least its "return", its "seconds" and the keys of `measure.origin`."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """One seed of one agent on one env."""
+
     agent: str
     env_id: str
     mode: str
+    """How the calling script varies the run: "jit" or "eager", or a preset's name."""
     seed: int
     digest: str
-    """Of the options that the run resolves to, so that a changed preset is run again."""
+    """The `options_digest`, so that a run is made again once its preset has changed."""
 
 
 def options_digest(agent: str, env_id: str, **given: Any) -> str:
-    from tandemrl.experiments.config.agent_files import find_agent
-    from tandemrl.experiments.config.settings import resolve
-
+    """A digest of the options that these flags resolve to."""
     options = resolve(find_agent(agent), {"env_id": env_id, **given}).values
     return hashlib.sha256(json.dumps(options, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def recorded(path: Path) -> dict[Run, Record]:
-    lines = path.read_text().splitlines() if path.exists() else []
-    return {Run(**record["run"]): record for record in map(json.loads, lines)}
+def finished(journal: Path) -> dict[Run, Result]:
+    """The latest result of each run in the journal. Results that do not name their versions are left out."""
+    lines = journal.read_text().splitlines() if journal.exists() else []
+    results = {}
+    for result in map(json.loads, lines):
+        run = Run(**result.pop("run"))
+        if "versions" in result:
+            results[run] = {"seed": run.seed, **result}
+    return results
 
 
 def pin(cores: "multiprocessing.SimpleQueue[int]") -> None:
@@ -45,14 +56,15 @@ def pin(cores: "multiprocessing.SimpleQueue[int]") -> None:
     sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
 
 
-def train_all(train: Callable[[Run], Record], pending: list[Run], jobs: int, path: Path) -> None:
-    """Adds each run's record, which has its "return" and "seconds", to `path`. A run that fails is reported."""
+def train_all(train: Callable[[Run], Result], pending: list[Run], jobs: int, journal: Path) -> list[Run]:
+    """Call `train` on each run and add its result to the journal. Returns the runs that failed."""
     context = multiprocessing.get_context("spawn")
     available = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
     cores = context.SimpleQueue()
     for job in range(jobs):
         cores.put(available[job % len(available)])
-    path.parent.mkdir(exist_ok=True)
+    journal.parent.mkdir(exist_ok=True)
+    failed = []
     pool = ProcessPoolExecutor(jobs, context, initializer=pin, initargs=(cores,))
     try:
         futures = {pool.submit(train, run): run for run in pending}
@@ -61,10 +73,12 @@ def train_all(train: Callable[[Run], Record], pending: list[Run], jobs: int, pat
             label = f"[{count}/{len(pending)}] {run.agent} {run.env_id} {run.mode} seed {run.seed}"
             if error := future.exception():
                 print(f"{label}: FAILED, {error.__cause__ or repr(error)}", flush=True)
+                failed.append(run)
                 continue
-            record = {"run": asdict(run), **future.result()}
-            with path.open("a") as file:
-                file.write(json.dumps(record) + "\n")
-            print(f"{label}: return {record['return']:.1f} in {record['seconds']:.0f} s", flush=True)
+            result = future.result()
+            with journal.open("a") as file:
+                file.write(json.dumps({"run": asdict(run), **result}) + "\n")
+            print(f"{label}: return {result['return']:.1f} in {result['seconds']:.0f} s", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
+    return failed

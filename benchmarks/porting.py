@@ -1,4 +1,4 @@
-"""Time the porting guide's rungs beside CleanRL's own scripts, and write the tables of docs/porting.md."""
+"""Time the porting guide's rungs beside CleanRL's own scripts, record the results, and rewrite docs/porting.md."""
 
 import argparse
 import ast
@@ -9,13 +9,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import process
 from cases import ROUNDS, SEEDS
-from measure import machine
+from measure import origin
 from overlays import overlay
-from pages import fill, table
-from report import NOTHING, spread, verdict
+from records import Entry, Records, from_runs, spread
+from tables import publish
 from venvs import ROOT
 
 EXAMPLES = ROOT / "examples" / "porting"
@@ -24,18 +25,22 @@ PPO_STEPS = 128
 
 @dataclass(frozen=True)
 class Work:
+    """One of CleanRL's scripts at one size, and the examples that do the same work. Without examples, the other
+    side is the script with its envs swapped."""
+
     script: str
     num_envs: int
     steps: int
     examples: tuple[str, ...] = ()
 
 
-WORKS = [
-    Work("dqn.py", 1, 60_000),
-    Work("ppo.py", 1, 20_480),
-    Work("ppo.py", 64, 1_048_576, ("rung1_envs.py", "rung2_collector.py", "rung3_jit.py")),
-]
-ORIGINAL, SWAPPED = "CleanRL on Gymnasium", "The same, with `make_cleanrl_vec`"
+WORKS = {
+    "dqn": Work("dqn.py", 1, 60_000),
+    "ppo": Work("ppo.py", 1, 20_480),
+    "rungs": Work("ppo.py", 64, 1_048_576, ("rung1_envs.py", "rung2_collector.py", "rung3_jit.py")),
+}
+ORIGINAL = "CleanRL on Gymnasium"
+SWAPPED = "The same, with `make_cleanrl_vec`"
 
 
 def swapped(source: str, arguments: str = "args.env_id, args.num_envs") -> str:
@@ -45,52 +50,59 @@ def swapped(source: str, arguments: str = "args.env_id, args.num_envs") -> str:
     return "import tandemrl\n" + source.replace(str(old), f"envs = tandemrl.make_cleanrl_vec({arguments})")
 
 
-def run(source: str, path: list[Path], work: Work, seed: int) -> tuple[float, float]:
-    """The seconds of the whole process, and those of its loop after PPO's first rollout, which compiles."""
+def run(source: str, path: list[Path], work: Work, seed: int) -> dict[str, float]:
+    """The seconds of the "whole" process, and of its "loop" without PPO's first rollout, which compiles."""
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     env["PYTHONPATH"] = os.pathsep.join([*map(str, path), *filter(None, [env.get("PYTHONPATH")])])
     with tempfile.TemporaryDirectory(prefix="tandemrl-porting-") as folder:
-        script, log = Path(folder, "script.py"), Path(folder, "log")
+        script = Path(folder, "script.py")
+        log = Path(folder, "log")
         script.write_text(source)
         flags = ["--num-envs", work.num_envs, "--total-timesteps", work.steps, "--seed", seed]
         usage = process.run([sys.executable, str(script), *map(str, flags)], cwd=Path(folder), env=env, log=log)
         rates = [int(rate) for rate in re.findall(r"SPS: (\d+)", log.read_text())]  # each since the loop began
     first = PPO_STEPS * work.num_envs / rates[0] if work.script == "ppo.py" else 0.0
-    return usage.wall, work.steps / rates[-1] - first
+    return {"whole": usage.wall, "loop": work.steps / rates[-1] - first}
 
 
-def compare(work: Work, checkout: Path) -> list[list[str]]:
+def compare(work: Work, checkout: Path) -> list[Entry]:
+    """The rows of one work. All its sides run together, so that their ratios come from one machine."""
     source = (checkout / "cleanrl" / work.script).read_text()
     sides = {ORIGINAL: (source, [overlay("gymnasium029"), overlay("cleanrl"), checkout])}
     if not work.examples:
         sides[SWAPPED] = swapped(source), [overlay("cleanrl"), checkout]
     sides |= {f"`{name}`": ((EXAMPLES / name).read_text(), [EXAMPLES]) for name in work.examples}
-    times: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
+    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in sides}
     for seed in SEEDS[:ROUNDS]:
         for side, (text, path) in sides.items():
-            times[side].append(run(text, path, work, seed))
-            print(work, side, seed, times[side][-1], flush=True)
+            seconds = run(text, path, work, seed)
+            print(work, side, seed, seconds, flush=True)
+            runs[side].append({"seed": seed, **seconds, **origin()})
 
-    rows, theirs = [], [median(column) for column in zip(*times[ORIGINAL], strict=True)]
-    for side, pairs in times.items():
-        whole, loop = zip(*pairs, strict=True)
-        gains = theirs[0] / median(whole), theirs[1] / median(loop)
-        target = 0.8 if side == SWAPPED else 8 if "rung3" in side else None
-        result = f"{target:g}×, {verdict(gains[0] >= target, False)}" if target else NOTHING
-        title = f"`{work.script}`, {work.num_envs} × {work.steps // work.num_envs:,}"
-        rows.append([title, side, spread(whole), f"{gains[0]:.2f}×", spread(loop), f"{gains[1]:.2f}×", result])
-    return rows
+    title = f"`{work.script}`, {work.num_envs} × {work.steps // work.num_envs:,}"
+    entries = []
+    for side in sides:
+        figures = {}
+        for part in ("whole", "loop"):
+            times = [result[part] for result in runs[side]]
+            figures[part] = spread(times)
+            figures[f"{part}_speed"] = median(result[part] for result in runs[ORIGINAL]) / median(times)
+        entries.append(from_runs("porting", {"work": title, "side": side}, figures, runs[side]))
+    return entries
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="your clone of CleanRL")
-    checkout = parser.parse_args().checkout.absolute()
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS), help="the work to time")
+    args = parser.parse_args()
+    checkout = args.checkout.absolute()
     if not (checkout / "cleanrl" / "ppo.py").is_file():
         parser.error(f"{checkout} has no cleanrl/ppo.py")
-    rows = [row for work in WORKS for row in compare(work, checkout)]
-    header = ["Work: envs × steps", "Side", "Whole process, s", "Speed", "Loop, s", "Speed", "Target, whole process"]
-    fill(ROOT / "docs" / "porting.md", "speed", f"{table(header, rows)}\n\nMeasured on {machine()}, with no GPU.")
+    records = Records()
+    for name in args.only:
+        records.put(compare(WORKS[name], checkout))
+        publish(records)
 
 
 if __name__ == "__main__":

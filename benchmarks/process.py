@@ -20,6 +20,8 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Usage:
+    """What a command cost."""
+
     wall: float
     """Seconds from launch until the command exits."""
     lingered: float
@@ -34,7 +36,9 @@ def _sample(family: set[int]) -> int:
     for pid in sorted(int(name) for name in os.listdir("/proc") if name.isdigit()):
         with contextlib.suppress(OSError, IndexError):
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            state, parent, pages = fields[0], int(fields[1]), int(fields[21])
+            state = fields[0]
+            parent = int(fields[1])
+            pages = int(fields[21])
             if state != b"Z" and (pid in family or parent in alive):
                 alive[pid] = pages * os.sysconf("SC_PAGE_SIZE")
     family.clear()
@@ -43,13 +47,18 @@ def _sample(family: set[int]) -> int:
 
 
 def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path) -> Usage:
-    """Returns only when the command's own children have ended too, so that they cannot slow the next run."""
+    """Run the command with its output in `log`, and return what it cost.
+
+    This returns only when the command's own children have ended too, so that they cannot slow the next run.
+    """
     with log.open("w") as output:
         start = time.perf_counter()
         child = subprocess.Popen(
             command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
-    family, samples, exited = {child.pid}, [0], threading.Event()
+    family = {child.pid}
+    samples = [0]
+    exited = threading.Event()
 
     def stop() -> None:
         for pid in tuple(family):
@@ -78,4 +87,5 @@ def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path) ->
     if child.returncode:
         tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
         raise Failed(f"exit status {child.returncode}; the end of {log}:\n{tail}")
-    return Usage(end - start, time.perf_counter() - end, max(*samples, resources.ru_maxrss * 1024) / 1e6)
+    peak_bytes = max(*samples, resources.ru_maxrss * 1024)
+    return Usage(wall=end - start, lingered=time.perf_counter() - end, peak_mb=peak_bytes / 1e6)

@@ -16,6 +16,7 @@ Rollout = tuple[Callable[[], None], float]
 
 
 def draw_actions(env_id: str, steps: int, num_envs: int, seed: int) -> np.ndarray:
+    """Random actions of shape [steps, num_envs, ...], the same for every library."""
     space: Any = gymnasium.spaces.Discrete(6) if env_id.startswith("MinAtar/") else gymnasium.make(env_id).action_space
     rng = np.random.default_rng(seed)
     if isinstance(space, gymnasium.spaces.Discrete):
@@ -24,10 +25,12 @@ def draw_actions(env_id: str, steps: int, num_envs: int, seed: int) -> np.ndarra
 
 
 def game(env_id: str) -> str:
+    """The game's name in a MinAtar id."""
     return env_id.removeprefix("MinAtar/").removesuffix("-v0")
 
 
 def scanned(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Rollout:
+    """A rollout that is one compiled `lax.scan` of `step` over `inputs`."""
     import jax
 
     state, inputs = jax.block_until_ready(jax.device_put((state, inputs)))
@@ -42,6 +45,8 @@ def scanned(step: Callable[[Any, Any], Any], state: Any, inputs: Any) -> Rollout
 
 
 def looped(envs: Any, actions: np.ndarray) -> Rollout:
+    """A rollout that steps a vector env from Python."""
+
     def rollout() -> None:
         for action in actions:
             envs.step(action)
@@ -50,6 +55,7 @@ def looped(envs: Any, actions: np.ndarray) -> Rollout:
 
 
 def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    """Our batched env in a scan, with no hand-over to torch."""
     import jax
 
     import tandemrl
@@ -66,6 +72,7 @@ def with_tandemrl(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
 
 
 def with_gymnax(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    """gymnax's env under `vmap` in a scan, with its keys split beforehand."""
     import gymnax
     import jax
 
@@ -84,6 +91,7 @@ def with_gymnax(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
 
 
 def with_envpool(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    """EnvPool, on its default thread count."""
     import envpool
 
     envs = envpool.make_gymnasium(env_id, num_envs=actions.shape[1], seed=seed)
@@ -92,13 +100,14 @@ def with_envpool(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
 
 
 def with_gymnasium(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
+    """Gymnasium's vector env that is written in NumPy."""
     envs = gymnasium.make_vec(env_id, num_envs=actions.shape[1], vectorization_mode="vector_entry_point")
     envs.reset(seed=seed)
     return looped(envs, actions)
 
 
 def with_minatar(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
-    """One game takes all the actions in turn, which is its fastest way."""
+    """The original MinAtar. One game takes all the actions in turn, which is its fastest way."""
     import minatar
 
     env = minatar.Environment(game(env_id).replace("SpaceInvaders", "space_invaders").lower())
@@ -114,12 +123,22 @@ def with_minatar(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     return rollout, 0.0
 
 
+LIBRARIES = {
+    "tandemrl": with_tandemrl,
+    "gymnax": with_gymnax,
+    "envpool": with_envpool,
+    "gymnasium": with_gymnasium,
+    "minatar": with_minatar,
+}
+
+
 def main(library: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
-    sides = with_tandemrl, with_gymnax, with_envpool, with_gymnasium, with_minatar
-    build = {side.__name__.removeprefix("with_"): side for side in sides}
-    steps, num_envs, results = settings["steps"], settings["num_envs"], {}
+    """Each env's steps a second, as the median of at least three rollouts after a first one, and its compile time."""
+    steps = settings["steps"]
+    num_envs = settings["num_envs"]
+    results = {}
     for env_id in settings["env_ids"]:
-        rollout, compile_seconds = build[library](env_id, draw_actions(env_id, steps, num_envs, seed), seed)
+        rollout, compile_seconds = LIBRARIES[library](env_id, draw_actions(env_id, steps, num_envs, seed), seed)
         rollout()
         times: list[float] = []
         while len(times) < 3 or sum(times) < settings["seconds"]:

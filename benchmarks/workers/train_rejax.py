@@ -13,11 +13,13 @@ from rejax.evaluate import evaluate
 
 
 def main(library: str, agent: str, env_id: str, seed: int, episodes: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """Compile the whole run ahead of time and without its evaluations, run it, and score its greedy policy."""
     algorithm = rejax.get_algo(agent).create(
         env=env_id, eval_freq=settings["total_timesteps"], skip_initial_evaluation=True, **settings
     )
     algorithm = algorithm.replace(eval_callback=lambda *_: ())
-    key, eval_key = jax.random.PRNGKey(seed), jax.random.PRNGKey(seed + 10_000)
+    key = jax.random.PRNGKey(seed)
+    eval_key = jax.random.PRNGKey(seed + 10_000)
 
     start = time.perf_counter()
     program = jax.jit(algorithm.train).lower(key).compile()

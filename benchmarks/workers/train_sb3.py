@@ -17,7 +17,8 @@ def greedy_return(model: Any, env_id: str, episodes: int, seed: int) -> float:
     """The mean return of one episode in each of `episodes` envs, stepped together."""
     envs = gymnasium.make_vec(env_id, num_envs=episodes)
     obs, _ = envs.reset(seed=seed)
-    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
+    returns = np.zeros(episodes)
+    playing = np.ones(episodes, bool)
     while playing.any():
         obs, reward, terminated, truncated, _ = envs.step(model.predict(obs, deterministic=True)[0])
         returns += reward * playing
@@ -26,7 +27,9 @@ def greedy_return(model: Any, env_id: str, episodes: int, seed: int) -> float:
 
 
 def main(library: str, agent: str, env_id: str, seed: int, episodes: int, settings: dict[str, Any]) -> dict[str, Any]:
-    total, num_envs = settings.pop("total_timesteps"), settings.pop("n_envs", 1)
+    """Train the agent and score its greedy policy."""
+    total = settings.pop("total_timesteps")
+    num_envs = settings.pop("n_envs", 1)
     if "threads" in settings:
         torch.set_num_threads(settings.pop("threads"))
     if settings.get("max_grad_norm", 0) is None:
