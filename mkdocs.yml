@@ -1,0 +1,76 @@
+# Zensical's settings for the manual's site. Build it with `make docs`, which first copies the pages to `docs_dir`.
+site_name: tandemrl
+docs_dir: build/docs
+use_directory_urls: false # so that site/index.html opens without a server
+
+nav:
+  - Overview: index.md
+  - getting-started.md
+  - Training:
+      - runs.md
+      - tuning.md
+      - scaling.md
+  - Agents:
+      - What they share: agents.md
+      - algorithms/dqn.md
+      - algorithms/pqn.md
+      - algorithms/ppo.md
+      - algorithms/ddpg.md
+      - algorithms/td3.md
+      - algorithms/sac.md
+  - Your own learner:
+      - bridge.md
+      - jit.md
+      - porting.md
+  - Environments:
+      - Built-in environments: environments.md
+      - minatar.md
+      - other-environments.md
+      - writing-an-env.md
+  - Benchmarks:
+      - On a CPU: benchmarks.md
+      - On a GPU: benchmarks-gpu.md
+  - api.md
+  - architecture.md
+
+# Under --strict, a broken link fails the build.
+validation:
+  invalid_links: true
+  invalid_link_anchors: true
+
+theme:
+  font: false # the default fonts come from Google's servers
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.arithmatex:
+      generic: true
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
+            line_length: 100

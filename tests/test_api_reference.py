@@ -1,0 +1,41 @@
+"""The API reference has every public name, and every class of ours that a public function returns."""
+
+import inspect
+import pkgutil
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+import tandemrl
+from tandemrl.agents.spec import AgentSpec
+
+PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+ENTRIES = re.findall(r"^::: (\S+)$", PAGE.read_text(), re.MULTILINE)
+
+
+def own_classes(annotation):
+    """The classes of tandemrl that a type names, as `Result` in `Result | list[Result]`."""
+    if inspect.isclass(annotation) and annotation.__module__.startswith("tandemrl."):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from own_classes(argument)
+
+
+def test_every_public_name_has_an_entry_under_its_public_path():
+    assert {f"tandemrl.{name}" for name in tandemrl.__all__} - set(ENTRIES) == set()
+
+
+@pytest.mark.parametrize("path", ENTRIES)
+def test_an_entry_names_an_object_with_a_docstring(path):
+    assert pkgutil.resolve_name(path).__doc__
+
+
+def test_every_class_that_a_public_function_returns_has_an_entry():
+    documented = [pkgutil.resolve_name(path) for path in ENTRIES]
+    returned = {AgentSpec}
+    for function in filter(inspect.isfunction, documented):
+        returned.update(own_classes(inspect.get_annotations(function, eval_str=True).get("return")))
+    assert {"Result", "Scores", "Study", "Jitted"} <= {cls.__name__ for cls in returned}
+    assert [cls for cls in returned if cls not in documented] == []
