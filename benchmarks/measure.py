@@ -1,5 +1,6 @@
 """Run one case in an empty folder, and gather what it did, how long it took and what it ran on."""
 
+import hashlib
 import json
 import os
 import platform
@@ -97,13 +98,17 @@ def read_results(case: Case, folder: Path) -> dict[str, Any]:
 
 
 def machine(device: str = "cpu") -> str:
-    """A description of this machine, as far as this process may use it."""
+    """A description of this machine, as far as this process may use it.
+
+    Virtual machines of one description can differ in speed, so it includes a short digest of the host's name.
+    """
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = len(os.sched_getaffinity(0))
+    digest = hashlib.sha256(platform.node().encode()).hexdigest()[:4]
     unit = "core" if cores == 1 else "cores"
-    host = f"{cores} {unit} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
+    host = f"{cores} {unit} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}, host {digest}"
     return host if device == "cpu" else f"{host}, with one {gpu()}"
 
 

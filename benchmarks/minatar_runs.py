@@ -12,6 +12,8 @@ from pool import Result, Run, options_digest
 from venvs import PEERS
 
 import tandemrl
+from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage.metrics import read_rows
 
 FOLDERS = PEERS / "minatar"
 JOURNAL = PEERS / "minatar.jsonl"
@@ -72,15 +74,14 @@ def curve(rows: list[dict[str, float]], steps: int) -> list[tuple[int, float]]:
 
 def train(run: Run) -> Result:
     """Train the run, or finish it from its checkpoint, and score it greedily and with exploration."""
-    # These may import torch, which has to wait until the worker is held to its core.
-    from tandemrl.experiments.storage import run_folder
-    from tandemrl.experiments.storage.metrics import read_rows
+    # This imports torch, which has to wait until the worker is held to its core.
+    from tandemrl.experiments.storage.checkpoints import read_checkpoint  # noqa: PLC0415
 
     run_dir = folder(run)
     options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}
     started = time.process_time()  # Unlike the clock, it leaves out other programs' turns on the core.
     if (run_dir / run_folder.CHECKPOINT).exists() and not (run_dir / run_folder.RESULT).exists():
-        started -= run_folder.read_checkpoint(run_dir)["seconds"]
+        started -= read_checkpoint(run_dir)["seconds"]
         policy = tandemrl.resume(run_dir).policy
     else:
         shutil.rmtree(run_dir, ignore_errors=True)

@@ -44,8 +44,8 @@ def with_range(figure: Spread | None, digits: int = 1) -> str:
 class Origins:
     """The machines and days on which a table's entries were measured.
 
-    If there is more than one, each row gets a letter. Machines of one description can differ in speed, so another day
-    counts as another origin.
+    If there is more than one, each row gets a letter. A shared machine's speed drifts, so another day counts as
+    another origin.
     """
 
     def __init__(self, entries: Iterable[Entry]) -> None:

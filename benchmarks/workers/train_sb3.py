@@ -45,7 +45,7 @@ def main(library: str, agent: str, env_id: str, seed: int, episodes: int, settin
     score = greedy_return(model, env_id, episodes, seed + 10_000)
     return {
         "steps": model.num_timesteps,
-        "updates": model._n_updates,
+        "updates": model._n_updates,  # noqa: SLF001  (SB3 has no public count)
         "return": score,
         "train": trained - start,
         "evaluate": time.perf_counter() - trained,

@@ -146,3 +146,10 @@ def test_the_gpu_page_gains_the_tables_that_were_measured(run, checkout):
     assert "| DQN on CartPole, whole process | SB3 | 7.00× |" in text
     assert text.count("### ") == 6
     assert (checkout / "docs" / "benchmarks.md").read_text() == cpu_page
+
+
+def test_two_hosts_of_one_description_are_different_machines(monkeypatch):
+    here = measure.machine()
+    monkeypatch.setattr("platform.node", lambda: "another host")
+    assert measure.machine() != here
+    assert "another host" not in measure.machine()
