@@ -73,4 +73,4 @@ plugins:
             show_signature_annotations: true
             show_source: false
             signature_crossrefs: true
-            line_length: 100
+            line_length: 80

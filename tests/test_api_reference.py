@@ -1,4 +1,4 @@
-"""The API reference has every public name, and every class of ours that a public function returns."""
+"""The manual is whole: its reference has every public name and returned class, and its menus have every page."""
 
 import inspect
 import pkgutil
@@ -39,3 +39,10 @@ def test_every_class_that_a_public_function_returns_has_an_entry():
         returned.update(own_classes(inspect.get_annotations(function, eval_str=True).get("return")))
     assert {"Result", "Scores", "Study", "Jitted"} <= {cls.__name__ for cls in returned}
     assert [cls for cls in returned if cls not in documented] == []
+
+
+def test_every_page_is_in_the_sites_menu_and_in_the_readme():
+    root = PAGE.parents[1]
+    pages = {page.relative_to(PAGE.parent).as_posix() for page in PAGE.parent.rglob("*.md")}
+    assert pages - set(re.findall(r"[\w/-]+\.md", (root / "mkdocs.yml").read_text())) == set()
+    assert pages - set(re.findall(r"\(docs/([\w/-]+\.md)", (root / "README.md").read_text())) == set()
