@@ -36,7 +36,10 @@ def test_every_class_that_a_public_function_returns_has_an_entry():
     documented = [pkgutil.resolve_name(path) for path in ENTRIES]
     returned = {AgentSpec}
     for function in filter(inspect.isfunction, documented):
-        returned.update(own_classes(inspect.get_annotations(function, eval_str=True).get("return")))
+        annotation = function.__annotations__["return"]
+        if isinstance(annotation, str):  # It may name a class that is imported only for type checkers.
+            annotation = eval(annotation, {entry.__name__: entry for entry in documented} | function.__globals__)
+        returned.update(own_classes(annotation))
     assert {"Result", "Scores", "Study", "Jitted"} <= {cls.__name__ for cls in returned}
     assert [cls for cls in returned if cls not in documented] == []
 
