@@ -2,21 +2,21 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError, unknown
 from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
-from tandemrl.bridge.interop import clock, trees
-from tandemrl.bridge.interop.devices import default_generator, restore_stream
-from tandemrl.bridge.rollout.fused import FusedRollouts, Rollout
+from tandemrl.bridge.interop import clock
+from tandemrl.bridge.interop.devices import restore_stream
+from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Policy
+from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
 
@@ -24,7 +24,7 @@ _MODES = ("auto", "fused", "stepwise")
 
 
 class Collector:
-    """Runs `policy` on `envs` for `steps` steps at a time.
+    """Plays a torch policy on a vector env, and returns the transitions a rollout at a time.
 
     Args:
         envs: From `make_vec`. They own the env state, so `envs.step` may come between collections.
@@ -42,7 +42,7 @@ class Collector:
     def __init__(
         self,
         envs: VectorEnv,
-        policy: Any,
+        policy: Callable[..., Any],
         steps: int = 64,
         *,
         seed: int | None = None,
@@ -53,25 +53,29 @@ class Collector:
             raise InputError(f"Collector takes envs from tandemrl.make_vec, not {type(envs).__name__}.")
         if mode not in _MODES:
             raise unknown("mode", mode, _MODES)
-        self._envs, self._steps = envs, integer("steps", steps, minimum=1)
-        self._policy = Policy(policy, envs._actions, carry, envs.device)
+        self._envs = envs
+        self._steps = integer("steps", steps, minimum=1)
+        self._policy = Policy(policy, envs.actions, carry, envs.device)
+        self._stepwise = StepwiseRollouts(envs, self._policy, self._steps)
         self._fused = None
         if isinstance(envs, JaxVectorEnv) and mode != "stepwise":
             self._fused = FusedRollouts(envs, self._policy, self._steps)
         elif mode == "fused":
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
-        self._may_fall_back, self._tried = mode == "auto", mode != "auto"
+        self._may_fall_back = mode == "auto"
+        self._mode_settled = mode != "auto"
         seed = None if seed is None else integer("seed", seed, minimum=0) + envs.hooks.seed_offset
-        if seed is not None or not envs._started():
+        if seed is not None or not envs.started:
             envs.reset(seed=seed)
         self._generator = torch.Generator(envs.device)
         self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_data(seed)[0]))
-        self._carry, self._episodes = self._policy.initial_carry, self._envs._episode_counts()
+        self._carry = self._policy.initial_carry
+        self._episode_counts = envs.episode_counts()
 
     @property
     def mode(self) -> str:
-        """What it really runs: "fused" or "stepwise". A policy that needs keywords is judged at the first `collect`."""
-        if self._fused and not self._tried and self._needs_no_keywords():
+        """The mode in use: "fused" or "stepwise". A policy that needs keywords is judged at the first `collect`."""
+        if self._fused and not self._mode_settled and self._needs_no_keywords():
             with torch.no_grad(), self._falling_back():
                 self._fused.prepare(self._carry, {})
         return "fused" if self._fused else "stepwise"
@@ -80,16 +84,19 @@ class Collector:
     def collect(self, **kwargs: Any) -> TensorDict:
         """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors."""
         with clock.section("collect"):
-            keywords, carry = self._policy.keywords(kwargs), self._carry
-            if carry:
-                carry = self._restarted(carry, self._envs._episode_counts() != self._episodes)
+            keywords = self._policy.keywords(kwargs)
+            carry = self._carry
+            if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
+                carry = self._policy.restarted(carry, self._envs.episode_counts() != self._episode_counts)
             rollout = None
             if self._fused:
                 with self._falling_back():
                     rollout = self._fused.run(carry, keywords, self._generator)
-            entries, self._carry = rollout or self._run_stepwise(carry, keywords)
+            if rollout is None:
+                rollout = self._stepwise.run(carry, keywords, self._generator)
+            entries, self._carry = rollout
             if carry:
-                self._episodes = self._envs._episode_counts()
+                self._episode_counts = self._envs.episode_counts()
             return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,21 +104,18 @@ class Collector:
         return {
             "envs": self._envs.state_dict(),
             "carry": [tensor.clone() for tensor in self._carry],
-            "episodes": self._episodes.clone(),
+            "episodes": self._episode_counts.clone(),
             "generator": self._generator.get_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continues from a `state_dict`, and puts the envs back to where they were."""
         if [t.shape for t in state["carry"]] != [t.shape for t in self._carry]:
             raise InputError("This state was saved from a collector with another carry.")
         self._envs.load_state_dict(state["envs"])
         self._carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
-        self._episodes = state["episodes"].to(self._envs.device, copy=True)
+        self._episode_counts = state["episodes"].to(self._envs.device, copy=True)
         restore_stream(self._generator, state["generator"])
-
-    def _restarted(self, carry: list[Tensor], ended: Tensor) -> list[Tensor]:
-        pairs = zip(self._policy.initial_carry, carry, strict=True)
-        return [torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, value) for start, value in pairs]
 
     def _needs_no_keywords(self) -> bool:
         function = self._policy.function
@@ -124,7 +128,8 @@ class Collector:
 
     @contextmanager
     def _falling_back(self) -> Iterator[None]:
-        self._tried = True
+        """In mode "auto", turns a `LoweringError` into a warning and a change to stepwise rollouts."""
+        self._mode_settled = True
         try:
             yield
         except LoweringError as error:
@@ -132,50 +137,3 @@ class Collector:
                 raise
             self._fused = None
             warnings.warn(f"Collecting step by step in torch, which is slower. {error}", RuntimeWarning, stacklevel=5)
-
-    @contextmanager
-    def _own_random_stream(self) -> Iterator[None]:
-        default = default_generator(self._envs.device)
-        outer = default.get_state()
-        default.set_state(self._generator.get_state())
-        try:
-            yield
-        finally:
-            self._generator.set_state(default.get_state())
-            default.set_state(outer)
-
-    def _run_stepwise(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> Rollout:
-        envs, obs = self._envs, self._envs._observation()
-        rows: list[Any] = []
-        with self._own_random_stream():
-            for _ in range(self._steps):
-                # The policy gets copies, since it may write into its inputs; and what it returns may be its own buffer.
-                given = trees.map_tensors(torch.clone, (obs, carry, keywords))
-                action, extras, next_carry = trees.map_tensors(torch.clone, self._policy(*given))
-                try:
-                    next_obs, reward, terminated, truncated, info = envs.step(action)
-                except InputError:
-                    for seen in (*rows, {"obs": obs}):
-                        envs.hooks.check_rollout(trees.map_tensors(lambda tensor: tensor[None], seen))
-                    raise
-                episode, ended = info.pop("episode"), info.pop("_episode")
-                row = {
-                    "obs": obs,
-                    "action": action.to(envs.device, envs._actions.dtype),
-                    "reward": reward,
-                    "next_obs": info.pop("final_obs"),
-                    "terminated": terminated,
-                    "truncated": truncated,
-                    "episode_return": episode["r"],
-                    "episode_length": episode["l"],
-                }
-                rows.append(
-                    TensorDict(
-                        row | ({"info": info} if info else {}) | self._policy.recorded(extras, carry), envs.num_envs
-                    )
-                )
-                obs, carry = next_obs, self._restarted(next_carry, ended)
-        entries = dict(torch.stack(rows).items())  # type: ignore[attr-defined]
-        envs.hooks.check_rollout(entries)
-        envs._raise_fault()
-        return entries, carry

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from tandemrl.bridge.envs.base import Hooks, VectorEnv
-from tandemrl.bridge.envs.host_envs import HostVectorEnv
+from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
-from tandemrl.bridge.envs.numpy_batch import HostSlots
+from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -26,7 +26,15 @@ def make_vec(
     max_episode_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
 ) -> VectorEnv:
-    """`num_envs` copies of an env, given as an id, an `Env` or a `FuncEnv`, that step together and reset themselves."""
+    """Makes copies of an env that step together and reset themselves, with torch tensors in and out.
+
+    Args:
+        env: An id, an `Env`, or one of Gymnasium's `FuncEnv`s.
+        num_envs: How many copies to make.
+        device: Where the envs run and their tensors lie. `None` takes the current GPU if torch has one.
+        max_episode_steps: The time limit. `None` takes the env's own.
+        env_kwargs: The env's parameters, if `env` is an id.
+    """
     return vectorize(as_env(env, env_kwargs), num_envs, resolve_device(device), Hooks(), max_episode_steps)
 
 
@@ -35,5 +43,5 @@ def vectorize(
 ) -> VectorEnv:
     """`make_vec` for a caller that has resolved the env and the device, and has hooks for the collectors."""
     if isinstance(env, HostEnv):
-        return HostVectorEnv(HostSlots(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
-    return JaxVectorEnv(Batched(env, num_envs, max_episode_steps), device, hooks)
+        return HostVectorEnv(HostBatch(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
+    return JaxVectorEnv(EnvProgram(Batched(env, num_envs, max_episode_steps)), device, hooks)

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tandemrl._errors import InputError
-from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.core import Env, overrides
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
-from tandemrl.jaxenvs.wrappers.batched import Batched
+from tandemrl.jaxenvs.wrappers.base import can_render
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
 
 _NUM_ENVS = 8
 _NUM_STEPS = 256
@@ -25,7 +26,7 @@ _PURITY = (
 
 
 def check_env(env: Env) -> None:
-    """Raises a `ValueError` that says what to fix, unless `env` keeps the contract of `tandemrl.Env`.
+    """Checks that `env` keeps the contract of `tandemrl.Env`, and raises a `ValueError` that says what to fix.
 
     It checks the spaces, purity, `jit` and `vmap`, shapes, dtypes and `render`, then bounds and NaNs under random
     actions. A fault that only skilled play reaches can escape it.
@@ -39,10 +40,10 @@ def check_env(env: Env) -> None:
 
     actions = _random_actions(env.action_space)
     with _explained(f"{name}.reset or step"):
-        state = _check_one_step(env, jax.tree.map(lambda leaf: leaf[0, 0], actions))
+        _check_one_step(env, jax.tree.map(lambda leaf: leaf[0, 0], actions))
     with _explained(f"{name} under jax.vmap"):
-        _check_rollout(batched, actions)
-    _check_render(env, state)
+        state = _check_rollout(batched, actions)
+    _check_render(env, batched.env_states(state, [0])[0])
 
 
 def _check_definition(env: Any) -> None:
@@ -55,12 +56,8 @@ def _check_definition(env: Any) -> None:
         if not isinstance(getattr(env, attribute, None), gymnasium.Space):
             raise InputError(f"Set {name}.{attribute} to a space from gymnasium.spaces.")
     for method in ("reset", "step"):
-        if not _defines(env, method):
+        if not overrides(env, Env, method):
             raise InputError(f"{name} must define {method}.")
-
-
-def _defines(env: Env, method: str) -> bool:
-    return getattr(getattr(env, method), "__func__", None) is not getattr(Env, method)
 
 
 @contextmanager
@@ -88,6 +85,7 @@ def _attributes(env: Env) -> dict[str, list[Any]]:
 
 
 def _check_attributes(env: Env, before: dict[str, list[Any]]) -> None:
+    """Raises if tracing the env has rebound one of its attributes, or left a tracer in one."""
     for name, leaves in _attributes(env).items():
         rebound = name in before and [*map(id, leaves)] != [*map(id, before[name])]
         if rebound or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
@@ -108,8 +106,8 @@ def _random_actions(space: gymnasium.Space) -> Any:
     )
 
 
-def _check_one_step(env: Env, action: Any) -> Any:
-    """Checks what the env itself returns, before any wrapper casts it. Returns a state."""
+def _check_one_step(env: Env, action: Any) -> None:
+    """Checks what the env itself returns, before any wrapper casts it."""
     name = type(env).__name__
     reset_key, step_key = jax.random.split(jax.random.key(0))
     state, obs = env.reset(reset_key)
@@ -125,7 +123,8 @@ def _check_one_step(env: Env, action: Any) -> Any:
 
     for method, observed in (("reset", obs), ("step", step.obs)):
         for label, space, leaf in _leaves(env.observation_space, observed):
-            dtype, wanted = jnp.result_type(leaf), space_structs(space).dtype
+            dtype = jnp.result_type(leaf)
+            wanted = space_structs(space).dtype
             if jnp.issubdtype(dtype, jnp.floating) and not jnp.issubdtype(wanted, jnp.floating):
                 raise InputError(
                     f"{label} from {name}.{method} has dtype {dtype}, but its space holds {wanted}, so fractions "
@@ -138,7 +137,6 @@ def _check_one_step(env: Env, action: Any) -> Any:
                 f"`{field}` from {name}.step has dtype {dtype}, but must be a bool. "
                 "The order is Step(state, obs, reward, terminated)."
             )
-    return step.state
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -155,6 +153,7 @@ def _to_numpy(leaf: Any) -> np.ndarray:
 
 
 def _leaves(space: gymnasium.Space, value: Any, label: str = "obs") -> Iterator[tuple[str, gymnasium.Space, Any]]:
+    """Each array of an observation, with a label for messages and its space."""
     if isinstance(space, gymnasium.spaces.Dict):
         for key, part in space.spaces.items():
             yield from _leaves(part, value[key], f"{label}[{key!r}]")
@@ -162,19 +161,23 @@ def _leaves(space: gymnasium.Space, value: Any, label: str = "obs") -> Iterator[
         yield label, space, value
 
 
-def _check_rollout(batched: Batched, actions: Any) -> None:
-    @jax.jit
-    def play(words: jax.Array, actions: Any) -> Any:
-        state, obs = batched.reset(words)
-        return obs, jax.lax.scan(batched.step, state, actions)[1]
+def _check_rollout(batched: Batched, actions: Any) -> BatchedState:
+    """Checks the observations and rewards of a rollout on `actions`, and returns its last state."""
 
-    name, space = type(batched.env).__name__, batched.env.observation_space
-    first_obs, transitions = jax.device_get(play(seed_data(0), actions))
+    @jax.jit
+    def play(stream: jax.Array, actions: Any) -> Any:
+        state, obs = batched.reset(stream)
+        return obs, *jax.lax.scan(batched.step, state, actions)
+
+    name = type(batched.env).__name__
+    space = batched.env.observation_space
+    first_obs, state, transitions = jax.device_get(play(seed_data(0), actions))
     _check_bounds(space, first_obs, f"{name}.reset")
     _check_bounds(space, transitions.final_obs, f"{name}.step")
     _check_bounds(space, transitions.obs, f"{name}.reset")
     if not np.isfinite(transitions.reward).all():
         raise InputError(f"{name}.step gave a NaN or infinite reward. Look for a division by zero, a log or a root.")
+    return state
 
 
 def _check_bounds(observation_space: gymnasium.Space, observations: Any, source: str) -> None:
@@ -197,7 +200,7 @@ def _check_bounds(observation_space: gymnasium.Space, observations: Any, source:
 
 
 def _check_render(env: Env, state: Any) -> None:
-    if not _defines(env, "render"):
+    if not can_render(env):
         return
     name = type(env).__name__
     with _explained(f"{name}.render"):

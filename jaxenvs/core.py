@@ -8,11 +8,13 @@ import gymnasium
 import jax
 import numpy as np
 
+from tandemrl.jaxenvs.keys import DEFAULT_IMPL
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Step:
-    """What one step of one environment gives.
+    """The result of one step of one environment.
 
     Attributes:
         state: The next state, a pytree. Parameters that vary by env or episode live here.
@@ -31,22 +33,39 @@ class Step:
     info: dict[str, jax.Array] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """Facts about an env that let it run faster or film better. The defaults suit any env.
+
+    Attributes:
+        key_impl: The generator of its random keys; see `keys.py`.
+        costly_reset: Whether a reset costs more than asking if any env needs one. Otherwise auto-reset computes a
+            fresh start on every step.
+        observe: The observation as a function of the state, for an env whose state is much the smaller of the two.
+            Auto-reset then chooses between two states, and observes only the one that it keeps.
+        film_every_step: Whether things move so far in a step that an animation which skips steps cannot be followed.
+    """
+
+    key_impl: str = DEFAULT_IMPL
+    costly_reset: bool = False
+    observe: Callable[[Any], Any] | None = None
+    film_every_step: bool = False
+
+
 class Env:
     """One instance of an environment, as pure functions that `jax.jit` and `jax.vmap` can transform.
 
     Batching, the time limit, auto-reset and episode statistics are added outside.
+
+    Attributes:
+        observation_space: A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a `Dict` of them.
+        action_space: One of the same, but not a `Dict`.
+        max_episode_steps: The time limit, or `None` for no limit.
     """
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     max_episode_steps: int | None = None
-
-    # An env that is known not to need Threefry keys may name a faster generator; see `keys.py`.
-    _key_impl: str = "threefry2x32"
-    # Where things move a whole cell in a step, an animation that skips steps cannot be followed.
-    _film_every_step: bool = False
-    # Auto-reset computes a fresh start on every step, unless that costs more than asking whether any env needs one.
-    _costly_reset: bool = False
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """Starts an episode, and returns its first state and observation."""
@@ -57,9 +76,14 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} must define step(key, state, action) -> Step.")
 
     def render(self, state: Any) -> np.ndarray:
-        """Draws one state as an RGB uint8 image. Optional, and never traced."""
+        """Draws one state as an RGB uint8 image. Optional, and never traced: it gets NumPy arrays and typed keys."""
         raise NotImplementedError(f"{type(self).__name__} does not define render(state).")
 
-    def _observer(self) -> Callable[[Any], Any] | None:
-        """The observation as a function of the state, for envs whose state is much the smaller of the two."""
-        return None
+    def __tandemrl_hints__(self) -> Hints:
+        """How this env is best run. The name is one that no attribute of a user's subclass can clash with."""
+        return Hints()
+
+
+def overrides(env: Env, base: type[Env], *methods: str) -> bool:
+    """Whether `env` has replaced any of `base`'s `methods`, in a subclass or on the instance."""
+    return any(getattr(getattr(env, name), "__func__", None) is not getattr(base, name) for name in methods)

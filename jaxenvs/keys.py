@@ -5,29 +5,38 @@ any two different keys give unrelated numbers, however close the keys are. So th
 at a hash of the seed, and handing out keys costs an addition each, where `jax.random.split` would cost a hash.
 """
 
+import secrets
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tandemrl.jaxenvs.parameters import integer
 
+DEFAULT_IMPL = "threefry2x32"
 # Several times faster than JAX's default on a CPU, to run and to compile. `jax.random.poisson` refuses its keys, so
 # an env has to opt in.
 FAST_IMPL = "philox4x32"
 
 
+def random_seed() -> int:
+    """A seed from the operating system's entropy."""
+    return secrets.randbits(128)
+
+
 def seed_data(seed: int) -> np.ndarray:
-    """Hashes a non-negative integer of any size to the two uint32 words that start a stream."""
+    """Hashes a non-negative integer of any size to the start of a stream: a 64-bit count, as uint32[2]."""
     return np.random.SeedSequence(integer("seed", seed, minimum=0)).generate_state(2, np.uint32)
 
 
 def take_keys(stream: jax.Array, count: int, impl: str) -> tuple[jax.Array, jax.Array]:
     """Returns the advanced stream, and the next `count` typed keys of the generator `impl`."""
-    words = _add(stream, jnp.arange(count, dtype=jnp.uint32))
-    return _add(stream, np.uint32(count)), jax.random.wrap_key_data(words, impl=impl)
+    counts = _add(stream, jnp.arange(count, dtype=jnp.uint32))
+    return _add(stream, np.uint32(count)), jax.random.wrap_key_data(counts, impl=impl)
 
 
 def _add(stream: jax.Array, offset: jax.Array | np.uint32) -> jax.Array:
+    """Adds in 64 bits, by carrying from the low half to the high one."""
     low = stream[1] + offset
     high = stream[0] + (low < offset).astype(jnp.uint32)
     return jnp.stack([high, low], axis=-1)

@@ -14,51 +14,65 @@ from tandemrl.bridge.interop.transport import Staging
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 
 
+def as_tensor(actions: Any) -> torch.Tensor:
+    """`actions` itself if it is a tensor, and otherwise a tensor copy of the array or list."""
+    if isinstance(actions, torch.Tensor):
+        return actions
+    try:
+        return torch.from_numpy(np.array(actions, order="C"))
+    except (TypeError, ValueError):
+        raise InputError(f"Actions must be a tensor or an array of numbers, not {actions!r}.") from None
+
+
 class Actions:
-    """The rules for one batch of actions."""
+    """The checks and conversions that a batch of actions goes through on its way to the envs.
+
+    Attributes:
+        shape: The shape of a batch, `[num_envs, ...]`.
+        discrete: Whether the actions are whole numbers.
+        dtype: Their dtype in a collected batch.
+    """
 
     def __init__(self, space: gymnasium.Space, num_envs: int) -> None:
         if isinstance(space, spaces.Dict):
             raise InputError("Dict action spaces are not supported. Join the parts into one Box or MultiDiscrete.")
-        self._space, self._jax_dtype = space, space_structs(space).dtype
-        self._whole = self._jax_dtype.kind in "biu"
+        self._space = space
+        self._jax_dtype = space_structs(space).dtype
         self._bounds = space_bounds(space)
         self._choices = range(space.start, space.start + space.n) if isinstance(space, spaces.Discrete) else None
         self.shape = (num_envs, *(space.shape or ()))
-        self.dtype = torch.int64 if self._whole else getattr(torch, self._jax_dtype.name)
-        """What a batch holds them as."""
+        self.discrete = self._jax_dtype.kind in "biu"
+        self.dtype = torch.int64 if self.discrete else getattr(torch, self._jax_dtype.name)
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raises unless `shape` is that of one action for each env."""
         if tuple(shape) != self.shape:
             raise InputError(
                 f"Got actions of shape {tuple(shape)}, but {self.shape[0]} envs of {self._space} need {self.shape}."
             )
 
-    def take(self, actions: Any, staging: Staging) -> jax.Array:
-        """A 32-bit copy, so that the caller may overwrite `actions` at once."""
-        if not isinstance(actions, torch.Tensor):
-            try:
-                actions = torch.from_numpy(np.array(actions, order="C"))
-            except (TypeError, ValueError):
-                raise InputError(f"Actions must be a tensor or an array of numbers, not {actions!r}.") from None
+    def to_device(self, actions: Any, staging: Staging) -> jax.Array:
+        """A 32-bit copy in JAX, so that the caller may overwrite `actions` at once. Only its shape is checked."""
+        actions = as_tensor(actions)
         self.check_shape(actions.shape)
         if actions.dtype == torch.int64:  # narrowing must not wrap an invalid action into a valid one
             actions = actions.clamp(-(2**31), 2**31 - 1)
-        dtype = torch.int32 if self._whole and not actions.is_floating_point() else torch.float32
+        dtype = torch.int32 if self.discrete and not actions.is_floating_point() else torch.float32
         return staging.put("actions", actions, dtype)
 
-    def on_host(self, actions: Any) -> np.ndarray:
+    def to_numpy(self, actions: Any) -> np.ndarray:
         """A NumPy copy in the env's dtype, once it is known to be valid."""
         try:
             array = actions.numpy(force=True) if isinstance(actions, torch.Tensor) else np.asarray(actions)
             self.check_shape(array.shape)
             if self._choices and array.dtype.kind in "iu" and all(map(self._choices.__contains__, array.tolist())):
                 return array.astype(self._jax_dtype)  # for a few envs, far quicker than NumPy's comparisons
-            if not self._whole:
+            if not self.discrete:
                 valid = np.isfinite(array)
             else:
                 valid = (array >= self._bounds[0]) & (array <= self._bounds[1])
-                valid &= array.dtype.kind in "biu" or array == array.round()
+                if array.dtype.kind not in "biu":
+                    valid &= array == array.round()
         except TypeError:
             raise InputError(f"Actions must be a tensor or an array of numbers, not {actions!r}.") from None
         if not valid.all():
@@ -66,21 +80,24 @@ class Actions:
         return array.astype(self._jax_dtype)
 
     def cast(self, actions: jax.Array) -> jax.Array:
+        """`actions` in the env's dtype."""
         return actions.astype(self._jax_dtype)
 
-    def fault(self, actions: jax.Array) -> jax.Array:
-        """0 if all `actions` are valid, else one that is not. It stays on the device until `raise_for` reads it.
+    def find_invalid(self, actions: jax.Array) -> jax.Array:
+        """One of `actions` that is invalid, as a float32 scalar, or 0 if all are valid.
 
-        An invalid 0 is reported as the smallest normal float.
+        It runs inside compiled programs, which cannot raise. An invalid 0 is reported as the smallest normal float.
         """
         actions = actions.astype(jnp.int32) if actions.dtype == jnp.bool_ else actions
         valid = jnp.isfinite(actions)
-        if self._whole:
+        if self.discrete:
             low, high = (bound.astype(np.int32) for bound in self._bounds)
             valid = (actions >= low) & (actions <= high) & (actions == jnp.round(actions))
         values = jnp.where(valid, 0, jnp.where(actions == 0, np.finfo(np.float32).tiny, actions.astype(jnp.float32)))
         return jnp.where(values.max() == 0, values.min(), values.max())
 
-    def raise_for(self, fault: jax.Array) -> None:
-        if (value := float(np.asarray(fault))) != 0:
+    def raise_if_invalid(self, found: jax.Array) -> None:
+        """Raises for the action that `find_invalid` found, if any. On a GPU, this waits for the device."""
+        value = float(np.asarray(found))
+        if value != 0:
             raise InputError(f"The action {round(value, 6):.10g} is not in the action space {self._space}.")

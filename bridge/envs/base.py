@@ -24,18 +24,31 @@ def begin_reset(envs: gymnasium.vector.VectorEnv, seed: int | None, options: dic
         envs.single_action_space.seed(int(seed))
 
 
+def _accept(rollout: Mapping[str, Any]) -> None:
+    """The default `check_rollout`, which finds fault with nothing."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hooks:
     """What the owner of a vector env asks of every collector that runs on it."""
 
-    check_rollout: Callable[[Mapping[str, Any]], None] = lambda rollout: None
+    check_rollout: Callable[[Mapping[str, Any]], None] = _accept
     """Sees each rollout before an invalid action in it is reported, so that it can raise for the cause instead."""
     seed_offset: int = 0
     """Is added to the collector's seed, so that the ranks of one run play different episodes."""
 
 
 class VectorEnv(gymnasium.vector.VectorEnv):
-    """What `make_vec` returns: torch tensors in and out, and a reset in the step that ends an episode."""
+    """A Gymnasium vector env with torch tensors in and out, as `make_vec` returns it.
+
+    An env resets in the step that ends its episode.
+
+    Attributes:
+        env: The env that is copied.
+        num_envs: How many copies there are.
+        max_episode_steps: The time limit, or `None` for no limit.
+        device: Where the tensors lie.
+    """
 
     def __init__(
         self,
@@ -46,31 +59,39 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         *,
         hooks: Hooks | None = None,
     ) -> None:
-        self.env, self.num_envs, self.max_episode_steps, self.device = env, num_envs, max_episode_steps, device
+        self.env = env
+        self.num_envs = num_envs
+        self.max_episode_steps = max_episode_steps
+        self.device = device
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}
         self.render_mode = "rgb_array"
-        self.single_observation_space, self.single_action_space = env.observation_space, env.action_space
+        self.single_observation_space = env.observation_space
+        self.single_action_space = env.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._actions = Actions(self.single_action_space, num_envs)
+        self.actions = Actions(self.single_action_space, num_envs)
         self.hooks = hooks or Hooks()
 
     def state_dict(self) -> dict[str, Any]:
+        """A copy of the envs' state, for a checkpoint."""
         raise NotImplementedError
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continues from a `state_dict`."""
         raise NotImplementedError
 
-    def _started(self) -> bool:
+    @property
+    def started(self) -> bool:
+        """Whether the envs have been reset, or given a saved state."""
         raise NotImplementedError
 
-    def _observation(self) -> Any:
+    def observation(self) -> Any:
         """A copy of the latest observations."""
         raise NotImplementedError
 
-    def _episode_counts(self) -> Tensor:
-        """How many episodes each env has left behind, by which a collector sees that one ended while it was away."""
+    def episode_counts(self) -> Tensor:
+        """How many episodes each env has begun. By this a collector sees that one ended between its rollouts."""
         raise NotImplementedError
 
-    def _raise_fault(self) -> None:
-        """Reports an invalid action, if the step that took it has not."""
+    def check_actions(self) -> None:
+        """Raises for an invalid action that `step` has not reported yet, as happens on a GPU."""

@@ -1,63 +1,138 @@
-"""Gymnasium's own envs behind the interface of `make_vec`."""
+"""Gymnasium's own envs, which are Python objects on the host, as a NumPy batch and behind `make_vec`."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 import torch
+from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
+from tandemrl._errors import InputError
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
-from tandemrl.bridge.envs.numpy_batch import HostSlots
+from tandemrl.bridge.envs.numpy_batch import NumpyBatch, NumpyStep
+from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.spaces import space_structs
 
 
-class HostVectorEnv(VectorEnv):
-    """The envs are Python objects that step one after another, so a collector on them is stepwise."""
+class HostBatch(NumpyBatch):
+    """A `NumpyBatch` of Gymnasium envs, which step one after another.
 
-    def __init__(self, slots: HostSlots, device: torch.device, hooks: Hooks | None = None) -> None:
-        super().__init__(slots.env, slots.count, slots.limit, device, hooks=hooks)
-        self._slots, self._structs = slots, space_structs(slots.env.observation_space)
+    Their infos are dropped, as their keys may come and go. With `filmed`, the first env is made able to render.
+    """
+
+    def __init__(self, env: HostEnv, num_envs: int, limit: int | None, filmed: bool = False) -> None:
+        super().__init__(env, num_envs, limit)
+        camera = {"render_mode": "rgb_array"} if filmed else {}
+        self._envs = [
+            env.create(max_episode_steps=self.limit or -1, **(camera if index == 0 else {}))
+            for index in range(self.num_envs)
+        ]
+        self._obs: list[Any] = [None] * self.num_envs
+        self._returns = np.zeros(self.num_envs)
+        self._lengths = np.zeros(self.num_envs, np.int32)
+
+    def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
+        return tuple(_frame(self._envs[index]) for index in indices)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
+        seeds = None if stream is None else np.random.SeedSequence(stream.tolist()).generate_state(self.num_envs)
+        for index in range(self.num_envs) if mask is None else np.flatnonzero(mask):
+            self._obs[index], _ = self._envs[index].reset(seed=None if seeds is None else int(seeds[index]))
+            self._returns[index] = self._lengths[index] = 0
+        return self._stacked_obs()
+
+    def _step(self, actions: np.ndarray) -> NumpyStep:
+        reward = np.zeros(self.num_envs)
+        terminated, truncated = np.zeros((2, self.num_envs), bool)
+        actions = actions.astype(self.env.action_space.dtype)
+        for index, env in enumerate(self._envs):
+            self._obs[index], reward[index], terminated[index], truncated[index], _ = env.step(actions[index])
+        self._returns += reward
+        self._lengths += 1
+        return NumpyStep(
+            obs=self._stacked_obs(),
+            reward=reward.astype(np.float32),
+            terminated=terminated,
+            truncated=truncated,
+            episode_return=self._returns.astype(np.float32),
+            episode_length=self._lengths.copy(),
+            info={},
+        )
+
+    def _stacked_obs(self) -> Any:
+        space = self.env.observation_space
+        empty: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, self._obs, empty)
+
+
+def _frame(env: gymnasium.Env) -> np.ndarray:
+    if env.render_mode != "rgb_array":
+        raise InputError("To render Gymnasium's own envs, pass env_kwargs={'render_mode': 'rgb_array'}.")
+    try:
+        return np.asarray(env.render())
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise InputError(f"This env cannot render: {error}") from None
+
+
+class HostVectorEnv(VectorEnv):
+    """A vector env of Gymnasium's own envs. They cannot be compiled, so a collector on them is stepwise."""
+
+    def __init__(self, batch: HostBatch, device: torch.device, hooks: Hooks | None = None) -> None:
+        super().__init__(batch.env, batch.num_envs, batch.limit, device, hooks=hooks)
+        self._batch = batch
+        self._structs = space_structs(batch.env.observation_space)
         self._obs: Any = None
-        self._episodes = np.zeros(self.num_envs, np.int32)
+        self._episode_counts = np.zeros(self.num_envs, np.int32)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Starts a new episode in every env."""
         begin_reset(self, seed, options)
-        self._obs = self._slots.reset(seed)
-        self._episodes += 1
-        return self._observation(), {}
+        self._obs = self._batch.reset(seed)
+        self._episode_counts += 1
+        return self.observation(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._obs, ended, step = self._slots.step_and_restart(actions)
-        self._episodes += ended
+        """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
+        self._obs, ended, step = self._batch.step_and_restart(actions)
+        self._episode_counts += ended
         arrays = step.reward, step.terminated, step.truncated, step.episode_return, step.episode_length, ended
         reward, terminated, truncated, returns, lengths, mask = (torch.from_numpy(x).to(self.device) for x in arrays)
         info = {"final_obs": self._tensors(step.obs), "episode": {"r": returns, "l": lengths}, "_episode": mask}
-        return self._observation(), reward, terminated, truncated, info
+        return self.observation(), reward, terminated, truncated, info
 
     def render(self) -> tuple[np.ndarray, ...]:
-        return tuple(map(self._slots.render, range(self.num_envs)))
+        """One RGB frame for each env."""
+        return self._batch.render(range(self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Gymnasium has no way to save an env, so loading this starts new episodes, from a seed that it fixes."""
-        return {"episodes": torch.from_numpy(self._episodes.copy())}
+        """The count of each env's episodes. Gymnasium has no way to save the envs themselves."""
+        return {"episodes": torch.from_numpy(self._episode_counts.copy())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        episodes = state["episodes"].cpu().numpy()
-        self.reset(seed=int(np.random.SeedSequence(episodes.tolist()).generate_state(1)[0]))
-        self._episodes[:] = episodes + 1
+        """Starts new episodes, from a seed that `state` fixes."""
+        counts = state["episodes"].cpu().numpy()
+        self.reset(seed=int(np.random.SeedSequence(counts.tolist()).generate_state(1)[0]))
+        self._episode_counts[:] = counts + 1
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._slots.close()
+        self._batch.close()
 
-    def _started(self) -> bool:
-        return self._slots.started
+    @property
+    def started(self) -> bool:
+        return self._batch.started
 
-    def _observation(self) -> Any:
+    def observation(self) -> Any:
         return self._tensors(self._obs)
 
-    def _episode_counts(self) -> Tensor:
-        return torch.tensor(self._episodes, device=self.device)
+    def episode_counts(self) -> Tensor:
+        return torch.tensor(self._episode_counts, device=self.device)
 
     def _tensors(self, obs: Any) -> Any:
         return jax.tree.map(lambda x, like: torch.from_numpy(x.astype(like.dtype)).to(self.device), obs, self._structs)

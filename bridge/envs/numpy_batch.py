@@ -1,8 +1,7 @@
-"""A row of envs with NumPy in and out, which reset only when told. JAX envs and Gymnasium's own both fit."""
+"""Batches of envs with NumPy in and out, which reset only on request. The Gymnasium and CleanRL envs sit on them."""
 
 import copy
-from collections.abc import Callable
-from operator import itemgetter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,24 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate, create_empty_array
 
-from tandemrl._errors import InputError
 from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
-from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.keys import seed_data, take_keys
+from tandemrl.jaxenvs.keys import random_seed, seed_data
 from tandemrl.jaxenvs.parameters import integer, step_limit
-from tandemrl.jaxenvs.wrappers.batched import episodic, restart_if
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
 
 _CPU = torch.device("cpu")
 
 Packed = dict[str, jax.Array]
+"""The leaves of a pytree, laid end to end in one array for each dtype."""
 
 
-class Outcome(NamedTuple):
-    """One step of every env, in new arrays. Observations have their space's dtype."""
+class NumpyStep(NamedTuple):
+    """One step of every env, before any reset, in new arrays. Observations have their space's dtype."""
 
     obs: Any
     reward: np.ndarray
@@ -39,48 +36,60 @@ class Outcome(NamedTuple):
     info: dict[str, Any]
 
 
-class Slots:
-    """`limit=None` is no time limit."""
+class NumpyBatch:
+    """Copies of an env that step together on NumPy actions, and reset only on request.
 
-    def __init__(self, env: Env, count: int, limit: int | None) -> None:
-        self.env, self.count, self.limit = env, integer("num_envs", count, minimum=1), step_limit(limit)
-        self.actions = Actions(env.action_space, self.count)
+    Args:
+        env: The env to copy.
+        num_envs: How many copies there are.
+        limit: The time limit, or `None` for no limit at all.
+    """
+
+    def __init__(self, env: Env, num_envs: int, limit: int | None) -> None:
+        self.env = env
+        self.num_envs = integer("num_envs", num_envs, minimum=1)
+        self.limit = step_limit(limit)
+        self.actions = Actions(env.action_space, self.num_envs)
         self.started = False
 
-    def reset(self, seed: int | None = None, where: np.ndarray | None = None) -> Any:
-        """Restarts all the envs, or those in the mask `where`. Returns every env's observation."""
-        if where is not None:
+    def reset(self, seed: int | None = None, mask: np.ndarray | None = None) -> Any:
+        """Restarts all the envs, or those that `mask` selects. Returns every env's observation."""
+        if mask is not None:
             self._check_started()
         elif seed is None and not self.started:
-            seed = np.random.SeedSequence().entropy  # type: ignore[assignment]
-        obs = self._reset(None if seed is None else seed_data(seed), where)
+            seed = random_seed()
+        obs = self._reset(None if seed is None else seed_data(seed), mask)
         self.started = True
         return obs
 
-    def step(self, actions: Any) -> Outcome:
+    def step(self, actions: Any) -> NumpyStep:
+        """Steps every env by its row of `actions`, and resets none."""
         self._check_started()
-        return self._step(self.actions.on_host(actions))
+        return self._step(self.actions.to_numpy(actions))
 
-    def step_and_restart(self, actions: Any) -> tuple[Any, np.ndarray, Outcome]:
-        """The observations after any reset, the mask of the episodes that ended, and the step before the reset."""
-        outcome = self.step(actions)
-        ended = outcome.terminated | outcome.truncated
-        return self.reset(where=ended) if ended.any() else outcome.obs, ended, outcome
+    def step_and_restart(self, actions: Any) -> tuple[Any, np.ndarray, NumpyStep]:
+        """Steps, then restarts the envs that ended. Returns the next observations, a mask of those, and the step."""
+        step = self.step(actions)
+        ended = step.terminated | step.truncated
+        obs = self.reset(mask=ended) if ended.any() else step.obs
+        return obs, ended, step
 
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         """Copies of one env's observation and action spaces, for callers that seed or change them."""
         return copy.deepcopy((self.env.observation_space, self.env.action_space))
 
-    def render(self, index: int) -> np.ndarray:
+    def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
+        """An RGB frame of each of the envs at `indices`."""
         raise NotImplementedError
 
     def close(self) -> None:
-        pass
+        """Releases whatever the envs hold."""
 
-    def _reset(self, words: np.ndarray | None, where: np.ndarray | None) -> Any:
+    def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
+        """With `stream=None`, the envs' random numbers go on."""
         raise NotImplementedError
 
-    def _step(self, actions: np.ndarray) -> Outcome:
+    def _step(self, actions: np.ndarray) -> NumpyStep:
         raise NotImplementedError
 
     def _check_started(self) -> None:
@@ -88,73 +97,82 @@ class Slots:
             raise gymnasium.error.ResetNeeded("Call reset() first.")
 
 
-class JaxSlots(Slots):
-    """Each array that enters or leaves a program has a fixed cost, so the state is kept as one for each dtype."""
+class JaxBatch(NumpyBatch):
+    """A `NumpyBatch` of a JAX env, which compiles the `advance` and `restart` of `Batched` separately.
 
-    def __init__(self, env: Env, count: int, limit: int | None, device: torch.device = _CPU) -> None:
-        super().__init__(env, count, limit)
-        self._one, self._device = episodic(env, self.limit), device
-        self._programs: dict[str, Callable[..., Any]] = {}
-        self._layout = jax.eval_shape(self._fresh, seed_data(0))
-        self._state: Packed = {}
+    Each array that enters or leaves a compiled program has a fixed cost, so the state is kept packed.
+    """
 
-    def render(self, index: int) -> np.ndarray:
+    def __init__(self, env: Env, num_envs: int, limit: int | None, device: torch.device = _CPU) -> None:
+        super().__init__(env, num_envs, limit)
+        self._batched = Batched(env, num_envs, limit, use_env_limit=False)
+        self._device = device
+        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._layout = jax.eval_shape(self._batched.reset, seed_data(0))
+        self._packed: Packed = {}  # the batch's state and its latest observations
+
+    def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
         self._check_started()
-        _, (episodes, _) = self._unpack(jax.device_get(self._state))
-        return self.env.render(jax.tree.map(itemgetter(index), episodes.env_state))
+        state, _ = self._unpack(jax.device_get(self._packed))
+        return tuple(map(self.env.render, self._batched.env_states(state, indices)))
 
-    def _reset(self, words: np.ndarray | None, where: np.ndarray | None) -> Any:
-        if where is None and words is not None:
-            self._state, obs = self._run(self._start, words)
+    def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
+        if mask is None and stream is not None:
+            self._packed, obs = self._run(self._start, stream)
         else:
-            seed = (np.zeros(2, np.uint32), np.False_) if words is None else (words, np.True_)
-            where = np.ones(self.count, bool) if where is None else where
-            self._state, obs = self._run(self._restart, self._state, where, *seed)
-        return _on_host(obs, self.env.observation_space)
+            reseed = np.bool_(stream is not None)
+            stream = np.zeros(2, np.uint32) if stream is None else stream
+            mask = np.ones(self.num_envs, bool) if mask is None else mask
+            self._packed, obs = self._run(self._restart, self._packed, mask, stream, reseed)
+        return _to_numpy(obs, self.env.observation_space)
 
-    def _step(self, actions: np.ndarray) -> Outcome:
-        self._state, obs, words, info = self._run(self._advance, self._state, actions)
-        words = np.array(words)
-        floats, flags = words.view(np.float32), words.astype(bool)
-        info = jax.tree.map(np.array, info) if info else {}
-        obs = _on_host(obs, self.env.observation_space)
-        return Outcome(obs, floats[0], flags[2], flags[3], floats[1], words[4], info)
+    def _step(self, actions: np.ndarray) -> NumpyStep:
+        self._packed, obs, table, info = self._run(self._advance, self._packed, actions)
+        integers = np.array(table)
+        floats = integers.view(np.float32)
+        flags = integers.astype(bool)
+        return NumpyStep(
+            obs=_to_numpy(obs, self.env.observation_space),
+            reward=floats[0],
+            episode_return=floats[1],
+            terminated=flags[2],
+            truncated=flags[3],
+            episode_length=integers[4],
+            info=jax.tree.map(np.array, info) if info else {},
+        )
 
     def _run(self, function: Callable[..., Any], *args: Any) -> Any:
-        if (program := self._programs.get(function.__name__)) is None:
-            program = compile_for(self._device, function, *args, cpu_options=IN_SEQUENCE)
-            self._programs[function.__name__] = program
-        return program(*args)
+        name = function.__name__
+        if name not in self._compiled:
+            self._compiled[name] = compile_for(self._device, function, *args, cpu_options=IN_SEQUENCE)
+        return self._compiled[name](*args)
 
-    def _fresh(self, stream: jax.Array) -> Any:
-        stream, keys = take_keys(stream, self.count, self.env._key_impl)
-        return stream, jax.vmap(self._one.reset)(keys)
+    def _start(self, stream: jax.Array) -> tuple[Packed, Any]:
+        state, obs = self._batched.reset(stream)
+        return _pack((state, obs)), obs
 
-    def _start(self, stream: jax.Array) -> Any:
-        stream, (episodes, obs) = self._fresh(stream)
-        return _pack((stream, (episodes, obs))), obs
+    def _restart(self, packed: Packed, mask: jax.Array, stream: jax.Array, reseed: jax.Array) -> tuple[Packed, Any]:
+        state, obs = self._unpack(packed)
+        state = state._replace(stream=jnp.where(reseed, stream, state.stream))
+        state, obs = self._batched.restart(state, obs, mask)
+        return _pack((state, obs)), obs
 
-    def _restart(self, state: Packed, where: jax.Array, words: jax.Array, reseed: jax.Array) -> Any:
-        stream, running = self._unpack(state)
-        stream, keys = take_keys(jnp.where(reseed, words, stream), self.count, self.env._key_impl)
-        episodes, obs = jax.vmap(lambda chosen, *rest: restart_if(chosen, self._one, *rest))(where, keys, running)
-        return _pack((stream, (episodes, obs))), obs
+    def _advance(self, packed: Packed, actions: jax.Array) -> tuple[Packed, Any, jax.Array, dict[str, jax.Array]]:
+        state, _ = self._unpack(packed)
+        state, step = self._batched.advance(state, actions)
+        # The five vectors travel as the rows of one int32 table, the floats as their bits.
+        float_bits = [step.reward.view(jnp.int32), step.episode_return.view(jnp.int32)]
+        table = jnp.stack([*float_bits, step.terminated, step.truncated, step.episode_length], dtype=jnp.int32)
+        return _pack((state, step.obs)), step.obs, table, step.info
 
-    def _advance(self, state: Packed, actions: jax.Array) -> Any:
-        stream, (episodes, _) = self._unpack(state)
-        stream, keys = take_keys(stream, self.count, self.env._key_impl)
-        step = jax.vmap(self._one.step)(keys, episodes, actions)
-        floats = (jnp.asarray(x).view(jnp.int32) for x in (step.reward, step.state.episode_return))
-        words = jnp.stack([*floats, step.terminated, step.truncated, step.state.episode_length], dtype=jnp.int32)
-        return _pack((stream, (step.state, step.obs))), step.obs, words, step.info
+    def _unpack(self, packed: Packed) -> tuple[BatchedState, Any]:
+        offsets = dict.fromkeys(packed, 0)
 
-    def _unpack(self, state: Packed) -> Any:
-        taken = dict.fromkeys(state, 0)
-
-        def take(like: jax.ShapeDtypeStruct) -> Any:
+        def take(like: jax.ShapeDtypeStruct) -> jax.Array:
             name = like.dtype.name
-            taken[name] += like.size
-            return state[name][taken[name] - like.size : taken[name]].reshape(like.shape)
+            start = offsets[name]
+            offsets[name] += like.size
+            return packed[name][start : offsets[name]].reshape(like.shape)
 
         return jax.tree.map(take, self._layout)
 
@@ -166,55 +184,7 @@ def _pack(tree: Any) -> Packed:
     return {name: jnp.concatenate(group) for name, group in groups.items()}
 
 
-class HostSlots(Slots):
-    """With `filmed`, the first env can render. The envs' infos are dropped, as their keys may come and go."""
-
-    def __init__(self, env: HostEnv, count: int, limit: int | None, filmed: bool = False) -> None:
-        super().__init__(env, count, limit)
-        camera = {"render_mode": "rgb_array"} if filmed else {}
-        self._envs = [
-            env.create(max_episode_steps=self.limit or -1, **(camera if index == 0 else {}))
-            for index in range(self.count)
-        ]
-        self._obs: list[Any] = [None] * self.count
-        self._returns, self._lengths = np.zeros(self.count), np.zeros(self.count, np.int32)
-
-    def render(self, index: int) -> np.ndarray:
-        if self._envs[index].render_mode != "rgb_array":
-            raise InputError("To render Gymnasium's own envs, pass env_kwargs={'render_mode': 'rgb_array'}.")
-        try:
-            return np.asarray(self._envs[index].render())
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise InputError(f"This env cannot render: {error}") from None
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-    def _reset(self, words: np.ndarray | None, where: np.ndarray | None) -> Any:
-        seeds = None if words is None else np.random.SeedSequence(words.tolist()).generate_state(self.count)
-        for index in range(self.count) if where is None else np.flatnonzero(where):
-            self._obs[index], _ = self._envs[index].reset(seed=None if seeds is None else int(seeds[index]))
-            self._returns[index] = self._lengths[index] = 0
-        return self._stacked()
-
-    def _step(self, actions: np.ndarray) -> Outcome:
-        reward, (terminated, truncated) = np.zeros(self.count), np.zeros((2, self.count), bool)
-        actions = actions.astype(self.env.action_space.dtype)
-        for index, env in enumerate(self._envs):
-            self._obs[index], reward[index], terminated[index], truncated[index], _ = env.step(actions[index])
-        self._returns += reward
-        self._lengths += 1
-        totals = self._returns.astype(np.float32), self._lengths.copy()
-        return Outcome(self._stacked(), reward.astype(np.float32), terminated, truncated, *totals, {})
-
-    def _stacked(self) -> Any:
-        space = self.env.observation_space
-        empty: Any = create_empty_array(space, self.count)
-        return concatenate(space, self._obs, empty)
-
-
-def _on_host(obs: Any, space: gymnasium.Space) -> Any:
+def _to_numpy(obs: Any, space: gymnasium.Space) -> Any:
     if isinstance(space, spaces.Dict):
-        return {name: _on_host(obs[name], part) for name, part in space.spaces.items()}
+        return {name: _to_numpy(obs[name], part) for name, part in space.spaces.items()}
     return np.array(obs, space.dtype)

@@ -1,8 +1,8 @@
-"""The contract between a collector and the user's policy."""
+"""The policy protocol: how collection and evaluation call a policy, and what it may return."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +13,33 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.interop import trees
 
-RESERVED = {"obs", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length", "info"}
+ENV_ENTRIES = ("obs", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length", "info")
+"""The entries of a batch that come from the envs. A policy's extras need other names."""
+
+
+class Rollout(NamedTuple):
+    """A batch's entries, each with the leading axes `[steps, num_envs]`, and the policy's carry after it."""
+
+    entries: dict[str, Any]
+    carry: list[Tensor]
 
 
 class Policy:
-    """Calls the user's policy, and checks what it returns."""
+    """The user's policy behind one signature, with checks on what it returns.
 
-    def __init__(self, function: Any, actions: Actions, carry: Any, device: torch.device) -> None:
+    Args:
+        function: Called as `function(obs, **keywords)`. It returns actions, or a dict with "action" and extras.
+        actions: The envs' rules for a batch of actions.
+        carry: The initial value of the policy's memory, or `None`. Past this class, a carry is a flat list of tensors.
+        device: Where the envs' tensors lie.
+    """
+
+    def __init__(self, function: Callable[..., Any], actions: Actions, carry: Any, device: torch.device) -> None:
         if not callable(function):
             raise InputError(f"A policy is a function or nn.Module from observations to actions, not {function!r}.")
-        self.function, self._actions, self._device = function, actions, device
+        self.function = function
+        self._actions = actions
+        self._device = device
         self._rows = actions.shape[0]
         self._dtypes: dict[str, torch.dtype] = {}
         tensors, self._carry_spec = trees.flatten(carry)
@@ -68,7 +85,8 @@ class Policy:
         if not isinstance(action, Tensor):
             raise InputError(f'The policy must return a tensor, or a dict with "action", not {type(action).__name__}.')
         self._actions.check_shape(action.shape)
-        if clashes := RESERVED & extras.keys():
+        clashes = extras.keys() & ENV_ENTRIES
+        if clashes:
             raise InputError(
                 f"The policy returned {sorted(clashes)}, which the batch has already. Choose another name."
             )
@@ -81,7 +99,13 @@ class Policy:
                 )
         return action, extras, next_carry
 
+    def restarted(self, carry: list[Tensor], ended: Tensor) -> list[Tensor]:
+        """`carry`, back at its initial value in the rows of the envs that have `ended`."""
+        pairs = zip(self.initial_carry, carry, strict=True)
+        return [torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, value) for start, value in pairs]
+
     def _next_carry(self, extras: dict[str, Any]) -> list[Tensor]:
+        """Takes the next carry out of `extras`, and checks it against the initial one."""
         if not self.initial_carry:
             if "carry" in extras:
                 raise InputError('The policy returned "carry", but the Collector has no carry= to start from.')
@@ -96,7 +120,8 @@ class Policy:
         ):
             carry = {key: carry[key] for key in self._carry_spec.keys}
         tensors, _ = trees.flatten(carry)
-        found, wanted = ([(tuple(t.shape), t.dtype) for t in group] for group in (tensors, self.initial_carry))
+        found = [(tuple(t.shape), t.dtype) for t in tensors]
+        wanted = [(tuple(t.shape), t.dtype) for t in self.initial_carry]
         if found != wanted:
             raise InputError(f"The policy returned a carry of {found}, but it started as {wanted}.")
         return tensors
@@ -109,7 +134,7 @@ class Policy:
 
 
 def _by_name(tree: Any) -> Any:
-    """A TensorDict holds no tuples, so their items go under "0", "1" and so on."""
+    """`tree` as nested dicts. A TensorDict holds no tuples, so their items go under "0", "1" and so on."""
     if isinstance(tree, Tensor):
         return tree
     items = enumerate(tree) if isinstance(tree, list | tuple) else tree.items()

@@ -1,49 +1,78 @@
 """Scores a policy on whole episodes."""
 
 import contextlib
+import copy
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tandemrl._errors import InputError
+from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.envs.base import VectorEnv
+from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
+from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
+from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop.devices import default_generator, resolve_device
+from tandemrl.bridge.rollout import stepwise
+from tandemrl.bridge.rollout.fused import FusedRollouts
+from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.experiments.evaluation import media
-from tandemrl.experiments.evaluation.actions import placeholders, randomize
-from tandemrl.experiments.evaluation.players import HostPlayer, JaxPlayer
+from tandemrl.experiments.evaluation.policies import (
+    RandomActions,
+    actions_only,
+    epsilon_greedy,
+    evaluating,
+    is_plain_network,
+)
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.registry import as_env
+from tandemrl.jaxenvs.wrappers.base import can_render
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
-_MAX_SLOTS = 1024
-_MAX_HOST_SLOTS = 10
+_MAX_ENVS = 1024
+_MAX_HOST_ENVS = 10
 _FALLBACK_STEP_LIMIT = 10_000
 _GIF_FRAMES = 60
 _GIF_STEPS = 240
+# Compiling a policy costs about what fusing saves over this many steps. So an evaluation is fused only once it has
+# lasted this long, and only if it may last as long again.
+_STEPS_BEFORE_FUSING = 1024
+_FUSED_STEPS = 64
+_SCORED_ENTRIES = ("terminated", "truncated", "episode_return", "episode_length")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scores:
-    """The three arrays have one entry per episode."""
+    """The result of an evaluation, with one entry for each episode in each array.
+
+    Attributes:
+        returns: The sum of the episode's rewards.
+        lengths: Its number of steps.
+        terminated: Whether it reached a true end, rather than a time limit.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     terminated: np.ndarray
-    """Whether the episode reached a true end, rather than a time limit."""
 
     @property
     def mean(self) -> float:
+        """The mean return."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     def __repr__(self) -> str:
@@ -61,14 +90,19 @@ def evaluate(
     env_kwargs: dict[str, Any] | None = None,
     device: str | torch.device | None = None,
 ) -> Scores:
-    """Plays `episodes` whole episodes.
+    """Scores a policy on whole episodes.
+
+    A module runs in eval mode, and is put back afterwards. One that is made only of torch's and tandemrl's own layers
+    is compiled if the episodes run long. Any other policy is called at every step.
 
     Args:
         policy: Any callable from a batch of observations to actions, or to a dict with "action".
         env_id: An id, an `Env` or a `FuncEnv`.
+        episodes: How many episodes to play.
         seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
         epsilon: The chance of a random action at each step.
         max_steps: Cuts episodes off earlier than the env's own limit. Without either, the limit is 10,000 steps.
+        env_kwargs: The env's parameters, if `env_id` is an id.
         device: Where observations arrive. By default, the device of the policy's weights.
     """
     env = as_env(env_id, env_kwargs)
@@ -76,58 +110,101 @@ def evaluate(
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
     evaluator = Evaluator(env, episodes, resolve_device(device), max_steps)
     scores = evaluator.run(policy, seed, epsilon)
-    if max_steps is None and (cut := evaluator.capped(scores)):
+    cut = evaluator.capped(scores)
+    if cut and max_steps is None:
         message = f"{cut} episodes were cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
         warnings.warn(message, stacklevel=2)
     return scores
 
 
+class _Scoreboard:
+    """The scores of an evaluation in progress.
+
+    Env `i` of `n` plays the episodes `i`, `i + n` and so on. Taking the first ones to end would favour short episodes.
+    """
+
+    def __init__(self, episodes: int, num_envs: int) -> None:
+        self.scores = Scores(
+            returns=np.zeros(episodes), lengths=np.zeros(episodes, np.int64), terminated=np.zeros(episodes, bool)
+        )
+        self.playing = np.arange(num_envs)  # the number of each env's current episode
+        self.remaining = episodes
+
+    def add(self, rows: Mapping[str, Tensor]) -> None:
+        """Enters the episodes that ended in one step, or in a rollout."""
+        num_envs = len(self.playing)
+
+        def column(name: str) -> np.ndarray:
+            return rows[name].numpy(force=True).reshape(-1, num_envs)
+
+        terminated = column("terminated")
+        owing = self.playing < len(self.scores.returns)
+        ended = (terminated | column("truncated")) & owing
+        for step in np.flatnonzero(ended.any(1)):
+            scored = ended[step] & (self.playing < len(self.scores.returns))
+            episodes = self.playing[scored]
+            self.scores.returns[episodes] = column("episode_return")[step, scored]
+            self.scores.lengths[episodes] = column("episode_length")[step, scored]
+            self.scores.terminated[episodes] = terminated[step, scored]
+            self.playing[scored] += num_envs
+            self.remaining -= len(episodes)
+
+
 class Evaluator:
-    """The policy runs in torch between steps, so the JAX programs do not depend on it and can be compiled early."""
+    """Scores policies on one env, with the collector's rollouts. It keeps its compiled envs from one to the next.
+
+    An evaluation starts stepwise. If it runs long and its policy is a plain network, the rest is fused. That depends
+    on step counts alone, so a seed always gives the same scores.
+
+    Args:
+        env: The env to play.
+        episodes: How many episodes an evaluation scores.
+        device: Where the policy's observations arrive.
+        max_steps: Cuts episodes off earlier than the env's own limit.
+    """
 
     def __init__(self, env: Env, episodes: int, device: torch.device, max_steps: int | None = None) -> None:
         self._env = env
         self._device = device
         self._episodes = integer("episodes", episodes, minimum=1)
-        self._slots = min(self._episodes, _MAX_HOST_SLOTS if isinstance(env, HostEnv) else _MAX_SLOTS)
-        self._actions = Actions(env.action_space, self._slots)
+        self._num_envs = min(self._episodes, _MAX_HOST_ENVS if isinstance(env, HostEnv) else _MAX_ENVS)
+        self._actions = Actions(env.action_space, self._num_envs)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
         self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
-        arguments = self._slots, self._limit, device
-        self._player = HostPlayer(env, *arguments) if isinstance(env, HostEnv) else JaxPlayer(env, *arguments)
-        self._filmed: list[Any] = []
+        self._jax_envs = None
+        if not isinstance(env, HostEnv):
+            self._jax_envs = JaxVectorEnv(EnvProgram(Batched(env, self._num_envs, self._limit)), device)
+        self._snapshots: list[Any] = []
 
     def compile(self) -> None:
-        """Optional. It touches only JAX, so it may run in a thread while torch trains."""
-        self._player.compile()
+        """Compiles the envs ahead of the first `run`. It touches only JAX, so it may run in a thread beside torch."""
+        if self._jax_envs is not None:
+            self._jax_envs.compile()
 
     def run(self, policy: Callable[[Any], Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
-        """With `film`, keeps the start of the first episode for `write_gif`."""
+        """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
-        space = self._env.action_space
-        explorer = np.random.default_rng(seed)
-        # Each slot owes a fixed number of episodes. Taking the first ones to end would favour short episodes.
-        entry = np.arange(self._slots)
-        returns = np.zeros(self._episodes)
-        lengths = np.zeros(self._episodes, np.int64)
-        terminated = np.zeros(self._episodes, bool)
-        self._filmed = []
-        with self._player.started(seed, film) as obs, _acting(policy, seed, self._device):
-            while (owing := entry < self._episodes).any():
-                if film and entry[0] == 0 and len(self._filmed) < _GIF_STEPS:
-                    self._filmed.append(self._player.snapshot())
-                output = policy(obs)
-                actions = self._actions.on_host(output.get("action", output) if hasattr(output, "get") else output)
-                if epsilon:
-                    randomize(actions, explorer.random(self._slots) < epsilon, space, obs, explorer)
-                obs, outcome = self._player.step(actions)
-                if (ended := np.asarray(outcome[0]) & owing).any():
-                    for scores, values in zip((terminated, returns, lengths), outcome[1:], strict=True):
-                        scores[entry[ended]] = np.asarray(values)[ended]
-                    entry[ended] += self._slots
-        return Scores(returns=returns, lengths=lengths, terminated=terminated)
+        act = actions_only(policy)
+        if epsilon:
+            act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
+        player = Policy(act, self._actions, None, self._device)
+        board = _Scoreboard(self._episodes, self._num_envs)
+        self._snapshots = []
+        with self._started(seed, film) as (envs, snapshot), evaluating(policy, seed, self._device):
+            steps = stepwise.play(envs, player, [], {}, copies=False)
+            taken = 0
+            while board.remaining:
+                if film and board.playing[0] == 0 and taken < _GIF_STEPS:
+                    self._snapshots.append(snapshot())
+                row, _ = next(steps)
+                board.add(row)
+                taken += 1
+                if taken == _STEPS_BEFORE_FUSING and is_plain_network(policy):
+                    self._finish_fused(player, board)
+            envs.check_actions()
+        return board.scores
 
     def capped(self, scores: Scores) -> int:
         """How many episodes were cut off by a limit that is not the env's own."""
@@ -151,35 +228,65 @@ class Evaluator:
         }
 
     def play_randomly(self, seed: int, *, film: bool = False) -> Scores:
-        """Uniformly random actions, among those that any action mask allows."""
-        space = self._env.action_space
-        return self.run(lambda obs: placeholders(space, self._slots), seed, 1.0, film=film)
+        """Scores uniformly random actions, among those that any action mask allows."""
+        return self.run(self._random_actions(seed), seed, film=film)
 
     @property
     def renders(self) -> bool:
-        return self._player.renders
+        """Whether the env can be filmed."""
+        return self._env.renders if isinstance(self._env, HostEnv) else can_render(self._env)
 
     def check_rendering(self) -> None:
         """Draws one frame, so that a missing package shows before a long run."""
-        with self._player.started(0, film=True):
-            next(self._player.frames([self._player.snapshot()]))
+        with self._started(0, film=True) as (_, snapshot):
+            self._frame(snapshot())
 
     def write_gif(self, path: Path) -> None:
-        stride = 1 if self._env._film_every_step else -(-len(self._filmed) // _GIF_FRAMES)
-        media.write_gif(path, self._player.frames(self._filmed[::stride]))
+        """Saves what the last `run` filmed as an animation."""
+        every_step = self._env.__tandemrl_hints__().film_every_step
+        stride = 1 if every_step else math.ceil(len(self._snapshots) / _GIF_FRAMES)
+        media.write_gif(path, map(self._frame, self._snapshots[::stride]))
+
+    def _finish_fused(self, player: Policy, board: _Scoreboard) -> None:
+        """Plays the remaining episodes in fused rollouts. If that cannot pay or cannot be done, it plays nothing."""
+        most_steps = self._limit * math.ceil(self._episodes / self._num_envs)
+        # An env with a costly reset is a physics engine, whose own step takes most of the time, and compiles slowly.
+        costly = self._env.__tandemrl_hints__().costly_reset
+        if self._jax_envs is None or costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
+            return
+        rollouts = FusedRollouts(self._jax_envs, player, _FUSED_STEPS, _SCORED_ENTRIES)
+        try:
+            rollouts.prepare([], {})
+        except LoweringError:
+            return
+        while board.remaining:
+            board.add(rollouts.run([], {}, default_generator(self._device)).entries)
+
+    def _random_actions(self, seed: int) -> RandomActions:
+        # The policy's own draws start from `seed` itself, and these must not repeat them.
+        generator = torch.Generator(self._device).manual_seed(int(seed_data(seed)[1]))
+        return RandomActions(self._env.action_space, self._actions, generator)
+
+    @contextlib.contextmanager
+    def _started(self, seed: int, film: bool) -> Iterator[tuple[VectorEnv, Callable[[], Any]]]:
+        """The envs after a reset, and a function that takes a snapshot of the first one, for `_frame`."""
+        if isinstance(self._env, HostEnv):
+            batch = HostBatch(self._env, self._num_envs, self._limit, filmed=film)
+            with contextlib.closing(HostVectorEnv(batch, self._device)) as host_envs:
+                _reset(host_envs, seed)
+                yield host_envs, lambda: batch.render([0])[0].copy()
+        else:
+            envs = self._jax_envs
+            assert envs is not None
+            _reset(envs, seed)
+            yield envs, lambda: envs.env_states([0])[0]
+
+    def _frame(self, snapshot: Any) -> np.ndarray:
+        """A snapshot's picture. That of a JAX env is its state, so that only the frames in the GIF are drawn."""
+        return snapshot if isinstance(self._env, HostEnv) else np.asarray(self._env.render(snapshot))
 
 
-@contextlib.contextmanager
-def _acting(policy: object, seed: int, device: torch.device) -> Iterator[None]:
-    """Eval mode, no gradients and seeded generators, all undone afterwards."""
-    modes = {module: module.training for module in policy.modules()} if isinstance(policy, nn.Module) else {}
-    try:
-        if isinstance(policy, nn.Module):
-            policy.eval()
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            default_generator(device).manual_seed(seed)
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+def _reset(envs: VectorEnv, seed: int) -> None:
+    # A reset seeds this space, which belongs to the caller's env, and from which the caller may be sampling.
+    envs.single_action_space = copy.deepcopy(envs.single_action_space)
+    envs.reset(seed=seed)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from tandemrl._errors import InputError, unknown
 from tandemrl.jaxenvs.adapters.extras import install_command, require
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.spaces import unbounded
 
@@ -48,14 +48,15 @@ def playground(name: str, /, **kwargs: Any) -> "Physics":
 class Physics(Env):
     """`episode_length` counts the inner env's steps, as in both packages."""
 
-    _costly_reset = True
-
     def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
         self.env, self.action_repeat = env, integer("action_repeat", action_repeat, minimum=1)
         self.max_episode_steps = -(-integer("episode_length", episode_length, minimum=1) // self.action_repeat)
         self.action_space = spaces.Box(-1.0, 1.0, (env.action_size,))
         self._reset = jax.jit(env.reset, inline=True)  # tracing it takes seconds, so the trace is shared
         self.observation_space = unbounded(self._reset.eval_shape(jax.random.key(0)).obs)
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(costly_reset=True)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         state = self._reset(key)

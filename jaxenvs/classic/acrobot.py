@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.classic.trig import sincos, wrap_angle
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import step_limit
@@ -31,13 +31,14 @@ class AcrobotState(NamedTuple):
 class Acrobot(Env):
     """Actions 0, 1 and 2 are torques of -1, 0 and 1. Each step costs 1, but for the one that reaches the line."""
 
-    _key_impl = FAST_IMPL
-
     def __init__(self, *, max_episode_steps: int | None = 500) -> None:
         self.max_episode_steps = step_limit(max_episode_steps)
         high = np.array([1, 1, 1, 1, MAX_SHOULDER_VELOCITY, MAX_ELBOW_VELOCITY], np.float32)
         self.observation_space = spaces.Box(-high, high)
         self.action_space = spaces.Discrete(3)
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
 
     def reset(self, key: jax.Array) -> tuple[AcrobotState, jax.Array]:
         state = materialize(AcrobotState(*jax.random.uniform(key, (4,), jnp.float32, -0.1, 0.1)))

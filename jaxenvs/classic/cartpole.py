@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.classic.trig import sincos
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import flag, step_limit
@@ -35,14 +35,15 @@ class CartPoleState(NamedTuple):
 class CartPole(Env):
     """Actions push left (0) or right (1). Each step earns 1; with `sutton_barto_reward`, 0, and -1 for the fall."""
 
-    _key_impl = FAST_IMPL
-
     def __init__(self, *, sutton_barto_reward: bool = False, max_episode_steps: int | None = 500) -> None:
         self.sutton_barto_reward = flag("sutton_barto_reward", sutton_barto_reward)
         self.max_episode_steps = step_limit(max_episode_steps)
         high = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
         self.observation_space = spaces.Box(-high, high)
         self.action_space = spaces.Discrete(2)
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
 
     def reset(self, key: jax.Array) -> tuple[CartPoleState, jax.Array]:
         state = materialize(CartPoleState(*jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)))

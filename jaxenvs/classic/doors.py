@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs import drawing
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import integer, step_limit
@@ -32,8 +32,6 @@ class Doors(Env):
     2 wall, 3 goal. `doors` is a count, evenly spaced from column 0, or a list of columns.
     """
 
-    _key_impl = FAST_IMPL
-
     def __init__(self, *, size: int = 15, doors: int | Sequence[int] = 3, max_episode_steps: int | None = 35) -> None:
         self.size = integer("size", size, minimum=3)
         self.doors = _door_columns(doors, self.size)
@@ -43,6 +41,9 @@ class Doors(Env):
         self._grid = np.full((self.size, self.size), EMPTY, np.uint8)
         self._grid[self.size // 2] = WALL
         self._grid[self.size // 2, self.doors] = EMPTY
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
 
     def reset(self, key: jax.Array) -> tuple[DoorsState, jax.Array]:
         # One draw for each column where `randint` makes four. The remainder's bias is below size / 2³².

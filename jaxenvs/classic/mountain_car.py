@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.classic.trig import sincos
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import number, step_limit
@@ -30,7 +30,6 @@ class MountainCarState(NamedTuple):
 class MountainCar(Env):
     """Actions push left (0), coast (1) or push right (2). Each step costs 1."""
 
-    _key_impl = FAST_IMPL
     goal_position = 0.5
 
     def __init__(self, *, goal_velocity: float = 0.0, max_episode_steps: int | None = 200) -> None:
@@ -40,6 +39,9 @@ class MountainCar(Env):
             np.array([MIN_POSITION, -MAX_SPEED], np.float32), np.array([MAX_POSITION, MAX_SPEED], np.float32)
         )
         self.action_space = spaces.Discrete(3)
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
 
     def reset(self, key: jax.Array) -> tuple[MountainCarState, jax.Array]:
         position = materialize(jax.random.uniform(key, (), jnp.float32, -0.6, -0.4))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.classic.trig import sincos, wrap_angle
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import number, step_limit
@@ -28,14 +28,15 @@ class PendulumState(NamedTuple):
 class Pendulum(Env):
     """The action is a torque from -2 to 2. Each step costs angle² + 0.1 velocity² + 0.001 torque²."""
 
-    _key_impl = FAST_IMPL
-
     def __init__(self, *, g: float = 10.0, max_episode_steps: int | None = 200) -> None:
         self.g = number("g", g)
         self.max_episode_steps = step_limit(max_episode_steps)
         high = np.array([1, 1, MAX_SPEED], np.float32)
         self.observation_space = spaces.Box(-high, high)
         self.action_space = spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,), np.float32)
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
 
     def reset(self, key: jax.Array) -> tuple[PendulumState, jax.Array]:
         half_turns, velocity = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0)

@@ -1,7 +1,6 @@
 """What the games share: their actions, parameters and pictures."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tandemrl.jaxenvs import drawing
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.minatar import board
@@ -27,8 +26,6 @@ _CELL_PIXELS = 24
 class Game(Env):
     """A game is a deterministic core, `start` and `advance`, fed by `draw`. Tests give the original the same draws."""
 
-    _key_impl = FAST_IMPL
-    _film_every_step = True
     channels: ClassVar[dict[str, drawing.Color]]
     """The observation's channels, in order. A picture shows a cell in the colour of the last one that is set."""
     minimal_actions: ClassVar[tuple[int, ...]]
@@ -59,8 +56,9 @@ class Game(Env):
     def observe(self, state: Any) -> jax.Array:
         return board.unpack(materialize(board.stack(self.planes(state))))
 
-    def _observer(self) -> Callable[[Any], Any] | None:
-        return self.observe if self.random_start else None
+    def __tandemrl_hints__(self) -> Hints:
+        observes_state = self.random_start and not overrides(self, Game, "reset", "step")
+        return Hints(key_impl=FAST_IMPL, observe=self.observe if observes_state else None, film_every_step=True)
 
     def reset(self, key: jax.Array) -> tuple[Any, jax.Array]:
         state = jax.tree.map(jnp.asarray, self.start(materialize(self.draw(key))))

@@ -1,23 +1,20 @@
-"""The time limit, episode statistics and auto-reset as pure wrappers of one env, and `Batched`, which stacks them."""
+"""A batch of envs as pure functions, with the time limit, episode statistics and auto-reset.
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+This is the only code that steps or resets a JAX env. Every vector env, rollout and evaluation compiles it.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import take_keys
-from tandemrl.jaxenvs.parameters import integer, limit_for
+from tandemrl.jaxenvs.parameters import integer, limit_for, step_limit
 from tandemrl.jaxenvs.wrappers.strict import Strict
-
-__all__ = ["AutoReset", "Batched", "BatchedState", "EpisodeStatistics", "TimeLimit", "Transition"]
-
-
-class Steppable(Protocol):
-    def reset(self, key: jax.Array) -> tuple[Any, Any]: ...
-    def step(self, key: jax.Array, state: Any, action: Any) -> Step: ...
 
 
 class Episode(NamedTuple):
@@ -28,8 +25,15 @@ class Episode(NamedTuple):
     episode_length: jax.Array
 
 
+class BatchedState(NamedTuple):
+    """All that a batch of envs needs to carry on, as plain arrays. Checkpoints store its leaves in this order."""
+
+    episodes: Episode  # one row for each env
+    stream: jax.Array  # uint32[2]; see `keys.py`
+
+
 class Transition(NamedTuple):
-    """One step. The episode's totals include this step, so they are complete where it ended."""
+    """One step of every env. The episode's totals include this step, so they are complete where it ended."""
 
     obs: Any  # after any reset
     final_obs: Any  # before any reset
@@ -40,124 +44,95 @@ class Transition(NamedTuple):
     episode_length: jax.Array
     info: dict[str, jax.Array]
 
-
-class BatchedState(NamedTuple):
-    """All that a batch of envs needs to carry on, as plain arrays."""
-
-    episodes: Episode  # one row for each env
-    stream: jax.Array  # uint32[2]
-
-
-class EpisodeStatistics:
-    """Keeps the episode's return and length beside the env's state."""
-
-    def __init__(self, env: Steppable) -> None:
-        self.env = env
-
-    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
-        state, obs = self.env.reset(key)
-        return Episode(state, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)), obs
-
-    def step(self, key: jax.Array, state: Episode, action: Any) -> Step:
-        step = self.env.step(key, state.env_state, action)
-        return replace(step, state=Episode(step.state, state.episode_return + step.reward, state.episode_length + 1))
-
-
-class TimeLimit:
-    """Sets `truncated` once an episode is `limit` steps long. As in Gymnasium, that step may also be `terminated`."""
-
-    def __init__(self, env: EpisodeStatistics, limit: int) -> None:
-        self.env = env
-        self.limit = limit
-
-    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
-        return self.env.reset(key)
-
-    def step(self, key: jax.Array, state: Episode, action: Any) -> Step:
-        step = self.env.step(key, state, action)
-        return replace(step, truncated=step.truncated | (step.state.episode_length >= self.limit))
-
-
-def episodic(env: Env, limit: int | None) -> EpisodeStatistics | TimeLimit:
-    """`env` with fixed types, its episode's totals, and any time limit."""
-    counted = EpisodeStatistics(Strict(env))
-    return counted if limit is None else TimeLimit(counted, limit)
-
-
-def restart_if(condition: jax.Array, env: Steppable, key: jax.Array, running: tuple[Any, Any]) -> tuple[Any, Any]:
-    """A fresh state and observation if `condition` holds, and otherwise the running ones."""
-    return jax.tree.map(lambda fresh, old: jax.lax.select(condition, fresh, old), env.reset(key), running)
-
-
-class AutoReset:
-    """Starts the next episode in the step that ends one, and reports the observations on both sides of the reset.
-
-    Given the name of its `vmap` axis, it skips the reset on steps where no env along that axis ends. Given
-    `observe`, it chooses between the two states alone, and observes the one that it keeps.
-    """
-
-    def __init__(
-        self,
-        env: EpisodeStatistics | TimeLimit,
-        axis_name: str | None = None,
-        observe: Callable[[Any], Any] | None = None,
-    ) -> None:
-        self.env, self.axis_name, self.observe = env, axis_name, observe
-
-    def reset(self, key: jax.Array) -> tuple[Episode, Any]:
-        return self.env.reset(key)
-
-    def step(self, key: jax.Array, reset_key: jax.Array, state: Episode, action: Any) -> tuple[Episode, Transition]:
-        step = self.env.step(key, state, action)
-        terminated, truncated = jnp.asarray(step.terminated), jnp.asarray(step.truncated)
-        done = terminated | truncated
-
-        def restarted() -> Any:
-            state, obs = restart_if(done, self.env, reset_key, (step.state, step.obs))
-            return state, self.observe(state.env_state) if self.observe else obs
-
-        if self.axis_name is None:
-            state, obs = restarted()
-        else:
-            anyone = jax.lax.psum(done.astype(jnp.int32), self.axis_name) > 0
-            state, obs = jax.lax.cond(anyone, restarted, lambda: (step.state, step.obs))
-        return state, Transition(
-            obs=obs,
-            final_obs=step.obs,
-            reward=jnp.asarray(step.reward),
-            terminated=terminated,
-            truncated=truncated,
-            episode_return=step.state.episode_return,
-            episode_length=step.state.episode_length,
-            info=step.info,
-        )
+    @property
+    def ended(self) -> jax.Array:
+        """Whether each env's episode ended in this step."""
+        return self.terminated | self.truncated
 
 
 class Batched:
-    """`num_envs` copies of `env` that reset themselves. `reset` and `step` are pure, and ready for `jit` and `scan`.
+    """Copies of an env that step together. `reset`, `step`, `advance` and `restart` are pure.
 
-    `max_episode_steps=None` takes the env's own limit.
+    Args:
+        env: The env to copy.
+        num_envs: How many copies there are.
+        max_episode_steps: The time limit. `None` takes the env's own.
+        use_env_limit: If false, `None` means no limit, for callers that apply their own.
     """
 
-    def __init__(self, env: Env, num_envs: int, max_episode_steps: int | None = None) -> None:
+    def __init__(
+        self, env: Env, num_envs: int, max_episode_steps: int | None = None, *, use_env_limit: bool = True
+    ) -> None:
         self.env = env
         self.num_envs = integer("num_envs", num_envs, minimum=1)
-        self.max_episode_steps = limit_for(env, max_episode_steps)
-        axis_name = "envs" if env._costly_reset else None
-        self._one = AutoReset(episodic(env, self.max_episode_steps), axis_name, env._observer())
+        self.max_episode_steps = limit_for(env, max_episode_steps) if use_env_limit else step_limit(max_episode_steps)
+        self._strict = Strict(env)
 
-    def reset(self, seed_data: Any) -> tuple[BatchedState, Any]:
-        """Starts every env, from the two uint32 words that `seed_data(seed)` gives."""
-        stream, keys = self._keys(jnp.asarray(seed_data, jnp.uint32))
-        episodes, obs = jax.vmap(self._one.reset)(keys)
+    def reset(self, seed_data: ArrayLike) -> tuple[BatchedState, Any]:
+        """Starts an episode in every env, from the random stream that `keys.seed_data(seed)` gives."""
+        stream, keys = self._take_keys(jnp.asarray(seed_data, jnp.uint32))
+        episodes, obs = jax.vmap(self._reset_one)(keys)
         return BatchedState(episodes, stream), obs
 
     def step(self, state: BatchedState, actions: Any) -> tuple[BatchedState, Transition]:
-        """Steps every env by its row of `actions`."""
-        stream, keys = self._keys(state.stream)
-        stream, reset_keys = self._keys(stream)
-        episodes, transition = jax.vmap(self._one.step, axis_name="envs")(keys, reset_keys, state.episodes, actions)
+        """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
+        state, transition = self.advance(state, actions)
+        state, obs = self.restart(state, transition.final_obs, transition.ended)
+        return state, transition._replace(obs=obs)
+
+    def advance(self, state: BatchedState, actions: Any) -> tuple[BatchedState, Transition]:
+        """Steps every env by its row of `actions`, and resets none."""
+        stream, keys = self._take_keys(state.stream)
+        episodes, transition = jax.vmap(self._advance_one)(keys, state.episodes, actions)
         return BatchedState(episodes, stream), transition
 
-    def _keys(self, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return take_keys(stream, self.num_envs, self.env._key_impl)
+    def restart(self, state: BatchedState, obs: Any, mask: jax.Array) -> tuple[BatchedState, Any]:
+        """Starts a new episode in the envs that `mask` selects. The others keep their state and their row of `obs`."""
+        stream, keys = self._take_keys(state.stream)
+
+        def restarted() -> tuple[Episode, Any]:
+            return jax.vmap(self._restart_one)(keys, state.episodes, obs, mask)
+
+        if self._strict.hints.costly_reset:
+            episodes, next_obs = jax.lax.cond(mask.any(), restarted, lambda: (state.episodes, obs))
+        else:
+            episodes, next_obs = restarted()
+        return BatchedState(episodes, stream), next_obs
+
+    def env_states(self, state: BatchedState, indices: Iterable[int]) -> list[Any]:
+        """Copies of some envs' own states, as `Env.render` takes them: NumPy arrays, and typed keys for keys."""
+        leaves, structure = jax.tree.flatten(state.episodes.env_state)
+        arrays = [np.asarray(leaf) for leaf in leaves]
+        rows = (jax.tree.unflatten(structure, [array[index].copy() for array in arrays]) for index in indices)
+        return [self._strict.with_typed_keys(row) for row in rows]
+
+    def _take_keys(self, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return take_keys(stream, self.num_envs, self._strict.hints.key_impl)
+
+    def _reset_one(self, key: jax.Array) -> tuple[Episode, Any]:
+        state, obs = self._strict.reset(key)
+        return Episode(state, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)), obs
+
+    def _advance_one(self, key: jax.Array, episode: Episode, action: Any) -> tuple[Episode, Transition]:
+        step = self._strict.step(key, episode.env_state, action)
+        episode = Episode(step.state, episode.episode_return + step.reward, episode.episode_length + 1)
+        truncated = jnp.asarray(step.truncated)
+        if self.max_episode_steps is not None:  # As in Gymnasium, the last step may also be `terminated`.
+            truncated |= episode.episode_length >= self.max_episode_steps
+        return episode, Transition(
+            obs=step.obs,
+            final_obs=step.obs,
+            reward=jnp.asarray(step.reward),
+            terminated=jnp.asarray(step.terminated),
+            truncated=truncated,
+            episode_return=episode.episode_return,
+            episode_length=episode.episode_length,
+            info=step.info,
+        )
+
+    def _restart_one(self, key: jax.Array, episode: Episode, obs: Any, chosen: jax.Array) -> tuple[Episode, Any]:
+        fresh = self._reset_one(key)
+        episode, obs = jax.tree.map(lambda new, old: jax.lax.select(chosen, new, old), fresh, (episode, obs))
+        if self._strict.hints.observe is not None:
+            obs = self._strict.observe(episode.env_state)
+        return episode, obs

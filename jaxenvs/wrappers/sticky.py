@@ -1,6 +1,5 @@
 """Sticky actions. Machado et al., "Revisiting the Arcade Learning Environment", 2018."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,46 +7,51 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tandemrl._errors import InputError
 from tandemrl.jaxenvs import parameters
-from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.core import Env, Step, overrides
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
+from tandemrl.jaxenvs.wrappers.base import Wrapper
 
 
 class StickyState(NamedTuple):
+    """The wrapped env's state, and the action that was last played in it."""
+
     inner: Any
-    last_action: Any
+    last_action: jax.Array
 
 
-class StickyActions(Env):
-    """`env`, in which each step ignores its action with chance `probability`, and repeats the last one played.
+class StickyActions(Wrapper):
+    """An env whose steps sometimes ignore their action, and repeat the last one played.
 
     Before an episode's first step, the last action is 0, or the nearest to it in the action space.
+
+    Args:
+        env: The env to wrap.
+        probability: The chance that a step repeats the last action.
     """
 
     def __init__(self, env: Env, probability: float) -> None:
-        if not isinstance(env, Env):
-            raise InputError(f"StickyActions wraps an instance of tandemrl.Env, not {env!r}.")
-        self.env, self.probability = env, parameters.probability("probability", probability)
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.max_episode_steps, self._key_impl = env.max_episode_steps, env._key_impl
-        self._film_every_step, self._costly_reset = env._film_every_step, env._costly_reset
-        self.render = self._render if type(env).render is not Env.render else self.render  # type: ignore[method-assign]
+        super().__init__(env)
+        self.probability = parameters.probability("probability", probability)
         self._idle = np.clip(0, *space_bounds(env.action_space)).astype(space_structs(env.action_space).dtype)
 
     def reset(self, key: jax.Array) -> tuple[StickyState, Any]:
+        """Starts an episode of the wrapped env."""
         state, obs = self.env.reset(key)
         return StickyState(state, jnp.asarray(self._idle)), obs
 
     def step(self, key: jax.Array, state: StickyState, action: Any) -> Step:
+        """Steps the wrapped env by `action`, or by the last one played."""
         key, coin = jax.random.split(key)
         played = jnp.where(jax.random.bernoulli(coin, self.probability), state.last_action, action)
         step = self.env.step(key, state.inner, played)
         return replace(step, state=StickyState(step.state, played))
 
-    def _observer(self) -> Callable[[StickyState], Any] | None:
-        observe = self.env._observer() if type(self) is StickyActions else None  # A subclass may change what is seen.
-        return observe and (lambda state: observe(state.inner))
+    def inner_state(self, state: StickyState) -> Any:
+        """The wrapped env's state."""
+        return state.inner
 
-    def _render(self, state: StickyState) -> np.ndarray:
-        return self.env.render(state.inner)
+    def _keeps_observations(self) -> bool:
+        return not overrides(self, StickyActions, "reset", "step")
+
+    _render = Wrapper.render  # Pickles made by tandemrl 0.1.0 name this method.

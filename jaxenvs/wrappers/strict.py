@@ -1,5 +1,6 @@
 """Gives any environment the fixed types that a scan's carry and a checkpoint need."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,14 +9,18 @@ import numpy as np
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Step
+from tandemrl.jaxenvs.keys import DEFAULT_IMPL
 from tandemrl.jaxenvs.spaces import conform, space_structs
 
 
 class Strict:
-    """`env`, returning strongly typed plain arrays only.
+    """One env, made to return only plain arrays of fixed types.
 
     Observations take their space's dtype, rewards are float32 and the flags bool. A state leaf takes the dtype that
-    holds both what `reset` and what `step` put there, and typed keys in the state are stored as their raw words.
+    holds both what `reset` and what `step` put there, and typed keys in the state are stored as their uint32 data.
+
+    Attributes:
+        hints: The env's speed hints, as far as they hold.
     """
 
     def __init__(self, env: Env) -> None:
@@ -27,24 +32,45 @@ class Strict:
         self._reset = jax.jit(lambda key: self._checked_reset(env, key), inline=True)
         self._step = jax.jit(lambda key, state, action: self._checked_step(env, key, state, action), inline=True)
 
-        key = jax.eval_shape(lambda words: jax.random.wrap_key_data(words, impl=env._key_impl), np.zeros(2, np.uint32))
+        self.hints = env.__tandemrl_hints__()
+        try:
+            self._settle_state_types()
+        except NotImplementedError:  # A subclass or a wrapper may use a sampler that refuses the faster keys.
+            if self.hints.key_impl == DEFAULT_IMPL:
+                raise
+            self.hints = replace(self.hints, key_impl=DEFAULT_IMPL)
+            self._settle_state_types()
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        """The env's `reset`."""
+        state, obs = self._reset(key)
+        return jax.tree.map(_store, self._state, state), obs
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
+        """The env's `step`."""
+        step = self._step(key, self.with_typed_keys(state), conform(action, self._action, "One env's action"))
+        return replace(step, state=jax.tree.map(_store, self._state, step.state))
+
+    def observe(self, state: Any) -> Any:
+        """The observation of `state`, for an env that has the hint `observe`."""
+        assert self.hints.observe is not None
+        return conform(self.hints.observe(self.with_typed_keys(state)), self._obs, f"The observation of {self._name}")
+
+    def with_typed_keys(self, state: Any) -> Any:
+        """A stored state as the env itself knows it."""
+        return jax.tree.map(_restore, self._state, state)
+
+    def _settle_state_types(self) -> None:
+        """Finds the shape and dtype of each leaf of the state."""
+        impl = self.hints.key_impl
+        key = jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=impl), np.zeros(2, np.uint32))
         first, _ = self._reset.eval_shape(key)
         self._state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
         while True:  # widening one leaf can widen another that is computed from it
             widened = self._widen(self._step.eval_shape(key, self._state, self._action).state)
             if jax.tree.leaves(widened) == jax.tree.leaves(self._state):
-                break
+                return
             self._state = widened
-
-    def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        state, obs = self._reset(key)
-        return jax.tree.map(_store, self._state, state), obs
-
-    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
-        state = jax.tree.map(_restore, self._state, state)
-        step = self._step(key, state, conform(action, self._action, "One env's action"))
-        state = jax.tree.map(_store, self._state, step.state)
-        return Step(state, step.obs, step.reward, step.terminated, step.truncated, step.info)
 
     def _checked_reset(self, env: Env, key: jax.Array) -> tuple[Any, Any]:
         result = env.reset(key)
@@ -75,6 +101,7 @@ class Strict:
         )
 
     def _widen(self, stepped: Any) -> Any:
+        """The state's types, widened to hold those of `stepped` too."""
         before: object = jax.tree.structure(self._state)
         after: object = jax.tree.structure(stepped)
         if before != after:

@@ -57,7 +57,7 @@ def test_every_slots_first_episode_counts_however_long(device):
 
 
 def test_short_episodes_are_not_favoured_with_several_to_a_slot(monkeypatch):
-    monkeypatch.setattr(evaluation, "_MAX_SLOTS", 400)
+    monkeypatch.setattr(evaluation, "_MAX_ENVS", 400)
     scores = tandemrl.evaluate(zeros, ShortOrLong(), episodes=1001)
     assert len(scores.returns) == 1001
     assert set(scores.lengths) == {1, 100}
@@ -112,3 +112,97 @@ def test_the_seed_decides_the_scores_and_the_callers_state_is_kept():
 def test_bad_input_is_named(policy, options, message):
     with pytest.raises(InputError, match=message):
         tandemrl.evaluate(policy, ShortOrLong(), **options)
+
+
+class Countdown(tandemrl.Env):
+    """Lasts from 1 to 300 steps, shows how many are left, and pays the action."""
+
+    observation_space = gymnasium.spaces.Box(0, 300, (1,))
+    action_space = gymnasium.spaces.Box(0, 1000, (1,))
+
+    def reset(self, key):
+        left = jax.random.randint(key, (1,), 1, 301)
+        return left, left
+
+    def step(self, key, state, action):
+        return tandemrl.Step(state - 1, state - 1, action[0], state[0] <= 1, info={"pair": (state, state)})
+
+
+@pytest.fixture
+def fused_rollouts(monkeypatch):
+    """Evaluations fuse after 10 steps. The list gains an item for each fused rollout."""
+    calls, real = [], evaluation.FusedRollouts.run
+    monkeypatch.setattr(evaluation, "_STEPS_BEFORE_FUSING", 10)
+    monkeypatch.setattr(evaluation.FusedRollouts, "run", lambda *args: calls.append(1) or real(*args))
+    return calls
+
+
+def test_a_long_evaluation_is_fused_and_scores_the_same_episodes(fused_rollouts, monkeypatch, device):
+    monkeypatch.setattr(evaluation, "_MAX_ENVS", 8)
+    evaluator = evaluation.Evaluator(Countdown(), 30, torch.device(device))
+    evaluator.compile()
+    stepwise = evaluator.run(lambda obs: obs, 0)
+    assert not fused_rollouts
+    fused = evaluator.run(nn.ReLU(), 0)
+    assert fused_rollouts
+    assert fused.lengths.tolist() == stepwise.lengths.tolist()
+    assert fused.returns.tolist() == (fused.lengths * (fused.lengths + 1) / 2).tolist()
+    assert fused.terminated.all()
+
+
+def test_fused_exploration_is_uniform_and_repeats(fused_rollouts):
+    silent = nn.Threshold(1000, 0)
+    evaluator = evaluation.Evaluator(Countdown(), 100, torch.device("cpu"))
+    generator = torch.get_rng_state()
+    first, again = (evaluator.run(silent, 0, epsilon=0.4) for _ in range(2))
+    assert fused_rollouts
+    assert first.returns.tolist() == again.returns.tolist()
+    assert first.returns.sum() / first.lengths.sum() == pytest.approx(0.4 * 500, abs=10)
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+def test_random_play_obeys_the_mask_when_fused(fused_rollouts):
+    scores = evaluation.Evaluator(Endless(), 50, torch.device("cpu"), 100).play_randomly(0)
+    assert fused_rollouts
+    assert scores.mean == pytest.approx(50, abs=3)
+
+
+def test_a_short_evaluation_is_not_fused(fused_rollouts):
+    assert tandemrl.evaluate(nn.ReLU(), Countdown(), max_steps=19).lengths.max() == 19
+    assert not fused_rollouts
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_policy_with_side_effects_is_called_at_every_step(fused_rollouts, capsys):
+    class Chatty(nn.Module):
+        def forward(self, obs):
+            print("step")
+            return obs
+
+    def listed(obs):
+        print("step")
+        return {"action": obs.tolist(), "reward": "any extra", "carry": None}
+
+    hooked = nn.ReLU()
+    hooked.register_forward_hook(lambda *_: print("step"))
+    evaluator = evaluation.Evaluator(Countdown(), 4, torch.device("cpu"))
+    for policy in (nn.Sequential(Chatty()), listed, hooked):
+        scores = evaluator.run(policy, 0)
+        assert capsys.readouterr().out.count("step") == scores.lengths.max() > 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_network_that_cannot_be_lowered_carries_on_stepwise(fused_rollouts, monkeypatch):
+    def refuse(*_):
+        raise tandemrl.LoweringError("no rule")
+
+    monkeypatch.setattr(evaluation.FusedRollouts, "prepare", refuse)
+    scores = tandemrl.evaluate(nn.ReLU(), Countdown(), episodes=4)
+    assert scores.returns.tolist() == (scores.lengths * (scores.lengths + 1) / 2).tolist()
+
+
+def test_the_envs_own_action_space_is_not_seeded():
+    env = tandemrl.make("CartPole-v1")
+    before = env.action_space.np_random.bit_generator.state
+    tandemrl.evaluate(zeros, env, episodes=2)
+    assert env.action_space.np_random.bit_generator.state == before

@@ -1,6 +1,7 @@
 """Envs that come from a module of the user's, from a `FuncEnv`, or from a package that is missing."""
 
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -64,10 +65,12 @@ def test_a_source_that_cannot_be_had_says_why(env_id, message, monkeypatch):
 
 
 @pytest.mark.parametrize("env", [tandemrl.make("CartPole-v1"), Counter(7)], ids=["apart", "together"])
-def test_skipping_unneeded_resets_changes_no_transition(env):
+def test_skipping_unneeded_resets_changes_no_transition(env, monkeypatch):
     def play():
         batched, actions = Batched(env, 3), np.random.default_rng(0).integers(2, size=(60, 3), dtype=np.int32)
         return jax.lax.scan(batched.step, batched.reset(seed_data(0))[0], actions)[1]
 
-    always, env._costly_reset = play(), True
+    always = play()
+    hints = replace(env.__tandemrl_hints__(), costly_reset=True)
+    monkeypatch.setattr(env, "__tandemrl_hints__", lambda: hints)
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), play(), always)

@@ -147,6 +147,6 @@ def test_observing_the_kept_state_equals_choosing_between_two_observations(monke
         return jax.lax.scan(envs.step, envs.reset(seed_data(0))[0], jnp.arange(240).reshape(30, 8) % 6)[1]
 
     observed = play()
-    monkeypatch.setattr(tandemrl.StickyActions, "_observer", lambda env: None)
+    monkeypatch.setattr(tandemrl.StickyActions, "_keeps_observations", lambda env: False)
     assert observed.terminated.any()
     jax.tree.map(np.testing.assert_array_equal, observed, play())

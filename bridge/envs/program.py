@@ -1,0 +1,77 @@
+"""The env program: the pure functions that a vector env, a fused rollout and an evaluation compile."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tandemrl.bridge.envs.actions import Actions
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
+
+
+class ProgramState(NamedTuple):
+    """The whole state of an `EnvProgram`. Checkpoints store its leaves in this order."""
+
+    batched: BatchedState
+    obs: Any
+    """The latest observations."""
+    episode_counts: jax.Array
+    """How many episodes each env has begun."""
+    invalid_action: jax.Array
+    """An invalid action that has not been reported yet, or 0; see `Actions.find_invalid`."""
+
+
+class EnvProgram:
+    """A batch of envs that takes actions from torch, as pure functions of a `ProgramState`.
+
+    To the stepping of `Batched` it adds what a collector needs between calls: the latest observations, a count of
+    episodes, and a note of any invalid action, since compiled code cannot raise.
+
+    Attributes:
+        identity: Is equal for two programs that compute the same, so that they can share compiled code.
+    """
+
+    def __init__(self, batched: Batched) -> None:
+        self.batched = batched
+        self.actions = Actions(batched.env.action_space, batched.num_envs)
+        self.identity: Hashable = (_ByIdentity(batched.env), batched.num_envs, batched.max_episode_steps)
+
+    def reset(self, stream: jax.Array, episode_counts: jax.Array) -> ProgramState:
+        """Starts a new episode in every env.
+
+        Args:
+            stream: The random stream, uint32 of shape `[2]`.
+            episode_counts: How many episodes each env had begun before, int32 of shape `[num_envs]`.
+        """
+        batched, obs = self.batched.reset(stream)
+        return ProgramState(batched, obs, episode_counts + 1, jnp.zeros((), jnp.float32))
+
+    def step(self, state: ProgramState, actions: jax.Array) -> tuple[ProgramState, Transition]:
+        """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
+        state, transition = self.step_untallied(state, actions)
+        return self.tally(state, actions, transition.ended), transition
+
+    def step_untallied(self, state: ProgramState, actions: jax.Array) -> tuple[ProgramState, Transition]:
+        """`step` without its `tally`, which a loop does more cheaply once, for all its steps."""
+        batched, transition = self.batched.step(state.batched, self.actions.cast(actions))
+        return state._replace(batched=batched, obs=transition.obs), transition
+
+    def tally(self, state: ProgramState, actions: jax.Array, ended: jax.Array) -> ProgramState:
+        """Counts the episodes that ended, and notes an invalid action. Both arrays may have a leading axis of steps."""
+        restarts = ended.reshape(-1, self.batched.num_envs).sum(0, dtype=jnp.int32)
+        invalid = jnp.where(state.invalid_action == 0, self.actions.find_invalid(actions), state.invalid_action)
+        return state._replace(episode_counts=state.episode_counts + restarts, invalid_action=invalid)
+
+
+class _ByIdentity:
+    """A key that is equal for the same object, which need not be hashable itself."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value

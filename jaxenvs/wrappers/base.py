@@ -1,0 +1,78 @@
+"""The base class of envs that are made from another env."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from tandemrl._errors import InputError
+from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
+
+
+class Wrapper(Env):
+    """An env that behaves as `env` does, except where a subclass overrides something.
+
+    It forwards `reset`, `step`, `render`, both spaces, the time limit and the speed hints. Set a space or the limit on
+    the subclass or on `self` to replace it. A subclass that keeps state of its own also overrides `inner_state`.
+
+    Args:
+        env: The env to wrap, kept as `self.env`.
+    """
+
+    def __init__(self, env: Env) -> None:
+        if not isinstance(env, Env):
+            raise InputError(f"{type(self).__name__} wraps an instance of tandemrl.Env, not {env!r}.")
+        self.env = env
+
+    # Unlike a plain property, a cached one gives way to an attribute of the instance as well as of a subclass.
+    @cached_property
+    def observation_space(self) -> gymnasium.Space:  # type: ignore[override]
+        """The wrapped env's observation space."""
+        return self.env.observation_space
+
+    @cached_property
+    def action_space(self) -> gymnasium.Space:  # type: ignore[override]
+        """The wrapped env's action space."""
+        return self.env.action_space
+
+    @cached_property
+    def max_episode_steps(self) -> int | None:  # type: ignore[override]
+        """The wrapped env's time limit."""
+        return self.env.max_episode_steps
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        """Starts an episode of the wrapped env."""
+        return self.env.reset(key)
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
+        """Steps the wrapped env."""
+        return self.env.step(key, state, action)
+
+    def render(self, state: Any) -> np.ndarray:
+        """The wrapped env's picture of its part of `state`."""
+        return self.env.render(self.inner_state(state))
+
+    def inner_state(self, state: Any) -> Any:
+        """The wrapped env's part of this env's state. By default, that is all of it."""
+        return state
+
+    def __tandemrl_hints__(self) -> Hints:
+        hints = self.env.__tandemrl_hints__()
+        observe = hints.observe
+        if observe is None or not self._keeps_observations():
+            return replace(hints, observe=None)
+        return replace(hints, observe=lambda state: observe(self.inner_state(state)))
+
+    def _keeps_observations(self) -> bool:
+        """Whether this env is known to return the wrapped env's observations unchanged."""
+        return not overrides(self, Wrapper, "reset", "step")
+
+
+def can_render(env: Env) -> bool:
+    """Whether a JAX env, or the env that it forwards `render` to, defines `render`."""
+    if isinstance(env, Wrapper) and not overrides(env, Wrapper, "render"):
+        return can_render(env.env)
+    return overrides(env, Env, "render")
