@@ -3,8 +3,6 @@
 Train on it from this folder with: tandemrl train sac --env-id numpy_to_jax:Homing --jit --total-timesteps 20000
 """
 
-from typing import Any
-
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -23,14 +21,16 @@ class NumpyHoming(gymnasium.Env):
     def __init__(self, wind: float = 0.01) -> None:
         self.wind = wind
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.position, self.steps = self.np_random.uniform(-1.0, 1.0, 2), 0
+        self.position = self.np_random.uniform(-1.0, 1.0, 2)
+        self.steps = 0
         return self.position.astype(np.float32), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.position += 0.1 * action + self.wind * self.np_random.normal(size=2)
-        self.position, self.steps = np.clip(self.position, -1.0, 1.0), self.steps + 1
+        self.position = np.clip(self.position, -1.0, 1.0)
+        self.steps += 1
         distance = float(np.linalg.norm(self.position))
         if distance < 0.1:
             return self.position.astype(np.float32), 1.0, True, False, {}
@@ -38,6 +38,8 @@ class NumpyHoming(gymnasium.Env):
 
 
 class Homing(tandemrl.Env):
+    """The same env as pure functions. Its state is the position, and tandemrl counts the steps."""
+
     observation_space = spaces.Box(-1.0, 1.0, (2,))
     action_space = spaces.Box(-1.0, 1.0, (2,))
     max_episode_steps = 50
@@ -58,11 +60,13 @@ class Homing(tandemrl.Env):
 
 if __name__ == "__main__":
     tandemrl.check_env(Homing())
-    old, new = NumpyHoming(wind=0.0), Homing(wind=0.0)
+    # The two draw different random numbers, so they are compared without wind.
+    numpy_env = NumpyHoming(wind=0.0)
+    jax_env = Homing(wind=0.0)
     for seed in range(500):
-        start, _ = old.reset(seed=seed)
-        action = old.np_random.uniform(-1.0, 1.0, 2)
-        obs, reward, terminated, _, _ = old.step(action)
-        step = new.step(jax.random.key(seed), jnp.asarray(start), jnp.asarray(action))
+        start, _ = numpy_env.reset(seed=seed)
+        action = numpy_env.np_random.uniform(-1.0, 1.0, 2)
+        obs, reward, terminated, _, _ = numpy_env.step(action)
+        step = jax_env.step(jax.random.key(seed), jnp.asarray(start), jnp.asarray(action))
         np.testing.assert_allclose([*step.obs, step.reward, step.terminated], [*obs, reward, terminated], atol=1e-6)
     print("The two agree.")

@@ -8,7 +8,8 @@ from torch import nn
 
 import tandemrl
 
-ROUNDS, GAMMA = 150, 0.99
+ROUNDS = 150
+GAMMA = 0.99
 
 torch.manual_seed(0)
 envs = tandemrl.make_vec("CartPole-v1", num_envs=32)

@@ -13,7 +13,8 @@ obs = torch.from_numpy(envs.reset(seed=args.seed)[0])
 
 for iteration in range(args.iterations):
     agent.anneal(iteration / args.iterations)
-    steps, returns = [], []
+    steps = []
+    returns = []
     for _ in range(NUM_STEPS):
         with torch.no_grad():
             step = {"obs": obs, **agent.act(obs)}
