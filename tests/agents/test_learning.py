@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from probes import Constant, Delayed
-from training import REPLAY_AGENTS, actions_for, finished
+from probes import TWO, Constant, Delayed
+from training import AGENTS, REPLAY_AGENTS, actions_for, finished, loop
 
 import tandemrl
 
@@ -23,10 +23,41 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, age
     assert last.metrics["losses/q_values" if agent == "dqn" else "losses/qf1_values"] == pytest.approx(value, abs=0.03)
 
 
+CUES = [[-0.5, 0.0], [0.5, 0.0]]
+CUE_TASK = {
+    **{agent: QUICK[agent] | {"learning_starts": 200, "hidden_sizes": (32, 32)} for agent in REPLAY_AGENTS},
+    "pqn": {"learning_rate": 0.01, "end_e": 0.3},
+    "ppo": {"learning_rate": 0.01, "num_envs": 16, "total_timesteps": 12_800},
+}
+
+
+def check_learns_the_cue(device, agent, options):
+    """The reward for matching the cue comes a step late, so only a value that is passed back in time can teach it."""
+    options = {"total_timesteps": 1000, "anneal_lr": True} | CUE_TASK[agent] | options
+    cues = torch.tensor(CUES, device=device)
+    space = actions_for(agent)
+    right = [0, 1] if space is TWO else pytest.approx([-0.5, 0.5], abs=0.15)
+    actions = [progress.policy(cues).flatten().tolist() for progress in loop(agent, Delayed(space), device, **options)]
+    assert actions[0] != right, "The untrained policy is right by luck. Take another seed."
+    assert actions[-1] == right
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, agent):
+    check_learns_the_cue(device, agent, {})
+
+
+def test_ppo_learns_to_sample_the_right_discrete_action(device):
+    """Its greedy actions can be right by luck, so this reads the return: 1 for right samples, 0.5 for random ones."""
+    last = finished("ppo", Delayed(TWO), device, **CUE_TASK["ppo"] | {"total_timesteps": 2048})
+    assert last.metrics["charts/episodic_return"] > 0.95
+    assert last.policy(torch.tensor(CUES, device=device)).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("agent", "options"),
     [
-        *((agent, {"jit": jit}) for agent in REPLAY_AGENTS for jit in (False, True)),
+        *((agent, {"jit": True}) for agent in AGENTS),
         ("dqn", {"double": True, "dueling": True, "n_step": 2, "loss": "huber", "optimizer": "rmsprop"}),
         ("ddpg", {"noise": "ou"}),
         ("sac", {"autotune": True, "policy_frequency": 2, "jit": True}),
@@ -34,13 +65,8 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, age
     ids=str,
 )
 @pytest.mark.slow
-def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, agent, options):
-    env = Delayed(actions_for(agent))
-    options = QUICK[agent] | {"total_timesteps": 1000, "learning_starts": 200, "anneal_lr": True} | options
-    last = finished(agent, env, device, hidden_sizes=(32, 32), **options)
-    with torch.no_grad():
-        actions = last.policy(torch.tensor([[-0.5, 0.0], [0.5, 0.0]], device=device)).flatten().tolist()
-    assert actions == ([0, 1] if agent == "dqn" else pytest.approx([-0.5, 0.5], abs=0.15))
+def test_it_teaches_them_when_compiled_and_with_other_options(device, agent, options):
+    check_learns_the_cue(device, agent, options)
 
 
 def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():

@@ -3,15 +3,13 @@ import io
 import pytest
 import torch
 from gymnasium import spaces
-from probes import UNIT, Constant, Delayed, Sampled
+from probes import TWO, UNIT, Constant, Sampled
 from tensordict import TensorDict
 from training import finished, learned, loop
 
 import tandemrl
 from tandemrl.agents.normalizers import Moments, RewardScaler
 from tandemrl.agents.ppo import advantages
-
-TWO = spaces.Discrete(2)
 
 
 def test_the_advantages_are_discounted_sums_of_td_errors_within_an_episode():
@@ -34,22 +32,6 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
     critic = finished("ppo", Constant(TWO, terminates), device, total_timesteps=960, **options).state_dict()["critic"]
     hidden = (critic["1.0.weight"][:, 0] + critic["1.0.bias"]).tanh()
     assert float(critic["1.2.weight"][0] @ hidden + critic["1.2.bias"]) == pytest.approx(value, abs=0.03)
-
-
-@pytest.mark.parametrize(("space", "jit"), [(TWO, False), (UNIT, True)], ids=["discrete", "continuous"])
-@pytest.mark.slow
-def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, space, jit):
-    last = finished(
-        "ppo",
-        Delayed(space),
-        device,
-        total_timesteps=2048 if space is TWO else 12_800,
-        num_envs=16,
-        learning_rate=0.01,
-        jit=jit,
-    )
-    actions = last.policy(torch.tensor([[-0.5, 0.0], [0.5, 0.0]], device=device)).flatten().tolist()
-    assert actions == ([0, 1] if space is TWO else pytest.approx([-0.5, 0.5], abs=0.15))
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])

@@ -2,15 +2,12 @@ import io
 
 import pytest
 import torch
-from gymnasium import spaces
-from probes import Constant, Delayed
+from probes import TWO, Constant
 from tensordict import TensorDict
 from training import finished, learned, loop
 
 from tandemrl.agents import learning
 from tandemrl.agents.pqn import lambda_returns
-
-TWO = spaces.Discrete(2)
 
 
 @pytest.mark.parametrize("q_lambda", [0.0, 0.65, 1.0])
@@ -49,13 +46,6 @@ def test_each_pass_uses_every_transition_once_in_a_new_order():
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, terminates, value):
     last = finished("pqn", Constant(TWO, terminates), device, gamma=0.5, total_timesteps=960, learning_rate=0.01)
     assert last.metrics["losses/q_values"] == pytest.approx(value, abs=0.03)
-
-
-@pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.slow
-def test_a_delayed_reward_teaches_the_right_action_for_each_cue(device, jit):
-    last = finished("pqn", Delayed(TWO), device, total_timesteps=1000, learning_rate=0.01, end_e=0.3, jit=jit)
-    assert last.policy(torch.tensor([[-0.5, 0.0], [0.5, 0.0]], device=device)).tolist() == [0, 1]
 
 
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device):

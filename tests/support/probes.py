@@ -8,6 +8,7 @@ from gymnasium import spaces
 from tandemrl import Env, Step
 
 UNIT = spaces.Box(-1, 1, (1,), np.float32)
+TWO = spaces.Discrete(2)
 
 
 class Counter(Env):

@@ -3,27 +3,35 @@
 import importlib
 from collections import deque
 
-from gymnasium import spaces
-from probes import UNIT
+from probes import TWO, UNIT
 
 from tandemrl import make_vec
 
+AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
 REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
 ON_POLICY = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
 
 
 def actions_for(agent):
-    return spaces.Discrete(2) if agent in ("dqn", "pqn") else UNIT
+    """The smallest action space that the agent takes. PPO takes both, and gets the continuous one."""
+    return TWO if agent in ("dqn", "pqn") else UNIT
+
+
+def configured(agent, **options):
+    """The agent's module, and a `Config` with small networks and batches."""
+    module = importlib.import_module(f"tandemrl.agents.{agent}")
+    return module, module.Config(**(SMALL if agent in REPLAY_AGENTS else ON_POLICY) | options)
 
 
 def loop(agent, env, device="cpu", state=None, **options):
-    module = importlib.import_module(f"tandemrl.agents.{agent}")
-    config = module.Config(**(SMALL if agent in REPLAY_AGENTS else ON_POLICY) | options)
+    """The agent's `train` generator, not yet started."""
+    module, config = configured(agent, **options)
     return module.train(config, make_vec(env, config.num_envs, device=device), state)
 
 
 def finished(*args, **kwargs):
+    """The last `Progress` of `loop`."""
     return deque(loop(*args, **kwargs), maxlen=1)[0]
 
 
