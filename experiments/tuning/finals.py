@@ -11,9 +11,9 @@ import tomli_w
 from tandemrl._errors import RunError
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
-from tandemrl.experiments.tuning.ledger import Ledger, Plan, curve_of, state_of
+from tandemrl.experiments.tuning.trials import Ledger, Plan, curve_of, state_of
 from tandemrl.experiments.tuning.space import applied
-from tandemrl.experiments.workers.batch import run_jobs
+from tandemrl.experiments.workers.whole_runs import run_jobs
 from tandemrl.experiments.workers.pool import Pool
 from tandemrl.experiments.workers.trainer import Job, Outcome
 

@@ -24,11 +24,11 @@ from optuna.trial import TrialState
 from tandemrl._errors import InputError, RunError
 from tandemrl.experiments.storage import study_folder, versioned
 from tandemrl.experiments.tuning.console import describe_options
-from tandemrl.experiments.tuning.ledger import Ledger, Plan
+from tandemrl.experiments.tuning.trials import Ledger, Plan
 from tandemrl.experiments.tuning.search import announce
 from tandemrl.experiments.tuning.space import Range, Values, applied
 from tandemrl.experiments.workers import cluster
-from tandemrl.experiments.workers.batch import RUN_FAILURES
+from tandemrl.experiments.workers.whole_runs import RUN_FAILURES
 from tandemrl.experiments.workers.pool import ATTEMPTS, read_reply
 from tandemrl.experiments.workers.trainer import Files, Job, read_files, write_files
 from tandemrl.experiments.workers.user_code import UserCode

@@ -10,8 +10,8 @@ from optuna.trial import FrozenTrial, TrialState
 from tandemrl._errors import RunError
 from tandemrl.experiments.storage import study_folder
 from tandemrl.experiments.tuning.console import describe_options
-from tandemrl.experiments.tuning.ledger import Ledger, curve_of, state_of
-from tandemrl.experiments.workers.batch import RUN_FAILURES
+from tandemrl.experiments.tuning.trials import Ledger, curve_of, state_of
+from tandemrl.experiments.workers.whole_runs import RUN_FAILURES
 from tandemrl.experiments.workers.pool import Pool, Worker, WorkerLostError
 
 _HOPELESS = 8

@@ -27,7 +27,7 @@ from tandemrl.experiments.workers.user_code import UserCode
 if TYPE_CHECKING:
     import optuna
 
-    from tandemrl.experiments.tuning.ledger import Ledger, Plan
+    from tandemrl.experiments.tuning.trials import Ledger, Plan
 
 _OF_THE_MACHINE = "track", "device", "cuda", "threads", "checkpoint_every"
 """Run options that may change when a study is resumed."""
@@ -74,7 +74,7 @@ def run_study(agent: AgentFile, given: dict[str, Any]) -> Study:
         pool = stack.enter_context(Pool(code, jobs, options.ray, base.run.any_gpu))
         stack.enter_context(_quiet_optuna())
         from tandemrl.experiments.tuning import algorithms, finals, population, search
-        from tandemrl.experiments.tuning.ledger import Plan
+        from tandemrl.experiments.tuning.trials import Plan
         from tandemrl.experiments.tuning.study_page import write_study_page
 
         plan = Plan(folder, base, space, options)
@@ -189,7 +189,7 @@ def _open(plan: "Plan", name: str, command: dict[str, Any], storage: Any, stack:
     import optuna
 
     from tandemrl.experiments.tuning import algorithms
-    from tandemrl.experiments.tuning.ledger import Ledger
+    from tandemrl.experiments.tuning.trials import Ledger
 
     folder, options = plan.folder, plan.options
     if storage and name in optuna.get_all_study_names(storage):

@@ -13,7 +13,7 @@ from tandemrl.experiments.reports.page import COLOURS, Page, label
 from tandemrl.experiments.reports.statistics import FEWEST_SEEDS
 from tandemrl.experiments.storage import study_folder
 from tandemrl.experiments.tuning.console import brief, describe_options, describe_search, describe_winner
-from tandemrl.experiments.tuning.ledger import Ledger, curve_of, state_of
+from tandemrl.experiments.tuning.trials import Ledger, curve_of, state_of
 
 _COLOURS = {"COMPLETE": COLOURS[0], "PRUNED": "#aab2bb", "FAIL": COLOURS[3]}
 _CONTOURED = 3

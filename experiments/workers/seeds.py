@@ -16,7 +16,7 @@ from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.workers.batch import run_jobs
+from tandemrl.experiments.workers.whole_runs import run_jobs
 from tandemrl.experiments.workers.pool import Pool, check_jobs
 from tandemrl.experiments.workers.trainer import Job, Outcome
 from tandemrl.experiments.workers.user_code import UserCode
