@@ -30,27 +30,21 @@ def device(request):
 
 @pytest.fixture
 def inline_workers(tmp_path, monkeypatch):
-    """Works in an empty folder, and keeps a study's one worker inside this process."""
+    """Works in an empty folder, with one inline worker in place of any worker processes. It draws no curves."""
     from tandemrl.bridge.interop import programs
-    from tandemrl.experiments.workers import pool, processes, trainer
+    from tandemrl.experiments.workers.worker import InlineWorker
 
-    class Inline(pool.Worker):
-        def __init__(self, code):
-            self._exchange = trainer.Trainer(code, remote=False).serve
-
-        def ready(self):
-            return True
-
-        def stop(self):
-            pass
+    def start(code, *_):
+        programs.keep_programs()  # as a worker process does
+        return [InlineWorker(code.agent)]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(processes, "start", lambda code, *_: [Inline(code)])
+    monkeypatch.setattr("tandemrl.experiments.workers.processes.start", start)
     monkeypatch.setattr(programs, "_kept", None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     monkeypatch.setattr("os.fsync", lambda file: None)
-    monkeypatch.setattr(trainer.curve, "save_curve", lambda folder: None)
+    monkeypatch.setattr("tandemrl.experiments.storage.curve.save_curve", lambda folder: None)
 
 
 @pytest.fixture

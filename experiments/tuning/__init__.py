@@ -1,1 +1,1 @@
-"""`tandemrl tune`: a search with Optuna, a choice among its best on new seeds, and a score on others again."""
+"""`tandemrl tune`: searches with Optuna, picks the winner on new seeds, and scores it on held-out ones."""

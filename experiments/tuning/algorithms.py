@@ -7,7 +7,6 @@ import re
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy
 from optuna import pruners, samplers, storages
@@ -15,15 +14,16 @@ from optuna import pruners, samplers, storages
 from tandemrl._errors import InputError
 from tandemrl.experiments.storage.atomic import replacing
 from tandemrl.experiments.tuning.options import TuneOptions
-from tandemrl.experiments.tuning.space import Space
+from tandemrl.experiments.tuning.space import Param, Space
 from tandemrl.jaxenvs.adapters.extras import install_command
 
 _REDUCTION = 3
+"""Hyperband and successive halving keep one trial in this many at each rung."""
 _LARGEST_GRID = 1_000_000
 
 
 def make_sampler(options: TuneOptions, space: Space, study_seed: int, trials_so_far: int) -> samplers.BaseSampler:
-    """A resumed study gets another seed, or it would draw its first parameters again."""
+    """The sampler that `--sampler` names. A resumed study's gets another seed, or it would repeat its first draws."""
     seed = zlib.crc32(f"{study_seed} {trials_so_far}".encode())
     match options.sampler:
         case "tpe":
@@ -38,25 +38,18 @@ def make_sampler(options: TuneOptions, space: Space, study_seed: int, trials_so_
             return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False, consider_pruned_trials=True)
         case "nsga2":  # The default population of 50 would never breed in a short study.
             return samplers.NSGAIISampler(seed=seed, population_size=min(max(options.trials // 5, 2), 50))
-    try:
-        factory = pkgutil.resolve_name(options.sampler)
-        sampler = factory(**({"seed": seed} if "seed" in inspect.signature(factory).parameters else {}))
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot make the sampler {options.sampler}: {error}.") from None
-    if not isinstance(sampler, samplers.BaseSampler):
-        raise InputError(f"{options.sampler} is not an Optuna sampler.")
-    return sampler
+    return _users_sampler(options.sampler, seed)
 
 
 def trial_budget(options: TuneOptions, space: Space) -> int:
-    """A grid may run out first."""
+    """How many trials the study is to have: `--trials`, or a grid's points if those are fewer."""
     if options.sampler != "grid":
         return options.trials
     return min(options.trials, math.prod(map(len, _grid(space).values())))
 
 
 def make_pruner(options: TuneOptions) -> pruners.BasePruner:
-    """Its resource is the evaluation's number, so trials compare at the same share of their steps."""
+    """The pruner that `--pruner` names. It counts evaluations, so trials meet at the same fraction of their steps."""
     match options.pruner:
         case "hyperband":
             return pruners.HyperbandPruner(
@@ -70,12 +63,14 @@ def make_pruner(options: TuneOptions) -> pruners.BasePruner:
 
 
 def open_storage(url: str) -> storages.RDBStorage:
+    """Optuna's storage in the database at `url`. No error shows the URL's password."""
     try:
         parsed = sqlalchemy.make_url(re.sub("^postgres://", "postgresql://", url))
     except (sqlalchemy.exc.ArgumentError, ValueError):
         raise InputError("--storage takes a URL, such as postgresql://user@host/name.") from None
     if parsed.drivername == "postgresql":
-        if not (driver := next(filter(find_spec, ("psycopg", "psycopg2")), None)):
+        driver = next(filter(find_spec, ("psycopg", "psycopg2")), None)
+        if driver is None:
             raise InputError(f"PostgreSQL needs a driver. Run: {install_command('postgres')}")
         parsed = parsed.set(drivername=f"postgresql+{driver}")
     try:
@@ -87,26 +82,41 @@ def open_storage(url: str) -> storages.RDBStorage:
 
 
 def open_file(path: Path) -> storages.RDBStorage:
-    """A new SQLite file appears whole or not at all."""
+    """Optuna's storage in an SQLite file. A new file appears whole or not at all."""
     if not path.exists():
         with replacing(path) as scratch:
             open_storage(_file_url(scratch)).engine.dispose()
     return open_storage(_file_url(path))
 
 
+def _users_sampler(name: str, seed: int) -> samplers.BaseSampler:
+    """An instance of module:Class, which gets `seed` if it takes one."""
+    try:
+        factory = pkgutil.resolve_name(name)
+        sampler = factory(seed=seed) if "seed" in inspect.signature(factory).parameters else factory()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot make the sampler {name}: {error}.") from None
+    if not isinstance(sampler, samplers.BaseSampler):
+        raise InputError(f"{name} is not an Optuna sampler.")
+    return sampler
+
+
 def _file_url(path: Path) -> str:
     return sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
 
 
-def _grid(space: Space) -> dict[str, list[Any]]:
+def _grid(space: Space) -> dict[str, list[Param]]:
     if space.function is not None:
         raise InputError("The grid sampler needs its points in advance, so give a space file, not a function.")
     grid = {name: dimension.grid() for name, dimension in space.dimensions.items()}
-    if (size := math.prod(map(len, grid.values()))) > _LARGEST_GRID:
+    size = math.prod(map(len, grid.values()))
+    if size > _LARGEST_GRID:
         raise InputError(f"The grid has {size:,} points, and may have {_LARGEST_GRID:,}. Use longer steps.")
     return grid
 
 
 class _Grid(samplers.GridSampler):
-    def after_trial(self, *args: Any, **kwargs: Any) -> None:
+    """A grid sampler that works with `Study.ask` and `Study.tell`."""
+
+    def after_trial(self, *args: object, **kwargs: object) -> None:
         """Optuna's own stops the study at the last point, which raises outside `Study.optimize`."""

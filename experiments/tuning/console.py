@@ -1,27 +1,51 @@
-"""What a study prints."""
+"""What a study prints. A `summary` is what study.json holds."""
 
 from pathlib import Path
 from typing import Any
 
+from optuna.trial import FrozenTrial
+
 from tandemrl.experiments.runs.console import mlflow_lines, shown, spread
+from tandemrl.experiments.tuning.space import Values
+from tandemrl.experiments.tuning.trials import curve_of, state_of
+
+StudySummary = dict[str, Any]
 
 
-def describe_search(summary: dict[str, Any]) -> str:
+def print_line(text: str) -> None:
+    """Prints a line in one write, so that the lines of several threads do not mix."""
+    print(f"{text}\n", end="", flush=True)
+
+
+def print_trial(trial: FrozenTrial) -> None:
+    """Prints how a trial has ended, and its options."""
+    ending = trial.user_attrs.get("note")
+    if not ending:
+        step, objective = curve_of(trial)[-1]
+        ending = f"{objective:.4g} at step {step:,}"
+    options = describe_options(trial.user_attrs["options"])
+    print_line(f"Trial {trial.number:<4}{state_of(trial).lower():<10}{ending}  {options}")
+
+
+def describe_search(summary: StudySummary) -> str:
+    """The search's trials and steps, and what pruning saved."""
     states = ", ".join(f"{count} {state}" for state, count in sorted(summary["states"].items()))
     saved = summary["steps_saved"] / max(summary["steps"] + summary["steps_saved"], 1)
     return f"{summary['trials']} trials ({states}), {summary['steps']:,} steps; pruning saved {saved:.0%} of the steps"
 
 
-def describe_winner(summary: dict[str, Any]) -> str:
+def describe_winner(summary: StudySummary) -> str:
+    """The winner's score on the held-out seeds, beside its score in the search."""
     scores = [run["score"] for run in summary["held_out"]]
-    if failed := scores.count(None):
-        held_out = f"no score, as {failed} of {len(scores)} held-out seeds failed"
+    if None in scores:
+        held_out = f"no score, as {scores.count(None)} of {len(scores)} held-out seeds failed"
     else:
         held_out = f"{summary['metric']} {spread(scores)} on {len(scores)} held-out seeds"
     return f"{held_out} (its own trial scored {summary['search_score']:.4g})"
 
 
-def describe_study(summary: dict[str, Any], folder: Path) -> str:
+def describe_study(summary: StudySummary, folder: Path) -> str:
+    """The closing summary of a study."""
     lines = [
         f"Score       {describe_winner(summary)}",
         f"Winner      trial {summary['winner']}: {describe_options(summary['best'])}",
@@ -32,9 +56,11 @@ def describe_study(summary: dict[str, Any], folder: Path) -> str:
     return "\n".join(lines + mlflow_lines(summary["mlflow_run_id"]))
 
 
-def describe_options(values: dict[str, Any]) -> str:
+def describe_options(values: Values) -> str:
+    """Options as NAME=VALUE pairs."""
     return " ".join(f"{name}={brief(value)}" for name, value in values.items())
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
+    """An option's value, with a float cut to three digits."""
     return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,61 +1,73 @@
-"""The search: each worker trains a trial to its next evaluation, and asks whether to go on."""
+"""The search: each worker trains a trial to its next evaluation, and the pruner then says whether it goes on."""
 
-from functools import partial
 from statistics import fmean
-from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
 from tandemrl._errors import RunError
 from tandemrl.experiments.storage import study_folder
-from tandemrl.experiments.tuning.console import describe_options
-from tandemrl.experiments.tuning.trials import Ledger, curve_of, state_of
-from tandemrl.experiments.workers.whole_runs import RUN_FAILURES
-from tandemrl.experiments.workers.pool import Pool, Worker, WorkerLostError
+from tandemrl.experiments.tuning.console import print_trial
+from tandemrl.experiments.tuning.trials import Trials, curve_of
+from tandemrl.experiments.workers.jobs import Summary
+from tandemrl.experiments.workers.pool import Pool, Task
+from tandemrl.experiments.workers.worker import Worker
 
-_HOPELESS = 8
+_MOST_FAILURES = 8
 """If this many trials have failed and none has got as far as an evaluation, the fault is not in their parameters."""
 
 
-def search(ledger: Ledger, pool: Pool) -> None:
+def search(trials: Trials, pool: Pool) -> None:
+    """Runs trials until the study's budget is spent."""
     errors: list[Exception] = []
 
-    def run_trial(trial: optuna.Trial, worker: Worker) -> None:
-        try:
-            state = _train(ledger, trial, worker)
-        except RUN_FAILURES as error:
-            errors.append(error)
-            announce(ledger.end(trial, TrialState.FAIL, str(error)))
-            if len(errors) >= _HOPELESS and not any(map(curve_of, ledger.study.get_trials(deepcopy=False))):
-                raise RunError(f"{len(errors)} trials have failed, and none has worked. The last: {error}") from error
-        except WorkerLostError:
-            if pool.stopping:
-                ledger.lose(trial.number, "The study was stopped.", its_fault=False)
-            else:
-                announce(ledger.lose(trial.number, "Its worker died.", its_fault=True))
-        else:
-            announce(ledger.end(trial, state))
+    def next_task() -> _TrialTask | None:
+        trial = trials.start()
+        return None if trial is None else _TrialTask(trials, trial, errors)
 
-    pool.work(lambda: None if (trial := ledger.start()) is None else partial(run_trial, trial))
+    pool.run_from(next_task)
 
 
-def announce(trial: FrozenTrial) -> None:
-    state, curve = state_of(trial), curve_of(trial)
-    outcome = trial.user_attrs.get("note") or f"{curve[-1][1]:.4g} at step {curve[-1][0]:,}"
-    options = describe_options(trial.user_attrs["options"])
-    print(f"Trial {trial.number:<4}{state.lower():<10}{outcome}  {options}\n", end="", flush=True)  # one write
+class _TrialTask(Task[TrialState]):
+    """The training of one trial's runs, which take turns on one worker.
 
+    Args:
+        errors: The errors of this command's failed trials, shared by all its tasks.
+    """
 
-def _train(ledger: Ledger, trial: optuna.Trial, worker: Worker) -> TrialState:
-    plan, attributes = ledger.plan, trial.user_attrs
-    jobs = plan.jobs(study_folder.TRIALS, trial.number, attributes["options"], attributes["seeds"])
-    evaluations: list[list[dict[str, Any]]] = [[] for _ in jobs]
-    with worker.running(jobs):
-        for share in plan.options.shares():
-            reports = worker.call("advance", share)
-            for history, (_, summary) in zip(evaluations, reports, strict=True):
-                history.append(summary)
-            if ledger.report(trial, reports[0][0], fmean(map(plan.options.objective, evaluations))):
-                return TrialState.PRUNED
-    return TrialState.COMPLETE
+    def __init__(self, trials: Trials, trial: optuna.Trial, errors: list[Exception]) -> None:
+        self.attempt = trial.user_attrs.get("attempt", 1)
+        self._trials = trials
+        self._trial = trial
+        self._errors = errors
+
+    def run(self, worker: Worker) -> TrialState:
+        settings = self._trials.settings
+        attributes = self._trial.user_attrs
+        jobs = settings.jobs(study_folder.TRIALS, self._trial.number, attributes["options"], attributes["seeds"])
+        histories: list[list[Summary]] = [[] for _ in jobs]
+        with worker.running(jobs):
+            for fraction in settings.options.fractions():
+                evaluations = worker.advance(fraction)
+                for history, evaluation in zip(histories, evaluations, strict=True):
+                    history.append(evaluation.summary)
+                objective = fmean(map(settings.options.objective, histories))
+                if self._trials.report(self._trial, evaluations[0].step, objective):
+                    return TrialState.PRUNED
+        return TrialState.COMPLETE
+
+    def succeed(self, value: TrialState) -> None:
+        print_trial(self._trials.end(self._trial, value))
+
+    def fail(self, error: Exception) -> None:
+        self._errors.append(error)
+        print_trial(self._trials.end(self._trial, TrialState.FAIL, str(error)))
+        if len(self._errors) >= _MOST_FAILURES and not any(map(curve_of, self._trials.all())):
+            raise RunError(f"{len(self._errors)} trials have failed, and none has worked. The last: {error}") from error
+
+    def retry(self) -> None:
+        """The next attempt is a new trial, queued in the storage, so that it outlives this command."""
+        print_trial(self._trials.lose(self._trial.number, "Its worker died.", self.attempt))
+
+    def abandon(self) -> None:
+        self._trials.lose(self._trial.number)

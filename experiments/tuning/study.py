@@ -1,12 +1,9 @@
-"""One `tune` command, from its options to its report. Optuna is imported only once the options have been read."""
+"""`tune`: reads a study's options and starts its workers, and only then imports Optuna to run it."""
 
-import contextlib
 import json
 import math
 import os
 import time
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,222 +12,165 @@ from tandemrl._errors import InputError
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
 from tandemrl.experiments.config.toml_files import read_toml
-from tandemrl.experiments.runs.interrupts import Interrupted
-from tandemrl.experiments.storage import atomic, study_folder, versioned
+from tandemrl.experiments.storage import study_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.tuning.console import describe_study
-from tandemrl.experiments.tuning.options import DEFINING, TUNE_OPTIONS, TuneOptions, sampler_name
-from tandemrl.experiments.tuning.space import Space, applied, default_space, read_space
-from tandemrl.experiments.workers.pool import Pool
+from tandemrl.experiments.tuning.options import DEFINING_OPTIONS, TUNE_OPTIONS, TuneOptions, sampler_name
+from tandemrl.experiments.tuning.settings import MACHINE_OPTIONS, StudySettings
+from tandemrl.experiments.tuning.space import Space, default_space, read_space
+from tandemrl.experiments.workers.pool import open_pool
 from tandemrl.experiments.workers.user_code import UserCode
 
 if TYPE_CHECKING:
     import optuna
 
-    from tandemrl.experiments.tuning.trials import Ledger, Plan
-
-_OF_THE_MACHINE = "track", "device", "cuda", "threads", "checkpoint_every"
-"""Run options that may change when a study is resumed."""
 _SERVER_PATIENCE = 30.0
+"""The seconds that a tracking server gets, at the end, to take what is left of the study."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    """What `tune` returns."""
+    """A finished study, as `tune` returns it."""
 
     best_config: dict[str, Any]
     """The winner's options, as keywords for `train`."""
     score: float
-    """Its mean on the held-out seeds, or NaN if one of them failed."""
+    """The winner's mean score on the held-out seeds, or NaN if one of them failed."""
     search_score: float
-    """What its trial scored, which is biased upwards."""
+    """The winner's score in the search. It is biased upwards, since the winner was chosen partly for its luck."""
     optuna: "optuna.Study"
+    """Optuna's study, with every trial."""
     study_dir: Path
+    """The study's folder."""
 
 
 def tune(agent: str | os.PathLike[str], env_id: str | None = None, **options: Any) -> Study:
-    """Searches for the best options of `agent`, a name or the path of a file, and scores them on unseen seeds.
+    """Searches for an agent's best options, and scores them on unseen seeds. The same call resumes the study.
 
-    The keywords are the flags of `tandemrl tune AGENT --help`, with underscores. `space` may also be a dict like a
-    space file's contents, or a function that takes the Optuna trial and returns a dict of options. The same call
-    resumes the study.
+    Args:
+        agent: A built-in agent's name, such as "dqn", or the path of an agent file.
+        env_id: The environment. A preset or a config file may name it instead.
+        **options: The flags of `tandemrl tune AGENT --help`, with underscores for hyphens. `space` may also be a dict
+            like a space file's contents, or a function that takes the Optuna trial and returns a dict of options.
+
+    Raises:
+        ValueError: An option or the search space is wrong.
+        RunError: No trial ran to its end, or the workers cannot start.
     """
     return run_study(find_agent(agent), {"env_id": env_id, **options})
 
 
 def run_study(agent: AgentFile, given: dict[str, Any]) -> Study:
+    """`tune`, for an agent that has been found and the flags or keywords that were given."""
     started = time.perf_counter()
-    options, base, space, command = _read(agent, given)
-    name = options.study_name or study_folder.default_name(base.run.env_id, agent.name, command)
-    folder = (Path(options.study_dir).expanduser() if options.study_dir else Path("studies", name)).absolute()
-    if definition := study_folder.existing_definition(folder, command):
-        name, base, space = _as_defined(folder, definition, options, base, space)
+    settings = _read(agent, given)
+    definition = study_folder.existing_definition(settings.folder, settings.command)
+    if definition:
+        settings = _as_defined(settings, definition)
+    options = settings.options
+    base = settings.base
+    dimensions = settings.space.dimensions
+    networks = dimensions["network"].extremes() if "network" in dimensions else []
+    code = UserCode.of(base, networks, shares_disk=options.ray is None)
+    with (
+        Sidecar(track=base.run.track, draw=False, patience=_SERVER_PATIENCE) as sidecar,
+        open_pool(code, options.jobs, options.ray, base.run.any_gpu) as pool,
+    ):
+        # These import Optuna, while the workers import torch and JAX.
+        from tandemrl.experiments.tuning import console, finals, stages  # noqa: PLC0415
 
-    networks = space.dimensions["network"].extremes() if "network" in space.dimensions else []
-    code = UserCode.of(base, networks, remote=options.ray is not None)
-    with contextlib.ExitStack() as stack:
-        sidecar = stack.enter_context(Sidecar(track=base.run.track, draw=False, patience=_SERVER_PATIENCE))
-        jobs = 1 if options.scheduler else options.jobs  # Ray Tune has workers of its own.
-        pool = stack.enter_context(Pool(code, jobs, options.ray, base.run.any_gpu))
-        stack.enter_context(_quiet_optuna())
-        from tandemrl.experiments.tuning import algorithms, finals, population, search
-        from tandemrl.experiments.tuning.trials import Plan
-        from tandemrl.experiments.tuning.study_page import write_study_page
-
-        plan = Plan(folder, base, space, options)
-        algorithms.make_sampler(options, space, 0, 0)
-        if options.scheduler:
-            population.check(plan)
-        storage = options.storage and algorithms.open_storage(options.storage)
-        pool.call("check", base, _extremes(base, space, options.space or "The space"))
-        ledger = _open(plan, name, command, storage, stack)
-        sidecar.watch(folder)
-        print(
-            f"Tuning {agent.name} on {base.run.env_id}: {ledger.budget} trials, {ledger.spent()} of them done, "
-            f"{options.scheduler or f'{options.sampler} with pruner {options.pruner}'}, in {folder}",
-            flush=True,
-        )
-        try:
-            if ledger.spent() < ledger.budget:
-                (folder / study_folder.SUMMARY).unlink(missing_ok=True)
-                if options.scheduler:
-                    pool.stop()
-                    population.evolve(ledger, code)
-                    pool = stack.enter_context(Pool(code, options.jobs, options.ray, base.run.any_gpu))
-                else:
-                    search.search(ledger, pool)
-            summary = finals.conclude(ledger, pool)
-        except KeyboardInterrupt:
-            raise Interrupted(advice="The same command resumes the study.") from None
-        write_study_page(ledger, summary)
-    summary |= {"mlflow_run_id": sidecar.run_ids.get(folder), "seconds": round(time.perf_counter() - started, 3)}
-    versioned.write_json(folder / study_folder.SUMMARY, summary)
-    print(describe_study(summary, folder), flush=True)
-    best = applied(base, summary["best"], summary["held_out"][0]["seed"])
-    config = {name: vars(best.run).get(name, best.values.get(name)) for name in finals.best_config(best)}
+        optuna_study, summary = stages.run_stages(settings, pool, sidecar)
+    summary["mlflow_run_id"] = sidecar.run_ids.get(settings.folder)
+    summary["seconds"] = round(time.perf_counter() - started, 3)
+    versioned.write_json(settings.folder / study_folder.SUMMARY, summary)
+    print(console.describe_study(summary, settings.folder), flush=True)
     return Study(
-        best_config={name: value for name, value in config.items() if name != "agent"} | {"preset": "none"},
+        best_config=finals.train_keywords(finals.best_run(settings, summary)),
         score=math.nan if summary["score"] is None else summary["score"],
         search_score=summary["search_score"],
-        optuna=ledger.study,
-        study_dir=folder,
+        optuna=optuna_study,
+        study_dir=settings.folder,
     )
 
 
-def _read(agent: AgentFile, given: dict[str, Any]) -> tuple[TuneOptions, Settings, Space, dict[str, Any]]:
-    """The last is the command in a normal form: all that was given and that defines the study."""
-    if clashes := sorted(agent.options.keys() & TUNE_OPTIONS.keys()):
+def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
+    """The settings of a new study with these flags or keywords."""
+    clashes = sorted(agent.options.keys() & TUNE_OPTIONS.keys())
+    if clashes:
         raise InputError(f"The Config in {agent.path} has fields that `tune` needs for itself: {', '.join(clashes)}.")
     given = {name: value for name, value in given.items() if value is not None or name in agent.options}
-    ranges = given.pop("space") if callable(given.get("space")) or isinstance(given.get("space"), dict) else None
+    python_space = given.pop("space") if callable(given.get("space")) or isinstance(given.get("space"), dict) else None
     if isinstance(given.get("metric"), str):
         given["metric"] = given["metric"].replace("_", "-")
-    chosen = convert(given, all_options(agent) | TUNE_OPTIONS)
-    own = {name: chosen.pop(name) for name in TUNE_OPTIONS if name in chosen}
-    if "run_dir" in chosen:
+    converted = convert(given, all_options(agent) | TUNE_OPTIONS)
+    fixed = {name: value for name, value in converted.items() if name not in TUNE_OPTIONS}
+    if "run_dir" in fixed:
         raise InputError("A study names its own run folders. Choose where with --study-dir.")
-    if own.get("scheduler"):
-        if own.keys() & {"sampler", "pruner"}:
-            raise InputError("--scheduler pbt takes the place of --sampler and --pruner.")
-        own = {"sampler": "random", "pruner": "none", "ray": "local"} | own
-    if "sampler" in own:
-        own["sampler"] = sampler_name(own["sampler"])
-    options, base = TuneOptions(**own), resolve(agent, chosen)
-    if base.values["seed"] < 0:
-        raise InputError(f"--seed must be 0 or more, not {base.values['seed']}.")
+    options = _tune_options({name: value for name, value in converted.items() if name in TUNE_OPTIONS})
+    base = resolve(agent, fixed)
+    if base.seed < 0:
+        raise InputError(f"--seed must be 0 or more, not {base.seed}.")
 
-    if callable(ranges):
-        space = Space(agent, {}, ranges)
-    elif ranges is not None:
-        space = read_space(agent, ranges, "space")
-    elif options.space:
-        space = read_space(agent, read_toml(Path(options.space).expanduser()), options.space)
-    else:
-        space = default_space(agent, fixed=chosen)
-    if both := sorted(space.dimensions.keys() & chosen.keys()):
+    given_space = _given_space(agent, python_space, options.space)
+    space = given_space or default_space(agent, fixed)
+    both = sorted(space.dimensions.keys() & fixed.keys())
+    if both:
         raise InputError(f"{both[0]} is both given as a flag and in the search space. Leave out one of them.")
 
+    command = _command(base, fixed, options, given_space)
+    name = options.study_name or study_folder.default_name(base.run.env_id, agent.name, command)
+    folder = Path(options.study_dir).expanduser() if options.study_dir else Path("studies", name)
+    return StudySettings(name=name, folder=folder.absolute(), options=options, base=base, space=space, command=command)
+
+
+def _tune_options(given: dict[str, Any]) -> TuneOptions:
+    if given.get("scheduler"):
+        if given.keys() & {"sampler", "pruner"}:
+            raise InputError("--scheduler pbt takes the place of --sampler and --pruner.")
+        given = given | {"sampler": "random", "pruner": "none"}
+    if "sampler" in given:
+        given = given | {"sampler": sampler_name(given["sampler"])}
+    return TuneOptions(**given)
+
+
+def _given_space(agent: AgentFile, python_space: object, file: str | None) -> Space | None:
+    """The space that the caller gave, as a function, a dict or a file, or None for the default one."""
+    if callable(python_space):
+        return Space(agent, {}, python_space)
+    if isinstance(python_space, dict):
+        return read_space(agent, python_space, "space")
+    return read_space(agent, read_toml(Path(file).expanduser()), file) if file else None
+
+
+def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space: Space | None) -> dict[str, object]:
+    """All that was given and that defines the study, in a form that is the same however it was typed."""
     record = base.record()
-    named = {*chosen, "agent", "env_id"} | (set(record) if chosen.get("config") else set())
-    command = {name: record[name] for name in sorted(named) if name in record and name not in _OF_THE_MACHINE}
-    command |= {name: getattr(options, name) or "none" for name in DEFINING} | {"agent": agent.name}
-    command["space"] = "function" if space.function else space.record() if ranges or options.space else "default"
-    return options, base, space, json.loads(json.dumps(command))
+    named = set(record) if fixed.get("config") else {*fixed, "agent", "env_id"}
+    command = {name: record[name] for name in sorted(named) if name in record and name not in MACHINE_OPTIONS}
+    command |= {name: getattr(options, name) or "none" for name in DEFINING_OPTIONS}
+    command["agent"] = base.agent.name
+    if space is None:
+        command["space"] = "default"
+    else:
+        command["space"] = "function" if space.function else space.record()
+    return json.loads(json.dumps(command))
 
 
-def _as_defined(
-    folder: Path, definition: dict[str, Any], options: TuneOptions, base: Settings, space: Space
-) -> tuple[str, Settings, Space]:
-    """A study keeps the preset and the default space that it began with, whatever a later release has."""
-    if definition["study"]["external_storage"] != (options.storage is not None):
-        place = "a database: give its --storage" if options.storage is None else "its own study.db: leave out --storage"
-        raise InputError(f"The study in {folder} keeps its trials in {place}.")
-    path = folder / study_folder.DEFINITION
-    kept = restore(base.agent, definition["options"], path)
-    # The code to run is the caller's to name, never the folder's.
-    run = replace(kept.run, **{name: getattr(base.run, name) for name in ("env_id", *_OF_THE_MACHINE)})
-    values = kept.values | {name: base.values[name] for name in {"network"} & base.values.keys()}
+def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySettings:
+    """The settings of a resumed study. It keeps its first preset and default space, whatever a later release has."""
+    storage = settings.options.storage
+    if definition["study"]["external_storage"] != (storage is not None):
+        place = "a database: give its --storage" if storage is None else "its own study.db: leave out --storage"
+        raise InputError(f"The study in {settings.folder} keeps its trials in {place}.")
+    path = settings.folder / study_folder.DEFINITION
+    given = settings.base
+    stored = restore(given.agent, definition["options"], path)
+    # The env and the network may name code to run. That is the caller's to name, never the folder's.
+    run = replace(stored.run, **{name: getattr(given.run, name) for name in ("env_id", *MACHINE_OPTIONS)})
+    values = dict(stored.values)
+    if "network" in given.values:
+        values["network"] = given.values["network"]
+    space = settings.space
     if definition["command"]["space"] == "default":
-        ranges = {name: entry for name, entry in definition["space"].items() if name != "network"}
-        space = read_space(base.agent, ranges, str(path))
-    return definition["name"], Settings(base.agent, run, values), space
-
-
-def _extremes(base: Settings, space: Space, source: str) -> dict[str, Settings]:
-    return {
-        f"{source}: {name} = {value}": applied(base, {name: value}, base.values["seed"])
-        for name, dimension in space.dimensions.items()
-        for value in dimension.extremes()
-    }
-
-
-def _open(plan: "Plan", name: str, command: dict[str, Any], storage: Any, stack: contextlib.ExitStack) -> "Ledger":
-    """Claims the folder, and creates or loads the study."""
-    import optuna
-
-    from tandemrl.experiments.tuning import algorithms
-    from tandemrl.experiments.tuning.trials import Ledger
-
-    folder, options = plan.folder, plan.options
-    if storage and name in optuna.get_all_study_names(storage):
-        stored = optuna.load_study(study_name=name, storage=storage).user_attrs.get("command", command)
-        if changes := study_folder.differences(stored, command):
-            raise InputError(f"The storage has a study {name!r} with {changes}. Choose another --study-name.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot create the study folder {folder}: {error.strerror}.") from None
-    stack.enter_context(atomic.locked(folder))
-    if not study_folder.existing_definition(folder, command):
-        fixed = {key: value for key, value in plan.base.record().items() if key not in _OF_THE_MACHINE}
-        settings = {key: command[key] for key in DEFINING} | {"external_storage": bool(storage)}
-        contents = {"command": command, "study": settings, "options": fixed, "space": plan.space.record()}
-        study_folder.write_definition(folder, name=name, **contents)
-    storage = storage or algorithms.open_file(folder / study_folder.STORAGE)
-    study = optuna.create_study(
-        storage=storage,
-        study_name=name,
-        direction="maximize",
-        pruner=algorithms.make_pruner(options),
-        load_if_exists=True,
-    )
-    study.set_user_attr("command", command)
-    owner, trials = study_folder.read_definition(folder)["id"], study.get_trials(deepcopy=False)
-    study.sampler = algorithms.make_sampler(options, plan.space, plan.base.values["seed"], len(trials))
-    ledger = Ledger(plan, study, owner, algorithms.trial_budget(options, plan.space))
-    ledger.recover()
-    return ledger
-
-
-@contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    import optuna
-
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
-    finally:
-        optuna.logging.set_verbosity(before)
+        table = {name: entry for name, entry in definition["space"].items() if name != "network"}
+        space = read_space(given.agent, table, str(path))
+    return replace(settings, name=definition["name"], base=Settings(given.agent, run, values), space=space)

@@ -4,12 +4,14 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
-from tandemrl._errors import InputError, RunError
-from tandemrl.experiments.workers.pool import ATTEMPTS, Worker, WorkerLostError
-from tandemrl.experiments.workers.processes import thread_limits
+from tandemrl._errors import InputError
+from tandemrl.experiments.workers.failures import WorkerLostError
+from tandemrl.experiments.workers.jobs import Job, JobResult, read_files, write_files
+from tandemrl.experiments.workers.remote import RemoteWorker, TrainerServer, thread_limits
 from tandemrl.experiments.workers.user_code import UserCode
+from tandemrl.experiments.workers.worker import Worker
 from tandemrl.jaxenvs.adapters.extras import require
 
 
@@ -23,8 +25,9 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    local_options = {"include_dashboard": False} if address == "local" else {}
     try:
-        ray.init(address, logging_level="error", **({"include_dashboard": False} if address == "local" else {}))
+        ray.init(address, logging_level="error", **local_options)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot reach a Ray cluster at {address}: {error}") from None
     try:
@@ -33,85 +36,86 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def needs(gpus: bool) -> dict[str, Any]:
-    """What one worker asks Ray for: a core, and a GPU if the cluster has any."""
-    import ray
-
-    return {"num_cpus": 1, "num_gpus": int(gpus and ray.cluster_resources().get("GPU", 0) >= 1)}
-
-
-def start(code: UserCode, jobs: int | None, gpus: bool) -> list[Worker]:
-    import ray
-
-    resources = needs(gpus)
-    jobs = jobs or int(ray.cluster_resources().get("GPU" if resources["num_gpus"] else "CPU", 0))
-    if not jobs:
+def start(code: UserCode, count: int | None, use_gpus: bool) -> list[Worker]:
+    """Starts `count` workers, or as many as the cluster holds. Each takes a CPU, and a GPU if the cluster has any."""
+    resources = require("ray", "ray").cluster_resources()
+    with_gpu = use_gpus and resources.get("GPU", 0) >= 1
+    count = count or int(resources.get("GPU" if with_gpu else "CPU", 0))
+    if not count:
         raise InputError("The Ray cluster has no CPUs yet. Give --jobs, and the workers will wait for them.")
-    return [_Actor(code, resources) for _ in range(jobs)]
+    return [RayWorker(code, with_gpu) for _ in range(count)]
 
 
-def remote_trainer(code: UserCode) -> Any:
-    from tandemrl.experiments.workers.trainer import Trainer
+class RayWorker(RemoteWorker):
+    """A worker in a Ray actor. If its node dies, it waits for room on another, and takes no work until then."""
 
-    os.environ.update(thread_limits(1))
-    return Trainer(code, remote=True)
+    _starting: bool
+    """Whether the actor has yet to answer its first call."""
 
-
-class _Host:
-    def __init__(self, code: UserCode) -> None:
-        self._trainer = remote_trainer(code)
-
-    def serve(self, request: bytes | None) -> bytes | None:
-        return request and self._trainer.serve(request)
-
-
-class _Actor(Worker):
-    """After its node has died, it waits for room on another, and takes no work until then."""
-
-    _handle: Any
-    _greeting: Any
-    """Its answer to a first call, until that has come."""
-
-    def __init__(self, code: UserCode, resources: dict[str, Any]) -> None:
-        import ray
-
-        self._create = lambda: ray.remote(**resources)(_Host).remote(code)
-        self._false_starts, self._stopped = 0, False
+    def __init__(self, code: UserCode, with_gpu: bool) -> None:
+        self._ray = require("ray", "ray")
+        self._actor_class = self._ray.remote(num_cpus=1, num_gpus=int(with_gpu))(_Actor)
+        self._code = code
+        self._stopped = False
         self._launch()
 
-    def ready(self) -> bool:
-        import ray
+    def begin(self, jobs: list[Job]) -> None:
+        """Sends the folders of the runs that resume along with their jobs."""
+        super().begin([replace(job, files=read_files(job.folder)) if job.resumes else job for job in jobs])
 
+    def end(self) -> list[JobResult]:
+        """Writes the folders that come back to the driver's disk."""
+        results = super().end()
+        for result in results:
+            write_files(result.folder, result.files)
+            result.files = {}
+        return results
+
+    def ready(self) -> bool:
+        """See `Worker.ready`."""
         if self._stopped:
             time.sleep(0.05)
-        elif self._greeting is not None and ray.wait([self._greeting], timeout=0.2)[0]:
-            try:
-                ray.get(self._greeting)
-                self._greeting, self._false_starts = None, 0
-            except ray.exceptions.RayError as error:
-                self._false_starts += 1
-                if self._false_starts == ATTEMPTS:
-                    raise RunError(f"A worker cannot start. Does every node have this tandemrl? {error}") from None
-                self._launch()
-        return self._greeting is None and not self._stopped
+            return False
+        if self._starting:
+            answered, _ = self._ray.wait([self._first_ping], timeout=0.2)
+            if answered:
+                self._get(self._first_ping)
+                self._starting = False
+        return not self._starting
 
     def stop(self) -> None:
-        import ray
-
+        """Kills the actor. What its runs have written is lost with it."""
         self._stopped = True
-        ray.kill(self._handle)
-
-    def _launch(self) -> None:
-        self._handle = self._create()
-        self._greeting = self._handle.serve.remote(None)
+        self._ray.kill(self._actor)
 
     def _exchange(self, request: bytes) -> bytes:
-        import ray
+        return self._get(self._actor.serve.remote(request))
 
+    def _launch(self) -> None:
+        self._actor = self._actor_class.remote(self._code)
+        self._first_ping = self._actor.ping.remote()
+        self._starting = True
+
+    def _get(self, reference: object) -> bytes:
+        """Waits for the answer to a call. If the actor has died, it asks Ray for another."""
         try:
-            return ray.get(self._handle.serve.remote(request))
-        except ray.exceptions.RayError:
+            return self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
             if not self._stopped:
-                ray.kill(self._handle)
+                self._ray.kill(self._actor)
                 self._launch()
-            raise WorkerLostError from None
+            raise WorkerLostError(f"Does every node have this tandemrl? {error}") from None
+
+
+class _Actor:
+    """What Ray runs on a node for each worker."""
+
+    def __init__(self, code: UserCode) -> None:
+        os.environ.update(thread_limits(1))
+        self._server = TrainerServer(code, shares_disk=False)
+
+    def ping(self) -> bytes:
+        return b""
+
+    def serve(self, request: bytes) -> bytes:
+        return self._server.serve(request)

@@ -1,138 +1,109 @@
-"""Keeps workers busy. Each has a thread in the driver, so that a task reads as plain calls, one after another."""
+"""A pool keeps workers busy with tasks, and holds the one rule for what goes wrong:
+
+- If a run fails, its task fails alone. It is not tried again, since the same seed would fail in the same way.
+- If a worker dies, it is replaced, and its task starts again. After `ATTEMPTS` deaths the task fails.
+- If a worker dies `ATTEMPTS` times in a row while it starts, or the driver itself meets an error, the pool stops.
+"""
 
 import contextlib
+import signal
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, Self
-
-import cloudpickle
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic
 
 from tandemrl._errors import InputError, RunError
-from tandemrl.experiments.workers.trainer import Job, Outcome, write_files
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.workers import cluster, processes
+from tandemrl.experiments.workers.failures import RUN_FAILURES, WorkerLostError
 from tandemrl.experiments.workers.user_code import UserCode
+from tandemrl.experiments.workers.worker import Value, Worker
 
 ATTEMPTS = 3
-"""How often a run is started, or a worker, before its deaths count as its own fault."""
+"""How often a task is started, or a worker, before the deaths count as its own fault."""
 
 
-class WorkerLostError(Exception):
-    """The worker's process or machine is gone."""
+class Task(ABC, Generic[Value]):
+    """A piece of work for one worker. The pool calls `run`, and then exactly one of the other methods."""
 
+    attempt = 1
+    """Which start of the task this is."""
 
-class Worker:
-    """The driver's handle on one `Trainer`."""
+    @abstractmethod
+    def run(self, worker: Worker) -> Value:
+        """Does the work."""
 
-    def ready(self) -> bool:
-        """Starts the worker if need be, and waits for it for a moment."""
-        raise NotImplementedError
+    @abstractmethod
+    def succeed(self, value: Value) -> None:
+        """Takes what `run` returned."""
 
-    def stop(self) -> None:
-        """Ends it for good. Any thread may call this."""
-        raise NotImplementedError
+    @abstractmethod
+    def fail(self, error: Exception) -> None:
+        """Takes the error that ended the task. Raising here stops the pool."""
 
-    def _exchange(self, request: bytes) -> bytes:
-        raise NotImplementedError
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return read_reply(self._exchange(cloudpickle.dumps((method, arguments))))
-
-    @contextlib.contextmanager
-    def running(self, jobs: list[Job]) -> Iterator[list[Outcome]]:
-        """Inside, call "advance". Afterwards the runs' folders are on this disk, and the list has their outcomes."""
-        outcomes: list[Outcome] = []
-        lost = False
-        try:
-            self.call("begin", jobs)
-            yield outcomes
-        except WorkerLostError:
-            lost = True
-            raise
-        finally:
-            outcomes += [] if lost else self.call("end")
-            for job, outcome in zip(jobs, outcomes, strict=False):
-                write_files(job.folder, outcome.files)
-                outcome.files = {}
-
-
-def read_reply(reply: bytes) -> Any:
-    result, error, messages = cloudpickle.loads(reply)
-    for message in messages:
-        warnings.warn(message, stacklevel=1)
-    if error is not None:
-        raise error
-    return result
-
-
-Task = Callable[[Worker], None]
-
-
-class Pool(contextlib.ExitStack):
-    """A context manager that starts `jobs` workers here, or on the Ray cluster at `ray`."""
-
-    def __init__(self, code: UserCode, jobs: int | None, ray: str | None, gpus: bool) -> None:
-        super().__init__()
-        self.stopping = False
-        """Whether workers are being ended on purpose."""
-        self.workers: list[Worker] = []
-        self._arguments = code, jobs, ray, gpus
-        self._turn = threading.Condition()
-
-    def __enter__(self) -> Self:
-        from tandemrl.experiments.workers import cluster, processes
-
-        code, jobs, ray, gpus = self._arguments
-        if ray is None:
-            self.workers += processes.start(code, jobs or 1, gpus)
-        else:
-            self.enter_context(cluster.connected(ray))
-            self.workers += cluster.start(code, jobs, gpus)
-        self.callback(self.stop)
+    def retry(self) -> "Task[Value] | None":
+        """Clears up after the worker's death. Returns the next attempt, or None if it has queued that elsewhere."""
         return self
 
-    def stop(self) -> None:
-        self.stopping = True
-        for worker in self.workers:
-            worker.stop()
+    def abandon(self) -> None:
+        """Hears that the pool was stopped while the task ran."""
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """On the first worker that is ready."""
-        results: list[Any] = []
-        attempts = iter(range(ATTEMPTS))
-        self.work(
-            lambda: (
-                None
-                if results or self._busy or next(attempts, None) is None
-                else lambda worker: results.append(worker.call(method, *arguments))
-            )
-        )
-        if not results:
-            raise RunError(f"{ATTEMPTS} workers died while they set up the run. Is there enough memory?")
-        return results[0]
 
-    def work(self, take: Callable[[], Task | None]) -> None:
-        """Does what `take` gives, until it gives nothing while nobody is busy. Only one `take` runs at a time.
+class Pool:
+    """Workers that take tasks side by side.
 
-        A task that loses its worker sees to its own retry. Any other error stops the pool.
+    Each worker has a thread in the driver, so that a task reads as plain calls, one after another. An inline worker is
+    alone in its pool and uses the caller's thread, where Ctrl-C can reach it.
+    """
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self.workers = workers
+        self._stopped = False
+        self._condition = threading.Condition()
+        """Guards the three attributes below."""
+        self._done = False
+        self._busy = 0
+        self._retries: deque[Task[Any]] = deque()
+
+    def check(self, base: Settings, variants: dict[str, Settings]) -> None:
+        """Calls `Worker.check` on the first worker that is ready, and raises its error."""
+        self.run([_Check(base, variants)])
+
+    def run(self, tasks: Iterable[Task[Any]]) -> None:
+        """Carries out these tasks, and returns when all have ended."""
+        waiting = iter(tasks)
+        self.run_from(lambda: next(waiting, None))
+
+    def run_from(self, next_task: Callable[[], Task[Any] | None]) -> None:
+        """Carries out tasks until `next_task` gives None while no worker is busy.
+
+        Args:
+            next_task: Is called whenever a worker is free, by one thread at a time.
         """
-        self._over, self._busy = False, 0
+        self._done = self._stopped
+        if self.workers[0].inline:
+            self._keep_busy(self.workers[0], next_task)
+            return
         errors: list[BaseException] = []
 
-        def serve(worker: Worker) -> None:
+        def keep_busy(worker: Worker) -> None:
             try:
-                self._serve(worker, take)
+                self._keep_busy(worker, next_task)
             except BaseException as error:
                 errors.append(error)
-                self._call_off()
+                self.stop()
 
-        threads = [threading.Thread(target=serve, args=(worker,), daemon=True) for worker in self.workers]
+        threads = [threading.Thread(target=keep_busy, args=(worker,), daemon=True) for worker in self.workers]
         for thread in threads:
             thread.start()
         try:
-            with self._turn:
-                self._turn.wait_for(lambda: self._over)
+            with self._condition:
+                self._condition.wait_for(lambda: self._done)
         except BaseException:
-            self._call_off()
+            self.stop()
             raise
         finally:
             for thread in threads:
@@ -140,36 +111,126 @@ class Pool(contextlib.ExitStack):
         if errors:
             raise errors[0]
 
-    def _call_off(self) -> None:
-        with self._turn:
-            self._over = self.stopping = True
-            self._turn.notify_all()
-        self.stop()
+    def stop(self) -> None:
+        """Ends every worker for good. The tasks that were running are abandoned."""
+        with self._condition:
+            self._stopped = True
+            self._done = True
+            self._condition.notify_all()
+        for worker in self.workers:
+            worker.stop()
 
-    def _serve(self, worker: Worker, take: Callable[[], Task | None]) -> None:
-        while not self._over:
-            if not worker.ready():
-                continue
-            with self._turn:
-                task = None
-                while not self._over and (task := take()) is None:
-                    if self._busy:
-                        self._turn.wait()
-                    else:
-                        self._over = True
-                        self._turn.notify_all()
-                if task is None:
-                    return
-                self._busy += 1
+    def _keep_busy(self, worker: Worker, next_task: Callable[[], Task[Any] | None]) -> None:
+        while self._wait_until_ready(worker):
+            task = self._take(next_task)
+            if task is None:
+                return
             try:
-                with contextlib.suppress(WorkerLostError):
-                    task(worker)
+                self._carry_out(task, worker)
             finally:
-                with self._turn:
+                with self._condition:
                     self._busy -= 1
-                    self._turn.notify_all()
+                    self._condition.notify_all()
+
+    def _wait_until_ready(self, worker: Worker) -> bool:
+        """Returns False if the work is done before the worker is ready."""
+        deaths = 0
+        while not self._done:
+            try:
+                if worker.ready():
+                    return True
+            except WorkerLostError as error:
+                deaths += 1
+                if deaths == ATTEMPTS:
+                    raise RunError(f"A worker cannot start. {error}") from None
+        return False
+
+    def _take(self, next_task: Callable[[], Task[Any] | None]) -> Task[Any] | None:
+        """The next task, or None once the work is done. While another worker is busy, a retry may yet come."""
+        with self._condition:
+            while not self._done:
+                task = self._retries.popleft() if self._retries else next_task()
+                if task is not None:
+                    self._busy += 1
+                    return task
+                if self._busy:
+                    self._condition.wait()
+                else:
+                    self._done = True
+                    self._condition.notify_all()
+        return None
+
+    def _carry_out(self, task: Task[Value], worker: Worker) -> None:
+        try:
+            value = task.run(worker)
+        except RUN_FAILURES as error:
+            task.fail(error)
+        except WorkerLostError:
+            if self._stopped:
+                task.abandon()
+            elif task.attempt >= ATTEMPTS:
+                task.fail(RunError(f"Its worker died {ATTEMPTS} times. Is there enough memory?"))
+            else:
+                task.attempt += 1
+                again = task.retry()
+                if again is not None:
+                    with self._condition:
+                        self._retries.append(again)
+        else:
+            task.succeed(value)
+
+
+@contextlib.contextmanager
+def open_pool(code: UserCode, jobs: int | None, ray: str | None, use_gpus: bool) -> Iterator[Pool]:
+    """A pool of `jobs` workers in other processes: on this machine, or on the Ray cluster at the address `ray`.
+
+    The workers start their imports at once, while the caller goes on.
+    """
+    with contextlib.ExitStack() as stack:
+        if ray is None:
+            pool = Pool(processes.start(code, jobs or 1, use_gpus))
+        else:
+            stack.enter_context(cluster.connected(ray))
+            pool = Pool(cluster.start(code, jobs, use_gpus))
+        stack.callback(pool.stop)
+        stack.enter_context(_sigterm_as_interrupt())
+        yield pool
 
 
 def check_jobs(jobs: int | None) -> None:
+    """Refuses a value of `--jobs` that leaves no worker."""
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}.")
+
+
+@dataclass
+class _Check(Task[None]):
+    base: Settings
+    variants: dict[str, Settings]
+
+    def run(self, worker: Worker) -> None:
+        worker.check(self.base, self.variants)
+
+    def succeed(self, value: None) -> None:
+        pass
+
+    def fail(self, error: Exception) -> None:
+        raise error
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Makes SIGTERM raise like Ctrl-C, so that workers get to save their runs. A handler that is already set stays."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

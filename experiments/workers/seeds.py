@@ -1,130 +1,205 @@
-"""`train --seeds`: the same run on several seeds, in one folder."""
+"""`train --seeds`: the same run on several seeds, each in a folder of its own under one parent."""
 
-import io
+import contextlib
 import shlex
+import signal
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tandemrl._errors import InputError, RunError
+from tandemrl._errors import InputError, LoweringError, RunError
 from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
-from tandemrl.experiments.runs.console import describe_scores, resume_command, shown, spread
+from tandemrl.experiments.runs.console import describe_result, describe_scores, resume_command, shown, spread
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.workers.whole_runs import run_jobs
-from tandemrl.experiments.workers.pool import Pool, check_jobs
-from tandemrl.experiments.workers.trainer import Job, Outcome
+from tandemrl.experiments.workers.jobs import Job, JobResult
+from tandemrl.experiments.workers.pool import Pool, check_jobs, open_pool
 from tandemrl.experiments.workers.user_code import UserCode
-
-Fetch = Callable[[], Result]
+from tandemrl.experiments.workers.whole_runs import WholeRun
+from tandemrl.experiments.workers.worker import InlineWorker
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeedOptions:
+    """The options of `train` that ask for several seeds, and say where they run."""
+
     seeds: tuple[int, ...] | None = None
-    """Train once on each of these seeds, in seed-N under the run folder."""
+    """Train once on each of these seeds. Each run goes in the folder seed-N under --run-dir."""
     jobs: int | None = None
-    """Worker processes for the seeds (default: 1, or with --ray all that the cluster can hold)."""
+    """How many of the --seeds train at once, each in its own process (default: 1, or with --ray as many as fit)."""
     ray: str | None = None
-    """Train the seeds on the Ray cluster at this address, or on a new one here with "local"."""
+    """Train the --seeds on the Ray cluster at this address. "local" starts a cluster on this machine."""
+
+    @property
+    def inline(self) -> bool:
+        """Whether the seeds train in this process, one after another."""
+        return self.jobs in (None, 1) and self.ray is None
 
 
 SEED_OPTIONS = options_in_class(SeedOptions)
 
 
 def split(given: dict[str, Any]) -> tuple[SeedOptions | None, dict[str, Any]]:
-    """The options for several seeds, if there are any, and those of each run."""
-    many = SeedOptions(**convert({name: given[name] for name in SEED_OPTIONS if name in given}, SEED_OPTIONS))
+    """Separates the options for several seeds, or None if `given` asks for one run, from the options of each run."""
+    options = SeedOptions(**convert({name: given[name] for name in SEED_OPTIONS if name in given}, SEED_OPTIONS))
     rest = {name: value for name, value in given.items() if name not in SEED_OPTIONS}
-    check_jobs(many.jobs)
-    if many.seeds is None:
-        if many != SeedOptions():
+    check_jobs(options.jobs)
+    if options.seeds is None:
+        if options != SeedOptions():
             raise InputError("--jobs and --ray share out the runs of --seeds, as in --seeds 1 2 3.")
         return None, rest
     if "seed" in rest:
         raise InputError("Give --seed or --seeds, not both.")
-    if not many.seeds or min(many.seeds) < 0 or len(set(many.seeds)) < len(many.seeds):
-        raise InputError(f"--seeds takes different whole numbers from 0 up, not {list(many.seeds)}.")
-    return many, rest
+    if not options.seeds or min(options.seeds) < 0 or len(set(options.seeds)) < len(options.seeds):
+        raise InputError(f"--seeds takes different whole numbers from 0 up, not {list(options.seeds)}.")
+    return options, rest
 
 
-def run_all(settings: Settings, many: SeedOptions, *, policies: bool = True) -> list[Fetch]:
-    """A seed that fails does so alone, and is reported once the others have finished."""
-    assert many.seeds
-    options = settings.run
-    name = f"{options.env_id}-{options.exp_name or settings.agent.name}"
-    parent = (Path(options.run_dir).expanduser() if options.run_dir else next(run_folder.free_names(name))).absolute()
-    runs = {
-        folder: replace(settings, run=replace(options, run_dir=str(folder)), values=settings.values | {"seed": seed})
-        for seed in many.seeds
-        for folder in [parent / f"seed-{seed}"]
-    }
+def run_all(settings: Settings, options: SeedOptions, *, policies: bool = True) -> list[Callable[[], Result]]:
+    """Trains `settings` on each seed. A seed that fails does so alone, and is raised once the others have finished.
+
+    Args:
+        policies: Whether the caller wants the results. Loading those of other processes imports torch in this one.
+
+    Returns:
+        For each seed, a function that gives its result. The list is empty without `policies`.
+    """
+    parent = _parent_folder(settings)
+    jobs = _jobs(settings, options, parent, policies)
+    sidecar = Sidecar(track=settings.run.track, draw=False)
+    try:
+        with sidecar, _pool(settings, options, len(jobs)) as pool:
+            runs = _SeedRuns(jobs, pool, sidecar)
+            runs.train()
+    finally:
+        for folder, run_id in sidecar.run_ids.items():
+            versioned.amend_json(folder / run_folder.RESULT, mlflow_run_id=run_id)
+
+    finished = [runs.results[job.folder] for job in jobs if job.folder in runs.results]
+    if finished:
+        means = [result.evaluations[-1].summary["mean"] for result in finished]
+        print(f"Seeds       return {spread(means)} over {len(means)} of {len(jobs)} seeds")
+        if sidecar.run_ids:
+            print("MLflow      one run for each seed (see them with `tandemrl ui`)")
+        print(f"Compare     tandemrl report {shlex.quote(shown(parent))}", flush=True)
+    if runs.errors:
+        errors = {job.folder.name: runs.errors[job.folder] for job in jobs if job.folder in runs.errors}
+        raise _combined(errors, len(jobs))
+    return [result.load for result in finished if result.load is not None]
+
+
+def _parent_folder(settings: Settings) -> Path:
+    if settings.run.run_dir:
+        parent = Path(settings.run.run_dir).expanduser().absolute()
+    else:
+        parent = next(run_folder.free_names(f"{settings.run.env_id}-{settings.display_name}")).absolute()
     if (parent / run_folder.CONFIG).exists() or parent.is_file():
         raise InputError(f"{parent} is already a run folder or a file. Choose another --run-dir.")
-    for folder in runs:
+    return parent
+
+
+def _jobs(settings: Settings, options: SeedOptions, parent: Path, policies: bool) -> list[Job]:
+    jobs: list[Job] = []
+    for seed in options.seeds or ():
+        folder = parent / f"seed-{seed}"
         run_folder.check_free(folder)
-    ends = _in_turn(runs) if (many.jobs or 1) == 1 and not many.ray else _in_workers(runs, many, policies)
+        run_options = replace(settings.run, run_dir=str(folder))
+        job = Job(
+            settings=replace(settings, run=run_options, values=settings.values | {"seed": seed}),
+            folder=folder,
+            resumable=True,
+            gif_and_model=True,
+            returns_policy=policies,
+            warns_if_short=not jobs,
+            foreground=options.inline,
+        )
+        jobs.append(job)
+    return jobs
 
-    results = [versioned.read_json(folder / run_folder.RESULT) for folder in runs]
-    if means := [result["eval"]["mean"] for result in results if result]:
-        print(f"Seeds       return {spread(means)} over {len(means)} of {len(runs)} seeds")
-        print(f"Compare     tandemrl report {shlex.quote(shown(parent))}", flush=True)
-    if failures := [f"{folder.name}: {end}" for folder, end in ends.items() if isinstance(end, Exception)]:
-        raise RunError(f"{len(failures)} of {len(runs)} seeds failed. {' '.join(failures)}")
-    return [end for folder in runs if not isinstance(end := ends[folder], Exception)]
+
+def _pool(settings: Settings, options: SeedOptions, seeds: int) -> AbstractContextManager[Pool]:
+    if options.inline:
+        return contextlib.nullcontext(Pool([InlineWorker(settings.agent)]))
+    code = UserCode.of(settings, shares_disk=options.ray is None)
+    count = min(options.jobs, seeds) if options.jobs else None
+    return open_pool(code, count, options.ray, settings.run.any_gpu)
 
 
-def _in_turn(runs: dict[Path, Settings]) -> dict[Path, Fetch | Exception]:
-    from tandemrl.experiments.api import run_here
+class _SeedRuns:
+    """The runs of one command. It tells the user and MLflow as each begins and ends."""
 
-    ends: dict[Path, Fetch | Exception] = {}
-    for folder, settings in runs.items():
+    def __init__(self, jobs: list[Job], pool: Pool, sidecar: Sidecar) -> None:
+        self.results: dict[Path, JobResult] = {}
+        self.errors: dict[Path, Exception] = {}
+        self._jobs = jobs
+        self._pool = pool
+        self._sidecar = sidecar
+        self._announced = False
+        self._printing = threading.Lock()
+
+    def train(self) -> None:
         try:
-            ends[folder] = partial(lambda result: result, run_here(settings))
-        except RunError as error:
-            ends[folder] = error
-    return ends
+            self._pool.run(WholeRun(job, self._succeeded, self._failed, self._begun) for job in self._jobs)
+        except KeyboardInterrupt as interrupt:
+            number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
+            raise Interrupted(number, str(interrupt) or self._advice()) from None  # A foreground run gives its own.
+
+    def _begun(self, job: Job) -> None:
+        with self._printing:
+            if not (self._announced or job.foreground):
+                self._announced = True
+                sizes = f"{len(self._jobs)} seeds, {len(self._pool.workers)} workers"
+                print(f"Training {job.settings.agent.name} on {job.settings.run.env_id}: {sizes}", flush=True)
+        if _has_folder(job):
+            self._sidecar.watch(job.folder)
+
+    def _succeeded(self, job: Job, result: JobResult) -> None:
+        self.results[job.folder] = result
+        self._sidecar.watch(job.folder, "FINISHED")
+        stored = versioned.read_json(job.folder / run_folder.RESULT)
+        assert stored is not None
+        if job.foreground:
+            self._print(describe_result(stored, job.folder))
+        else:
+            self._print(f"{job.folder.name}  {describe_scores(stored['eval'])}")
+
+    def _failed(self, job: Job, error: Exception) -> None:
+        self.errors[job.folder] = error
+        if _has_folder(job):  # If not, the options may be wrong for every seed, which is better said once.
+            self._sidecar.watch(job.folder, "FAILED")
+            self._print(f"{job.folder.name}  failed: {error}")
+
+    def _advice(self) -> str:
+        ended = self.results.keys() | self.errors.keys()
+        stopped = [job for job in self._jobs if job.folder not in ended and _has_folder(job)]
+        commands = [resume_command(job.folder, job.settings) for job in stopped]
+        return f"To go on: {'; '.join(commands)}" if commands else ""
+
+    def _print(self, text: str) -> None:
+        with self._printing:
+            print(text, flush=True)
 
 
-def _in_workers(runs: dict[Path, Settings], many: SeedOptions, policies: bool) -> dict[Path, Fetch | Exception]:
-    first = next(iter(runs.values()))
-    ends: dict[Path, Fetch | Exception] = {}
-
-    def ended(job: Job, outcome: Outcome | Exception) -> None:
-        failed = isinstance(outcome, Exception)
-        ends[job.folder] = outcome if isinstance(outcome, Exception) else partial(_result, job.folder, outcome)
-        result = versioned.read_json(job.folder / run_folder.RESULT)
-        print(f"{job.folder.name}  {describe_scores(result['eval']) if result else f'failed: {outcome}'}", flush=True)
-        if (job.folder / run_folder.CONFIG).exists():
-            sidecar.watch(job.folder, "FAILED" if failed else "FINISHED")
-
-    code = UserCode.of(first, remote=many.ray is not None)
-    count = many.jobs and min(many.jobs, len(runs))
-    with Sidecar(track=first.run.track, draw=False) as sidecar, Pool(code, count, many.ray, first.run.any_gpu) as pool:
-        pool.call("check", first, {})
-        print(f"Training {first.agent.name} on {first.run.env_id}: {len(runs)} seeds, {len(pool.workers)} workers")
-        jobs = [Job(settings=runs[f], folder=f, resumable=True, showcase=True, returns_policy=policies) for f in runs]
-        try:
-            run_jobs(pool, jobs, ended, begun=sidecar.watch)
-        except KeyboardInterrupt:
-            stopped = [folder for folder in runs if folder not in ends and (folder / run_folder.CONFIG).exists()]
-            commands = "; ".join(resume_command(folder, first) for folder in stopped)
-            raise Interrupted(advice=commands and f"To go on: {commands}") from None
-    for folder, run_id in sidecar.run_ids.items():
-        versioned.amend_json(folder / run_folder.RESULT, mlflow_run_id=run_id)
-    return ends
+def _has_folder(job: Job) -> bool:
+    """Whether the run is on this disk. It is not if it could not be built, nor while it trains on Ray."""
+    return (job.folder / run_folder.CONFIG).exists()
 
 
-def _result(folder: Path, outcome: Outcome) -> Result:
-    import torch
-
-    from tandemrl.experiments.evaluation.evaluator import Scores
-
-    assert outcome.policy is not None and outcome.scores is not None
-    policy = torch.load(io.BytesIO(outcome.policy), weights_only=False)  # straight from our own worker
-    return Result(policy=policy, eval=Scores(**outcome.scores), run_dir=folder)
+def _combined(errors: dict[str, Exception], seeds: int) -> Exception:
+    """The error to raise for the seeds that failed, with their tracebacks as notes."""
+    first = next(iter(errors.values()))
+    alike = len(errors) == seeds and all(type(error) is type(first) for error in errors.values())
+    if alike and isinstance(first, InputError | LoweringError):  # The fault is the command's, and no seed's.
+        return first
+    reasons = " ".join(f"{name}: {error}" for name, error in errors.items())
+    combined = RunError(f"{len(errors)} of {seeds} seeds failed. {reasons}")
+    for name, error in errors.items():
+        for note in getattr(error, "__notes__", ()):
+            combined.add_note(f"{name}: {note}")
+    return combined

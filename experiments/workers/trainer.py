@@ -1,186 +1,176 @@
-"""What a worker does. It lives as long as its process, and keeps its envs and compiled programs from job to job."""
+"""What a worker does: it builds runs, trains them in stages, and closes them."""
 
 import contextlib
-import gc
+import pickle
 import tempfile
-import traceback
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
-
-from tandemrl._errors import DivergedError, InputError, LoweringError, RunError
+from tandemrl._errors import DivergedError, InputError
+from tandemrl.bridge.interop.devices import default_generator
+from tandemrl.bridge.interop.programs import keep_programs
+from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.experiments.runs import training
 from tandemrl.experiments.runs.env_cache import EnvCache
+from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.run import Run
-from tandemrl.experiments.storage import atomic, checkpoints, curve, run_folder
+from tandemrl.experiments.storage import checkpoints, curve, run_folder
 from tandemrl.experiments.storage.policy_pickle import pickle_policy, pickled
-from tandemrl.experiments.workers.user_code import UserCode
-
-Files = dict[str, bytes]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """One run."""
-
-    settings: Settings
-    folder: Path
-    """On the driver's disk."""
-    resumable: bool = False
-    showcase: bool = False
-    """Also make the GIF, and the model for MLflow."""
-    returns_policy: bool = False
-    earlier: Files | None = None
-    """The files of a run to go on from."""
-
-
-@dataclass(kw_only=True)
-class Outcome:
-    files: Files = field(default_factory=dict)
-    """The run folder, from a worker that cannot reach the driver's disk."""
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
-    scores: dict[str, Any] | None = None
-    policy: bytes | None = None
-
-
-@dataclass
-class _Active:
-    job: Job
-    run: Run
-    outcome: Outcome
-    random: Any
-    failed: bool = False
+from tandemrl.experiments.workers.failures import as_bad_options
+from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, Summary, load_result, read_files, write_files
 
 
 class Trainer:
-    """A `remote` one writes in a folder of its own, and hands the files back."""
+    """The object behind a `Worker`, whose methods it carries out. It keeps its envs from one job to the next.
 
-    def __init__(self, code: UserCode, remote: bool) -> None:
-        gc.disable()
-        from tandemrl.bridge.interop.programs import keep_programs
-        from tandemrl.experiments.evaluation import evaluator as evaluation  # noqa: F401  # so that the slow imports happen at once
+    Args:
+        agent: The agent of every job, as this process finds it. Its file is run once.
+        inline: Whether this is the driver's process. If not, the process keeps its compiled programs for later jobs,
+            and policies are pickled for their way back.
+        scratch: A folder to train in, if the driver's disk cannot be reached. The files then go back with the results.
+    """
 
-        gc.freeze()
-        gc.enable()
-        keep_programs()
-        self._scratch = tempfile.TemporaryDirectory(prefix="tandemrl-") if remote else None
-        self._code, self._source = code, EnvCache()
-        code.install(Path(self._scratch.name) if self._scratch else None)
-        self._active: list[_Active] = []
-        self._stack = contextlib.ExitStack()
-
-    def serve(self, request: bytes) -> bytes:
-        """Makes the pickled call. The reply holds its result or its error, and its warnings."""
-        result, error = None, None
-        with warnings.catch_warnings(record=True) as caught:
-            try:
-                method, arguments = cloudpickle.loads(request)
-                result = getattr(self, method)(*arguments)
-            except (InputError, RunError, LoweringError) as known:
-                error = known
-            except Exception as other:
-                error = RunError(f"{type(other).__name__}: {other}")
-                error.add_note(traceback.format_exc())
-        return cloudpickle.dumps((result, error, [str(warning.message) for warning in caught]))
+    def __init__(self, agent: AgentFile, *, inline: bool, scratch: Path | None = None) -> None:
+        if not inline:
+            keep_programs()
+        self._agent = agent
+        self._inline = inline
+        self._scratch = scratch
+        self._cache = EnvCache()
+        self._runs: list[_JobRun] = []
+        self._cleanup = contextlib.ExitStack()
 
     def check(self, base: Settings, variants: dict[str, Settings]) -> None:
-        """Raises for what would fail every run, or a variant's. Errors begin with that variant's name."""
-        with Run(self._local(base), cache=self._source) as run:
+        """See `Worker.check`."""
+        with as_bad_options(), Run(self._with_own_agent(base), cache=self._cache) as run:
             run.warn_if_short()
         for name, settings in variants.items():
             try:
-                self._local(settings).agent.module.Config(**settings.values)
-                self._source.for_training(settings)
+                with as_bad_options():
+                    self._with_own_agent(settings).build_config()
+                    self._cache.for_training(settings)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
 
     def begin(self, jobs: list[Job]) -> None:
+        """See `Worker.begin`."""
         for job in jobs:
             folder = job.folder
             if self._scratch:
-                folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch.name)))
-            write_files(folder, job.earlier or {})
-            checkpoint = checkpoints.read_checkpoint(folder) if job.earlier else None
-            run = Run(self._local(job.settings), checkpoint=checkpoint, resumable=job.resumable, cache=self._source)
-            self._stack.enter_context(run)
-            run.reopen(folder) if job.earlier else run.create(folder)
-            self._active.append(_Active(job, run, Outcome(), _random_state(run)))
+                folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+                write_files(folder, job.files)
+            checkpoint = checkpoints.read_checkpoint(folder) if job.resumes else None
+            settings = self._with_own_agent(job.settings)
+            with as_bad_options():
+                run = Run(settings, checkpoint=checkpoint, resumable=job.resumable, cache=self._cache)
+            self._cleanup.enter_context(run)
+            job_run = _JobRun(job, run, self._inline)
+            job_run.open(folder)
+            self._runs.append(job_run)
 
-    def advance(self, share: float) -> list[tuple[int, dict[str, Any]]]:
-        """Trains each run to this share of its steps. Returns its step and evaluation, which at 1 is the final one."""
-        reports = []
-        for active in self._active:
-            job, run = active.job, active.run
-            with _turn(active):
-                if share < 1:
-                    run.advance(share * run.total_steps)
-                    scores, summary = run.evaluate()
-                else:
-                    run.advance()
-                    scores, summary = run.finish(gif=job.showcase)
-                    if job.showcase and job.settings.run.track:
-                        pickle_policy(run.progress.policy, run.folder / run_folder.MODEL)
-                    if job.returns_policy:
-                        active.outcome.scores, active.outcome.policy = vars(scores), pickled(run.progress.policy)
-            active.outcome.evaluations.append(summary)
-            reports.append((int(run.progress.step), summary))
-        return reports
+    def advance(self, fraction: float) -> list[Evaluation]:
+        """See `Worker.advance`."""
+        return [job_run.advance(fraction) for job_run in self._runs]
 
-    def end(self) -> list[Outcome]:
-        """Closes the runs where they stand: finished, pruned or failed."""
-        ending, self._active = self._active, []
-        with self._stack:
-            for active in ending:
-                run = active.run
-                if active.failed or not active.job.resumable:
-                    run.log.flush()
-                if not active.failed and run.saved_step != run.progress.step:
-                    with _turn(active), contextlib.suppress(DivergedError):
-                        run.save()
-                curve.save_curve(run.folder)
-                if self._scratch:
-                    active.outcome.files = read_files(run.folder)
-        return [active.outcome for active in ending]
+    def end(self) -> list[JobResult]:
+        """See `Worker.end`."""
+        runs = self._runs
+        self._runs = []
+        with self._cleanup:
+            return [job_run.end(with_files=self._scratch is not None) for job_run in runs]
 
-    def _local(self, settings: Settings) -> Settings:
-        return replace(settings, agent=self._code.agent)
+    def _with_own_agent(self, settings: Settings) -> Settings:
+        return replace(settings, agent=self._agent)
 
 
-def read_files(folder: Path) -> Files:
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.name != atomic.LOCK}
+class _JobRun:
+    """One job's run. It has its own state of torch's generator: if runs shared one, none could be repeated alone."""
 
+    def __init__(self, job: Job, run: Run, inline: bool) -> None:
+        self._job = job
+        self._run = run
+        self._inline = inline
+        self._result = JobResult(folder=job.folder)
+        self._generator = default_generator(run.device)
+        self._generator_state = self._generator.get_state()
+        self._failed = False
+        self._interrupted = False
 
-def write_files(folder: Path, files: Files) -> None:
-    """result.json comes last, since it says that the rest is there."""
-    for name in sorted(files, key=lambda name: name == run_folder.RESULT):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(folder / name) as scratch:
-            scratch.write_bytes(files[name])
+    def open(self, folder: Path) -> None:
+        with self._turn():
+            if self._job.warns_if_short:
+                self._run.warn_if_short()
+            if self._job.resumes:
+                self._run.reopen(folder)
+            else:
+                self._run.create(folder)
+            if self._job.foreground:
+                print(training.headline(self._run, self._job.resumes), flush=True)
 
+    def advance(self, fraction: float) -> Evaluation:
+        with self._turn():
+            if fraction < 1:
+                # Unrounded, 11/18 of 180 steps is a hair over 110, and the run would go a whole rollout too far.
+                self._run.advance(round(fraction * self._run.total_steps, 3))
+                _, summary = self._run.evaluate()
+            else:
+                summary = self._finish()
+        evaluation = Evaluation(int(self._run.progress.step), summary)
+        self._result.evaluations.append(evaluation)
+        return evaluation
 
-def _generator(run: Run) -> Any:
-    from tandemrl.bridge.interop.devices import default_generator
+    def end(self, *, with_files: bool) -> JobResult:
+        run = self._run
+        if self._failed or not self._job.resumable:  # A run that will go on keeps its unwritten line in its checkpoint.
+            run.log.flush()
+        if not (self._failed or self._interrupted) and run.saved_step != run.progress.step:
+            with self._turn(), contextlib.suppress(DivergedError):
+                run.save()
+        try:
+            curve.save_curve(run.folder)
+        except Exception as error:  # A run does not fail for want of its picture.
+            warnings.warn(f"The curve was not drawn ({type(error).__name__}: {error}).", stacklevel=1)
+        if with_files:
+            self._result.files = read_files(run.folder)
+        return self._result
 
-    return default_generator(run.device)
+    def _finish(self) -> Summary:
+        job = self._job
+        run = self._run
+        if job.foreground:
+            training.train_with_progress_bar(run)
+        else:
+            run.advance()
+        if job.gif_and_model and job.settings.run.track:
+            pickle_policy(run.progress.policy, run.folder / run_folder.MODEL)
+        scores, summary = run.finish(gif=job.gif_and_model)
+        if job.returns_policy:
+            self._result.load = self._loader(scores)
+        return summary
 
+    def _loader(self, scores: Scores) -> Callable[[], Result]:
+        policy = self._run.progress.policy
+        if self._inline:
+            return partial(Result, policy=policy, eval=scores, run_dir=self._job.folder)
+        return partial(load_result, pickled(policy), pickle.dumps(scores), self._job.folder)
 
-def _random_state(run: Run) -> Any:
-    return _generator(run).get_state()
-
-
-@contextlib.contextmanager
-def _turn(active: _Active) -> Iterator[None]:
-    """Gives the run its own state of torch's generator. If runs shared one, none could be repeated alone."""
-    _generator(active.run).set_state(active.random)
-    try:
-        yield
-    except BaseException:
-        active.failed = True
-        raise
-    finally:
-        active.random = _random_state(active.run)
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Lends torch's generator to this run, and notes whether the run fails or is interrupted meanwhile."""
+        self._generator.set_state(self._generator_state)
+        try:
+            with training.advice_on_stopping(self._run) if self._job.foreground else contextlib.nullcontext():
+                yield
+        except Exception:
+            self._failed = True
+            raise
+        except BaseException:
+            self._interrupted = True
+            raise
+        finally:
+            self._generator_state = self._generator.get_state()

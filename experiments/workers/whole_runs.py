@@ -1,55 +1,47 @@
-"""Takes a list of whole runs through a pool."""
+"""The task of training one run from its start to its end."""
 
 import shutil
-from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
 
-from tandemrl._errors import InputError, LoweringError, RunError
-from tandemrl.experiments.workers.pool import ATTEMPTS, Pool, Worker, WorkerLostError
-from tandemrl.experiments.workers.trainer import Job, Outcome
-
-RUN_FAILURES = RunError, InputError, LoweringError
-"""What one run can die of, while the others go on."""
+from tandemrl.experiments.workers.jobs import Job, JobResult
+from tandemrl.experiments.workers.pool import Task
+from tandemrl.experiments.workers.worker import Worker
 
 
-def run_jobs(
-    pool: Pool,
-    jobs: list[Job],
-    ended: Callable[[Job, Outcome | Exception], None],
-    *,
-    begun: Callable[[Path], None] = lambda folder: None,
-    shares: Sequence[float] = (1,),
-) -> None:
-    """A run that fails does so alone, and one whose worker dies is started again. It is evaluated at `shares`."""
-    waiting = deque((job, 1) for job in jobs)
+@dataclass
+class WholeRun(Task[JobResult]):
+    """A task that trains `job` to its end. If its worker dies, the run starts again from step 0."""
 
-    def carry_out(job: Job, attempt: int, worker: Worker) -> None:
-        try:
-            with worker.running([job]) as outcomes:
-                if job.folder.exists():
-                    begun(job.folder)
-                for share in shares:
-                    worker.call("advance", share)
-        except RUN_FAILURES as error:
-            ended(job, error)
-        except WorkerLostError:
-            if pool.stopping:
-                return
-            if attempt == ATTEMPTS:
-                ended(job, RunError(f"Its worker died {ATTEMPTS} times. Is there enough memory?"))
-                return
-            _clear(job.folder)
-            waiting.append((job, attempt + 1))
-        else:
-            ended(job, outcomes[0])
+    job: Job
+    on_success: Callable[[Job, JobResult], None]
+    on_failure: Callable[[Job, Exception], None]
+    on_begin: Callable[[Job], None] = lambda job: None
+    """Is called once the run has been built, which shows that its options are valid."""
+    fractions: Sequence[float] = (1,)
+    """The fractions of its steps at which the run is evaluated. The last is 1."""
 
-    pool.work(lambda: partial(carry_out, *waiting.popleft()) if waiting else None)
+    def run(self, worker: Worker) -> JobResult:
+        """Trains and evaluates the run."""
+        with worker.running([self.job]) as results:
+            self.on_begin(self.job)
+            for fraction in self.fractions:
+                worker.advance(fraction)
+        return results[0]
 
+    def succeed(self, value: JobResult) -> None:
+        """Calls `on_success`."""
+        self.on_success(self.job, value)
 
-def _clear(folder: Path) -> None:
-    """All but the link to its MLflow run, which the next attempt continues."""
-    for path in folder.iterdir() if folder.exists() else ():
-        if not path.name.startswith(".tracking"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def fail(self, error: Exception) -> None:
+        """Calls `on_failure`."""
+        self.on_failure(self.job, error)
+
+    def retry(self) -> "WholeRun":
+        """Empties the run's folder, but for the link to its MLflow run, which the next attempt continues."""
+        for path in self.job.folder.glob("*"):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif not path.name.startswith(".tracking"):
+                path.unlink()
+        return self

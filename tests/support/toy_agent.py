@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -28,10 +29,19 @@ class Config:
     pause: float = 0.0
     dies_once: str = ""
     """A file. The first run to remove it kills its own process."""
+    bad_seed: int = -1
+    """The seed that raises at step `bad_step`, or sends `bad_signal` to its own process if that is set."""
+    bad_step: int = 30
+    bad_signal: int = 0
+    meets: str = ""
+    """A folder. Runs wait until two processes have been there."""
+    warns: bool = False
 
     def __post_init__(self):
         if self.count < 1:
             raise tandemrl._errors.InputError("count must be 1 or more.")
+        if self.pause < 0:
+            raise ValueError("pause must be 0 or more.")
 
 
 def quality(x, luck=0.0, seed=0):
@@ -47,13 +57,30 @@ class Constant(torch.nn.Module):
         return self.value.expand(len(obs), 1)
 
 
+def meet(folder):
+    (folder / str(os.getpid())).touch()
+    deadline = time.monotonic() + 300
+    while len(list(folder.iterdir())) < 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def train(config, envs, state=None):
     policy, step = Constant(), 0
     if state is not None:
         step = state["step"]
         policy.load_state_dict(state["policy"])
     metrics = {}
+    if config.meets:
+        meet(Path(config.meets))
+    if config.warns:
+        warnings.warn("The toy is old.", FutureWarning, stacklevel=1)
+        warnings.warn("The toy is traced.", torch.jit.TracerWarning, stacklevel=1)
     while True:
+        if (config.seed, step) == (config.bad_seed, config.bad_step):
+            if not config.bad_signal:
+                raise KeyError("a bug in the toy")
+            signal.raise_signal(config.bad_signal)
         saved = {"step": step, "policy": {"value": policy.value.clone()}}
         yield tandemrl.Progress(step=step, updates=step, metrics=metrics, policy=policy, state_dict=saved.copy)
         if step >= config.total_timesteps:

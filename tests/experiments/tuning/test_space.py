@@ -6,11 +6,11 @@ import pytest
 from studies import TOY
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import Agent, find_agent
+from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.settings import resolve
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.tuning.options import TuneOptions
-from tandemrl.experiments.tuning.space import Range, applied, default_space, read_space
+from tandemrl.experiments.tuning.space import Range, default_space, read_space, with_values
 
 
 def space_of(text, agent="dqn"):
@@ -56,7 +56,7 @@ def test_every_kind_of_range_reaches_the_run_in_its_options_type():
     """)
     base = resolve(space.agent, {"env_id": "Doors-v0", "env_kwargs": {"size": 9}})
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
-    runs = [applied(base, space.suggest(study.ask()), 7) for _ in range(200)]
+    runs = [with_values(base, space.suggest(study.ask()), 7) for _ in range(200)]
 
     def seen(name):
         return {(run.values | run.run.env_kwargs)[name] for run in runs}
@@ -74,11 +74,11 @@ def test_an_agent_and_a_copy_of_it_have_a_default_space_that_it_accepts(name):
     agent = find_agent(name)
     space = default_space(agent, fixed={"gamma"})
     assert len(space.dimensions) >= 4 and "gamma" not in space.dimensions
-    assert default_space(Agent("mine", agent.path, False), {"gamma"}).dimensions == space.dimensions
+    assert default_space(AgentFile("mine", agent.path, False), {"gamma"}).dimensions == space.dimensions
     base = resolve(agent, {"env_id": "CartPole-v1"})
     for option, dimension in space.dimensions.items():
         for value in dimension.extremes():
-            assert getattr(agent.module.Config(**applied(base, {option: value}, 1).values), option) == value
+            assert getattr(agent.module.Config(**with_values(base, {option: value}, 1).values), option) == value
 
 
 def test_an_agent_unlike_any_other_needs_a_space():

@@ -1,4 +1,4 @@
-"""Studies with their one worker inside this process. test_workers.py has the real ones."""
+"""Studies with their one worker inside this process. workers/test_processes.py has the real ones."""
 
 import json
 import math

@@ -1,110 +1,77 @@
-"""Worker processes, their deaths and the driver's, and what MLflow gets of it all."""
-
-import json
-import os
-import subprocess
-import sys
+"""The pool's rule for failures, on workers that do nothing but die when they are told to."""
 
 import pytest
-from studies import QUICK, SUPPORT, TOY, command, flags, logged, started, trial_records, wait_for
-from toy_agent import quality
 
-import tandemrl
-from tandemrl.experiments.workers.processes import shares
-
-two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+from tandemrl._errors import RunError
+from tandemrl.experiments.workers.failures import WorkerLostError
+from tandemrl.experiments.workers.pool import Pool, Task
+from tandemrl.experiments.workers.worker import Worker
 
 
-def test_workers_get_cores_of_their_own_and_take_turns_at_the_gpus():
-    assert shares(3, [0, 1, 4, 5, 6, 7, 9], ["a", "b"]) == [([0, 1], "a"), ([4, 5], "b"), ([6, 7, 9], "a")]
-    assert shares(5, [2, 3], []) == [([2], None), ([3], None)]
+class Idle(Worker):
+    def __init__(self, false_starts=0):
+        self.false_starts = false_starts
+        self.stopped = False
+
+    def ready(self):
+        if self.false_starts:
+            self.false_starts -= 1
+            raise WorkerLostError("It exits with status 9.")
+        return True
+
+    def stop(self):
+        self.stopped = True
+
+    def _call(self, request):
+        raise NotImplementedError
 
 
-@pytest.fixture(scope="module")
-def killed(tmp_path_factory):
-    """A study that lost a worker, then its driver to SIGKILL, and was resumed. Also its trials at that kill."""
-    folder = tmp_path_factory.mktemp("killed")
-    (folder / "space.toml").write_text("x = { low = -1, high = 1 }")
-    (folder / "marker").touch()
-    options = {"space": "space.toml", "study_dir": "s", "trials": 14, "pruner": "halving", "evaluations": 3}
-    words = command("tune", TOY, "--env-id=probes:Payer", *flags(**QUICK, **options, dies_once="marker", pause=0.03))
-    place = {"cwd": folder, "env": os.environ | {"PYTHONPATH": os.pathsep.join([str(SUPPORT), *sys.path[1:]])}}
+class Scripted(Task):
+    """Raises each of `errors` in turn, and then works. `events` is what the pool has done with it."""
 
-    def ended():
-        return [record for record in trial_records(folder / "s") if record["state"] in ("COMPLETE", "PRUNED")]
+    def __init__(self, *errors):
+        self.errors = list(errors)
+        self.events = []
 
-    with started([*words, "--no-track"], **place) as driver:
-        wait_for(lambda: len(ended()) >= 3 and trial_records(folder / "s")[-1]["state"] == "RUNNING", driver)
-        wait_for(lambda: (last := trial_records(folder / "s")[-1])["state"] == "RUNNING" and not last["curve"], driver)
-    before = trial_records(folder / "s")
-    subprocess.run([*words, "--jobs=2"], check=True, **place)
-    return folder, before
+    def run(self, worker):
+        if self.errors:
+            raise self.errors.pop(0)
+        return self.attempt
 
+    def succeed(self, value):
+        self.events.append(f"done at attempt {value}")
 
-@pytest.mark.slow
-def test_no_finished_trial_is_lost_and_each_killed_one_is_retried(killed):
-    folder, before = killed
-    after = trial_records(folder / "s")
-    assert all(after[record["number"]] == record for record in before if record["state"] != "RUNNING")
-    lost = [record for record in after if record["state"] == "LOST"]
-    done = [record for record in after if record["state"] in ("COMPLETE", "PRUNED")]
-    assert [record["note"] for record in lost] == ["Its worker died.", "The study was stopped."]
-    assert len(after) == 16 and len({record["params"]["x"] for record in done}) == 14
-    assert all(any((r["params"], r["seeds"]) == (one["params"], one["seeds"]) for r in done) for one in lost)
+    def fail(self, error):
+        self.events.append(str(error))
+
+    def retry(self):
+        self.events.append("retry")
+        return self
 
 
-@two_cores
-@pytest.mark.slow
-def test_workers_last_from_trial_to_trial_and_end_with_their_driver(killed):
-    workers, cores = logged(killed[0] / "s", "process/id"), len(os.sched_getaffinity(0))
-    assert 2 <= len(workers) <= 4
-    assert logged(killed[0] / "s", "process/cores") <= {cores, cores // 2, cores - cores // 2}
-    assert min(logged(killed[0] / "s", "process/cores")) < cores
-    for worker in workers:
-        status = subprocess.run(["cat", f"/proc/{int(worker)}/stat"], capture_output=True, text=True).stdout
-        assert not status or ") Z " in status
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_failed_run_is_not_retried_and_a_lost_one_is_started_three_times(workers):
+    lost = WorkerLostError
+    tasks = [Scripted(RunError("diverged")), Scripted(lost(), lost()), Scripted(lost(), lost(), lost()), Scripted()]
+    Pool([Idle() for _ in range(workers)]).run(tasks)
+    assert [task.events for task in tasks] == [
+        ["diverged"],
+        ["retry", "retry", "done at attempt 3"],
+        ["retry", "retry", "Its worker died 3 times. Is there enough memory?"],
+        ["done at attempt 1"],
+    ]
 
 
-@pytest.mark.slow
-def test_mlflow_has_a_parent_and_one_child_for_each_trial(killed):
-    import mlflow
-    import torch
-
-    folder, uri = killed[0], f"sqlite:///{killed[0]}/mlflow.db"
-    client, summary = mlflow.MlflowClient(uri), json.loads((folder / "s" / "study.json").read_text())
-    parent = client.get_run(summary["mlflow_run_id"])
-    children = [run for run in client.search_runs([parent.info.experiment_id]) if run.info.run_id != parent.info.run_id]
-    children.sort(key=lambda run: int(run.data.tags["optuna.number"]))
-    statuses = {"COMPLETE": "FINISHED", "PRUNED": "FINISHED", "LOST": "KILLED"}
-    for child, record in zip(children, trial_records(folder / "s"), strict=True):
-        assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
-        assert (child.data.tags["state"], child.info.status) == (record["state"], statuses[record["state"]])
-        assert float(child.data.params["x"]) == record["params"]["x"]
-        history = client.get_metric_history(child.info.run_id, "objective")
-        assert sorted([metric.step, metric.value] for metric in history) == record["curve"]
-    assert {child.data.tags["state"] for child in children} == set(statuses)
-    assert parent.info.status == "FINISHED" and parent.data.metrics["score/held_out/mean"] == summary["score"]
-    assert float(parent.data.tags["best.x"]) == summary["best"]["x"]
-    assert {file.path for file in client.list_artifacts(parent.info.run_id)} >= {"report.html", "best.toml"}
-    mlflow.set_tracking_uri(uri)
-    try:
-        model = mlflow.pytorch.load_model(f"runs:/{parent.info.run_id}/model")
-    finally:
-        mlflow.set_tracking_uri(None)
-    assert float(model(torch.zeros(1, 1))) == pytest.approx(summary["score"])
+def test_a_worker_gets_three_tries_at_starting():
+    task = Scripted()
+    Pool([Idle(false_starts=2)]).run([task])
+    assert task.events == ["done at attempt 1"]
+    with pytest.raises(RunError, match=r"A worker cannot start\. It exits with status 9"):
+        Pool([Idle(false_starts=3)]).run([Scripted()])
 
 
-@pytest.mark.parametrize("jobs", [None, pytest.param(2, marks=two_cores)])
-@pytest.mark.slow
-def test_several_seeds(jobs, tmp_path):
-    from probes import Payer
-
-    tandemrl.register("Payer-v0", Payer)
-    options = {"luck": 1, "eval_episodes": 1, "track": False, "device": "cpu", "run_dir": tmp_path}
-    results = tandemrl.train(TOY, "Payer-v0", seeds=[5, 3], jobs=jobs, **options)
-    assert [result.run_dir for result in results] == [tmp_path / "seed-5", tmp_path / "seed-3"]
-    for result, seed in zip(results, (5, 3), strict=True):
-        assert (result.eval.mean / 2, float(result.policy.value)) == pytest.approx([quality(0, 1, seed)] * 2, abs=1e-5)
-        assert (result.run_dir / "curve.png").exists()
-    with pytest.raises(ValueError, match="seed-3 exists"):
-        tandemrl.train(TOY, "Payer-v0", seeds=[4, 3], jobs=jobs, **options)
+def test_an_error_of_the_drivers_own_stops_the_pool():
+    worker, later = Idle(), Scripted()
+    with pytest.raises(KeyError):
+        Pool([worker]).run([Scripted(KeyError()), later])
+    assert worker.stopped and not later.events

@@ -1,0 +1,137 @@
+"""Takes a study through its stages: checks, the search or the population, the finals, and the report."""
+
+import contextlib
+import signal
+import warnings
+from collections.abc import Iterator
+
+import optuna
+from optuna.storages import BaseStorage
+
+from tandemrl._errors import InputError
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.storage import atomic, study_folder
+from tandemrl.experiments.tracking.sidecar import Sidecar
+from tandemrl.experiments.tuning import algorithms, finals, population, search, study_page
+from tandemrl.experiments.tuning.console import StudySummary, print_line
+from tandemrl.experiments.tuning.options import DEFINING_OPTIONS
+from tandemrl.experiments.tuning.settings import MACHINE_OPTIONS, StudySettings
+from tandemrl.experiments.tuning.space import with_values
+from tandemrl.experiments.tuning.trials import Trials
+from tandemrl.experiments.workers.pool import Pool
+
+
+def run_stages(settings: StudySettings, pool: Pool, sidecar: Sidecar) -> tuple[optuna.Study, StudySummary]:
+    """Runs the study, or what is left of it. Bad options are refused before anything is written."""
+    with _quiet_optuna():
+        storage = _check(settings, pool)
+        _make_folder(settings)
+        with atomic.locked(settings.folder):
+            trials = _open_trials(settings, storage)
+            sidecar.watch(settings.folder)
+            print_line(_headline(trials))
+            summary = _train(trials, pool)
+            study_page.write_study_page(trials, summary)
+    return trials.study, summary
+
+
+def _check(settings: StudySettings, pool: Pool) -> BaseStorage | None:
+    """Tries the sampler, the space and the runs' options. Returns the storage that `--storage` names, if any."""
+    options = settings.options
+    algorithms.make_sampler(options, settings.space, study_seed=0, trials_so_far=0)
+    if options.scheduler:
+        population.check_space(settings.space)
+    storage = algorithms.open_storage(options.storage) if options.storage else None
+    pool.check(settings.base, _extremes(settings))
+    if storage and settings.name in optuna.get_all_study_names(storage):
+        stored = optuna.load_study(study_name=settings.name, storage=storage).user_attrs
+        changes = study_folder.differences(stored.get("command", settings.command), settings.command)
+        if changes:
+            raise InputError(f"The storage has a study {settings.name!r} with {changes}. Choose another --study-name.")
+    return storage
+
+
+def _extremes(settings: StudySettings) -> dict[str, Settings]:
+    """A run's settings for every choice and for both ends of every range, each under the words that name it."""
+    source = settings.options.space or "The space"
+    return {
+        f"{source}: {name} = {value}": with_values(settings.base, {name: value}, settings.base.seed)
+        for name, dimension in settings.space.dimensions.items()
+        for value in dimension.extremes()
+    }
+
+
+def _make_folder(settings: StudySettings) -> None:
+    try:
+        settings.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create the study folder {settings.folder}: {error.strerror}.") from None
+
+
+def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) -> Trials:
+    """Creates or loads the study. The caller has locked its folder."""
+    folder = settings.folder
+    options = settings.options
+    if not study_folder.existing_definition(folder, settings.command):
+        defining = {name: settings.command[name] for name in DEFINING_OPTIONS}
+        study_folder.write_definition(
+            folder,
+            name=settings.name,
+            command=settings.command,
+            study=defining | {"external_storage": external_storage is not None},
+            options={name: value for name, value in settings.base.record().items() if name not in MACHINE_OPTIONS},
+            space=settings.space.record(),
+        )
+    storage = external_storage or algorithms.open_file(folder / study_folder.STORAGE)
+    study = optuna.create_study(
+        storage=storage,
+        study_name=settings.name,
+        direction="maximize",
+        pruner=algorithms.make_pruner(options),
+        load_if_exists=True,
+    )
+    study.set_user_attr("command", settings.command)
+    trials_so_far = len(study.get_trials(deepcopy=False))
+    study.sampler = algorithms.make_sampler(options, settings.space, settings.base.seed, trials_so_far)
+    owner = study_folder.read_definition(folder)["id"]
+    trials = Trials(settings, study, storage, owner, algorithms.trial_budget(options, settings.space))
+    trials.recover()
+    return trials
+
+
+def _headline(trials: Trials) -> str:
+    settings = trials.settings
+    method = settings.options.scheduler or f"{settings.options.sampler} with pruner {settings.options.pruner}"
+    return (
+        f"Tuning {settings.base.agent.name} on {settings.base.run.env_id}: "
+        f"{trials.budget} trials, {trials.spent()} of them done, {method}, in {settings.folder}"
+    )
+
+
+def _train(trials: Trials, pool: Pool) -> StudySummary:
+    """Runs the trials that are still to do, and then the finals."""
+    settings = trials.settings
+    try:
+        if trials.spent() < trials.budget:
+            (settings.folder / study_folder.SUMMARY).unlink(missing_ok=True)
+            if settings.options.scheduler:
+                population.evolve(trials, pool)
+            else:
+                search.search(trials, pool)
+        return finals.run_finals(trials, pool)
+    except KeyboardInterrupt as interrupt:
+        number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
+        raise Interrupted(number, "The same command resumes the study.") from None
+
+
+@contextlib.contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(before)
