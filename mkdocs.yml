@@ -18,6 +18,7 @@ nav:
       - algorithms/ddpg.md
       - algorithms/td3.md
       - algorithms/sac.md
+      - writing-an-agent.md
   - Your own learner:
       - bridge.md
       - jit.md
