@@ -2,22 +2,22 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 from isolation import isolated
-from studies import QUICK, SUPPORT, TOY, command, flags, logged, trial_records
+from studies import QUICK, SUPPORT, TOY, command, flags, logged, schedules, trial_records
 from toy_agent import quality
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+
+TUNE = ["tune", "mine.py", "--env-id=probes:Payer", "--no-track", "--space=space.toml", *flags(**QUICK)]
 
 
 @pytest.fixture
@@ -37,8 +37,14 @@ def run(tmp_path):
     return run_isolated
 
 
+def on_two_nodes(run, **options):
+    """Runs a study on a cluster that loses a node, and returns the study's folder."""
+    script = Path(__file__).with_name("two_nodes.py")
+    return run(sys.executable, script, *TUNE, *flags(**options), RAY_AUTH_MODE="disabled") / "s"
+
+
 def test_a_study_outlives_one_of_two_nodes_and_needs_no_shared_disk(run):
-    study = run(sys.executable, Path(__file__).with_name("two_nodes.py"), RAY_AUTH_MODE="disabled") / "s"
+    study = on_two_nodes(run, trials=10, pruner="none", evaluations=3)
     records = trial_records(study)
     lost, done = ([record for record in records if record["state"] == state] for state in ("LOST", "COMPLETE"))
     assert (len(lost), len(done)) == (1, 10) and lost[0]["params"] in [record["params"] for record in done]
@@ -60,36 +66,14 @@ def test_seeds_on_a_local_cluster_give_what_they_give_here(run):
     assert here["eval"] == there["eval"] and (work / "there" / "seed-1" / "policy.gif").exists()
 
 
-def evolved(run, name, generations):
-    """The study's folder, and each member's generations."""
-    options = QUICK | {"trials": 4, "evaluations": generations, "space": "space.toml", "scheduler": "pbt", "jobs": 1}
-    options["total_timesteps"] = 10 * generations  # one step of the toy agent each
-    study = run(*command("tune", "mine.py", "--env-id=probes:Payer", "--no-track", *flags(**options, study_dir=name)))
-    schedules = sorted((study / name).glob("trials/*/*/schedule.json"))
-    return study / name, [json.loads(path.read_text())["generations"] for path in schedules]
-
-
-def test_a_seed_repeats_a_population_and_each_line_printed_has_the_options_that_were_trained(run, capfd):
-    _, first = evolved(run, "first", 5)
-    printed = set(re.findall(r"Generation (\d), member (\d): (\S+)  x=(\S+)", capfd.readouterr().out))
-    _, second = evolved(run, "second", 5)
-    assert first == second and any(a["values"] != b["values"] for line in first for a, b in pairwise(line))
-    founders = [(float(score), float(x)) for generation, _, score, x in printed if generation == "1"]
-    assert len(printed) == 20 and len(founders) == 4
-    assert [score for score, _ in founders] == pytest.approx([quality(x) / 5 for _, x in founders], abs=1e-3)
-
-
-def test_population_based_training_copies_the_better_and_mutates_in_range(run):
-    generations = 18  # Mutation is luck: a correct population passes 0.8 by then on 99% of seeds, and by 9 on 71%.
-    study, lines = evolved(run, "s", generations)
-    records = trial_records(study)
-    assert len(records) == len(lines) == 4
-    for record, line in zip(records, lines, strict=True):
-        schedule = [generation["values"]["x"] for generation in line]
-        assert len(schedule) == generations and all(-1 <= x <= 0.2 for x in schedule)
-        assert record["params"]["x"] == schedule[-1]
-        assert record["value"] == pytest.approx(fmean(map(quality, schedule)), abs=1e-5)  # weights follow the line
-        assert len({generation["values"]["count"] for generation in line}) == 1
-    assert any(a["values"] != b["values"] for line in lines for a, b in pairwise(line))
-    assert len({line[0]["values"]["x"] for line in lines}) < 4
+def test_a_population_on_two_nodes_of_which_one_dies_evolves_as_it_does_without_ray(run):
+    generations = 18  # the bar of tests/experiments/tuning/test_population.py
+    options = {"scheduler": "pbt", "trials": 4, "evaluations": generations, "total_timesteps": 10 * generations}
+    run(*command(*TUNE, *flags(**options, study_dir="here")))
+    study = on_two_nodes(run, **options)
+    assert schedules(study) == schedules(study.with_name("here")) and logged(study, "process/node") == {1, 2}
+    for record, schedule in zip(trial_records(study), schedules(study), strict=True):
+        xs = [generation["values"]["x"] for generation in schedule]
+        assert len(xs) == generations and record["params"]["x"] == xs[-1]
+        assert record["value"] == pytest.approx(fmean(map(quality, xs)), abs=1e-5)  # The weights follow the schedule.
     assert json.loads((study / "study.json").read_text())["score"] > 0.8

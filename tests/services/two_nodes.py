@@ -1,4 +1,7 @@
-"""Run by test_ray.py in a network namespace: a cluster of two nodes, of which one is killed during a study."""
+"""Run by test_ray.py in a network namespace: a cluster of two nodes, of which one is killed during a study.
+
+The arguments are those of the `tandemrl tune` command.
+"""
 
 import os
 import signal
@@ -8,7 +11,7 @@ import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "support"))
-from studies import QUICK, command, flags, logged, started, trial_records, wait_for
+from studies import command, logged, schedules, started, trial_records, wait_for
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
 assert not subprocess.run(["ip", "route"], capture_output=True, check=True).stdout
@@ -29,17 +32,26 @@ def await_node(process):
     assert any("Ray runtime started" in line for line in process.stdout)
 
 
-def running():
-    return sum(record["state"] == "RUNNING" and len(record["curve"]) == 1 for record in trial_records("s"))
+def time_to_kill():
+    """Whether both nodes have trained, and are at work again."""
+    if "--scheduler=pbt" in sys.argv:
+        return any(len(schedule) >= 9 for schedule in stable_schedules())
+    running = any(record["state"] == "RUNNING" and len(record["curve"]) == 1 for record in trial_records("s"))
+    return logged("s", "process/node") == {1, 2} and running
+
+
+def stable_schedules():
+    try:
+        return schedules("s")
+    except FileNotFoundError:  # A generation is being committed.
+        return []
 
 
 with node(HEAD, 1) as head:
     await_node(head)
     with node([*BLIND, *START, f"--address={ADDRESS}"], 2) as second:
         await_node(second)
-        options = {"trials": 10, "pruner": "none", "evaluations": 3, "pause": 0.2, "space": "space.toml"}
-        tune = command("tune", "mine.py", "--env-id=probes:Payer", "--no-track", "--study-dir=s", f"--ray={ADDRESS}")
-        with started([*tune, *flags(**QUICK, **options)]) as driver:
-            wait_for(lambda: logged("s", "process/node") == {1, 2} and running(), driver)
+        with started(command(*sys.argv[1:], "--study-dir=s", "--pause=0.2", f"--ray={ADDRESS}")) as driver:
+            wait_for(time_to_kill, driver)
             os.killpg(second.pid, signal.SIGKILL)
             sys.exit(driver.wait(300))
