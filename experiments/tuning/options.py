@@ -22,11 +22,11 @@ class TuneOptions:
     """The options of `tune` itself."""
 
     trials: int = 20
-    """How many trials the study is to have, counting earlier commands' too. With --scheduler pbt, how many members."""
+    """The study's trials in all, including those already done. With --scheduler pbt, the population's size."""
     space: str | None = None
     """A TOML file with the range or the choices of each option to tune (default: the agent's built-in space)."""
     metric: Literal["return", "reward-per-step", "auc"] = "return"
-    """The score to maximise: the final return, the final reward per step, or the mean return of all evaluations."""
+    """The score to maximise: a run's final return, its final reward per step, or (auc) its mean return over time."""
     sampler: str = "tpe"
     """How each trial's options are chosen: tpe, random, grid, gp, cmaes, nsga2, or an Optuna sampler's module:Class."""
     pruner: Literal["hyperband", "halving", "median", "none"] = "hyperband"

@@ -4,7 +4,6 @@ import contextlib
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from tandemrl.experiments.config.agent_files import AgentFile
@@ -87,22 +86,22 @@ class InlineWorker(Worker):
 
     def __init__(self, agent: AgentFile) -> None:
         self._agent = agent
+        self._trainer: Trainer | None = None
 
     def ready(self) -> bool:
-        """It is always ready."""
+        """Imports torch and JAX the first time, and is ready from then on."""
+        if self._trainer is None:
+            trainer_class = import_trainer()
+            self._trainer = trainer_class(self._agent, inline=True)
         return True
 
     def stop(self) -> None:
         """It has no process to end."""
 
-    @cached_property
-    def _trainer(self) -> "Trainer":
-        return import_trainer()(self._agent, inline=True)
-
     def _call(self, request: Callable[["Trainer"], Value]) -> Value:
-        trainer = self._trainer
+        assert self._trainer is not None
         with as_run_failures():
-            return request(trainer)
+            return request(self._trainer)
 
 
 def import_trainer() -> type["Trainer"]:

@@ -17,6 +17,7 @@ from toy_agent import quality
 
 import tandemrl
 from tandemrl._errors import InputError, RunError
+from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.experiments.tuning.population import exploit, explore
 from tandemrl.experiments.tuning.space import Choice, Range, Space
 from tandemrl.experiments.tuning.trials import Trials
@@ -81,7 +82,7 @@ def test_floats_are_perturbed_or_drawn_again_within_their_ends():
 
 
 def test_a_population_copies_the_better_and_mutates_in_range(capsys):
-    generations = 18  # Mutation is luck: a correct population passes 0.8 by then on 99% of seeds, and by 9 on 71%.
+    generations = 18  # Mutation is luck: a correct population passes 0.8 by then on 99% of seeds.
     study = evolve("s", generations)
     assert_weights_follow_the_schedules("s", generations)
     members = schedules("s")
@@ -162,6 +163,20 @@ def test_a_population_that_ray_tune_left_half_done_goes_on(monkeypatch):
     assert_weights_follow_the_schedules("s", 3)
     assert len(ahead) == 2 and schedules("s")[0][:2] == ahead
     assert not [*root.glob(".*"), *Path("s").glob(".tune-*")]
+
+
+@pytest.mark.slow
+def test_a_real_agent_trains_on_with_its_mutated_learning_rate():
+    run = {"preset": "none", "hidden_sizes": 8, "num_envs": 4, "num_steps": 8, "learning_starts": 32, "batch_size": 8}
+    options = population(3, members=2) | {"total_timesteps": 384, "anneal_lr": False, "track": False}
+    space = {"learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}}
+    tandemrl.tune("dqn", "CartPole-v1", study_dir="s", space=space, **run | options)
+    members = schedules("s")
+    assert any(a["values"] != b["values"] for schedule in members for a, b in pairwise(schedule))
+    for member, schedule in enumerate(members):
+        assert [generation["step"] for generation in schedule] == [128, 256, 384]
+        [group] = read_checkpoint(Path("s", "population", f"{member:04}"))["state"]["optimizer"]["param_groups"]
+        assert float(group["lr"]) == pytest.approx(schedule[-1]["values"]["learning_rate"])
 
 
 @two_cores
