@@ -36,17 +36,21 @@ class Canvas:
         self.disc(end, width / 2, color)
 
     def disc(self, centre: Point, radius: float, color: Color) -> None:
+        """A filled circle."""
         x, y = self._pixel(centre)
         reach = max(radius * self._scale - 0.5, 0)
         self._draw.ellipse([x - reach, y - reach, x + reach, y + reach], color)
 
     def box(self, centre: Point, width: float, height: float, color: Color, *, rounding: float = 0.0) -> None:
+        """A filled rectangle, whose corners have the radius `rounding`."""
         x, y = self._pixel(centre)
-        across, up = width * self._scale / 2, height * self._scale / 2
+        across = width * self._scale / 2
+        up = height * self._scale / 2
         corners = [round(edge) for edge in (x - across, y - up, x + across, y + up)]
         self._draw.rounded_rectangle(corners, int(rounding * self._scale), color)
 
     def polygon(self, points: Iterable[Point], color: Color) -> None:
+        """A filled polygon."""
         self._draw.polygon([self._pixel(point) for point in points], color)
 
     def pixels(self) -> np.ndarray:

@@ -16,6 +16,7 @@ _LIMITS_AND_THRESHOLDS = {
 
 
 def register_all() -> None:
+    """Registers each built-in env with Gymnasium, under `tandemrl/`."""
     for env_id in env_ids():
         limit, threshold = _LIMITS_AND_THRESHOLDS.get(env_id, (None, None))
         gymnasium.register(

@@ -26,6 +26,7 @@ def number(name: str, value: Any) -> float:
 
 
 def probability(name: str, value: Any) -> float:
+    """`value` as a float, if it is a number from 0 to 1."""
     if not 0 <= number(name, value) <= 1:
         raise InputError(f"{name} must be between 0 and 1, not {value!r}.")
     return float(value)

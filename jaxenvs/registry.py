@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import gymnasium
+
 from tandemrl._errors import InputError, unknown
 
 if TYPE_CHECKING:
@@ -58,8 +60,6 @@ def canonical_id(id: str) -> str:
     if name:
         raise InputError(f"{unknown('source of environments', source, _SOURCES)} Or name your own as module:Class.")
 
-    import gymnasium
-
     for ours in _BUILTIN:
         if gymnasium_id(ours).lower() == str(id).lower():
             return ours
@@ -91,9 +91,13 @@ def registered(id: str) -> Callable[..., "Env"] | None:
 
 
 def register(id: str, factory: Callable[..., "Env"]) -> None:
-    """Makes `id` name `factory`: an `Env` subclass, or any callable that returns an `Env`.
+    """Gives an env of your own an id, in this process.
 
     Registering one of your own ids again replaces it. Built-in ids cannot be replaced.
+
+    Args:
+        id: The new id, such as "Mine-v0".
+        factory: An `Env` subclass, or any callable that returns an `Env`.
     """
     if not isinstance(id, str) or not id.strip():
         raise InputError(f"An environment id must be a non-empty string such as 'Mine-v0', not {id!r}.")
@@ -109,7 +113,12 @@ def register(id: str, factory: Callable[..., "Env"]) -> None:
 
 
 def make(id: str, **kwargs: Any) -> "Env":
-    """Builds the environment `id`, with `kwargs` as its parameters."""
+    """Builds one environment, as pure JAX functions. `make_vec` makes a batch that torch code can step.
+
+    Args:
+        id: A built-in or registered id, another package's env such as "brax:hopper", or "module:Class".
+        **kwargs: The env's parameters.
+    """
     id = canonical_id(id)
     source, _, name = id.partition(":")
     if id in _BUILTIN:
@@ -122,7 +131,8 @@ def make(id: str, **kwargs: Any) -> "Env":
         factory = _imported(source, name)
     _check_keywords(id, factory, kwargs)
     made = factory(**kwargs)
-    if (env := _adapted(made)) is None:
+    env = _adapted(made)
+    if env is None:
         raise InputError(f"The factory of {id!r} returned {type(made).__name__}, which is not a tandemrl.Env.")
     return env
 
@@ -131,7 +141,8 @@ def as_env(given: Any, env_kwargs: dict[str, Any] | None = None) -> "Env":
     """The `Env` for an id, for an `Env`, or for one of Gymnasium's functional envs."""
     if isinstance(given, str):
         return make(given, **(env_kwargs or {}))
-    if (env := _adapted(given)) is None:
+    env = _adapted(given)
+    if env is None:
         raise InputError(f"Give an env id, or an instance of tandemrl.Env or of Gymnasium's FuncEnv, not {given!r}.")
     if env_kwargs:
         raise InputError("env_kwargs go with an env id. Pass them to the Env's constructor instead.")
@@ -139,12 +150,15 @@ def as_env(given: Any, env_kwargs: dict[str, Any] | None = None) -> "Env":
 
 
 def _adapted(env: Any) -> "Env | None":
-    from gymnasium.experimental.functional import FuncEnv
+    """`env` as an `Env`, or `None` if it is neither that nor a `FuncEnv`."""
+    from gymnasium.experimental.functional import FuncEnv  # noqa: PLC0415
 
-    from tandemrl.jaxenvs.adapters.functional import Functional
-    from tandemrl.jaxenvs.core import Env
+    from tandemrl.jaxenvs.adapters.functional import Functional  # noqa: PLC0415
+    from tandemrl.jaxenvs.core import Env  # noqa: PLC0415
 
-    return env if isinstance(env, Env) else Functional(env) if isinstance(env, FuncEnv) else None
+    if isinstance(env, Env):
+        return env
+    return Functional(env) if isinstance(env, FuncEnv) else None
 
 
 def _imported(module: str, name: str) -> Any:
@@ -159,10 +173,12 @@ def _imported(module: str, name: str) -> Any:
 
 
 def _find(id: str, ids: list[str]) -> str | None:
+    """The one of `ids` that equals `id` in any letter case."""
     return next((known for known in ids if known.lower() == str(id).lower()), None)
 
 
 def _check_keywords(id: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """Raises a clear error if `factory` cannot be called with `kwargs`."""
     try:
         signature = inspect.signature(factory)
     except ValueError:  # some compiled callables publish no signature

@@ -7,6 +7,7 @@ from tandemrl._errors import InputError
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Imports `module`, or raises an error that names the `extra` of tandemrl which installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -16,4 +17,5 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
+    """The shell command that installs one of tandemrl's extras."""
     return f'pip install "tandemrl[{extra}]"'

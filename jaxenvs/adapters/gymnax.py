@@ -19,7 +19,10 @@ _NEVER = 2**31 - 1
 
 
 def make(name: str, /, **kwargs: Any) -> "Gymnax":
-    """A keyword sets the field of that name in the env's `EnvParams`, or else goes to its constructor."""
+    """Builds the env `gymnax:name`.
+
+    A keyword sets the field of that name in the env's `EnvParams`, or else goes to its constructor.
+    """
     registration = require("gymnax.registration", "gymnax")
     known = {env_id.lower(): env_id for env_id in registration.registered_envs}
     if name.lower() not in known:
@@ -27,7 +30,8 @@ def make(name: str, /, **kwargs: Any) -> "Gymnax":
     name = known[name.lower()]
     env, params = registration.make(name)
     fields = {field.name for field in dataclasses.fields(params)}
-    if arguments := {key: value for key, value in kwargs.items() if key not in fields}:
+    arguments = {key: value for key, value in kwargs.items() if key not in fields}
+    if arguments:
         try:
             env, params = registration.make(name, **arguments)
         except TypeError as error:
@@ -38,13 +42,16 @@ def make(name: str, /, **kwargs: Any) -> "Gymnax":
 
 
 class Gymnax(Env):
+    """A gymnax env, with fixed `params`."""
+
     def __init__(self, env: Any, params: Any) -> None:
-        self.env, self.params = env, params
+        self.env = env
+        self.params = params
         self.max_episode_steps = int(params.max_steps_in_episode)
         self._unlimited = params.replace(max_steps_in_episode=_NEVER)
         self.action_space = _space(env.action_space(params))
         _, obs = jax.eval_shape(self.reset, jax.random.key(0))
-        self.observation_space = _fitted(env.observation_space(params), obs)
+        self.observation_space = _observation_space(env.observation_space(params), obs)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, state = self.env.reset_env(key, self.params)
@@ -55,13 +62,15 @@ class Gymnax(Env):
         if hasattr(self.env, "is_truncated"):  # the releases whose `step` returns six values
             truncated = self.env.is_truncated(after, self._unlimited)
         else:  # `done` includes the limit. Some observations depend on it, so it is lifted for the flag alone.
-            terminated, truncated = self.env.step_env(key, state, action, self._unlimited)[3], False
+            terminated = self.env.step_env(key, state, action, self._unlimited)[3]
+            truncated = False
         reward, terminated, truncated = (jnp.reshape(value, ()) for value in (reward, terminated, truncated))
         info = {name: value for name, value in info.items() if name != "discount"}  # it may be 0 at the limit
         return Step(after, obs, reward, terminated, truncated, info)
 
 
 def _space(space: Any) -> gymnasium.Space:
+    """The Gymnasium space for one of gymnax's."""
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     if not hasattr(space, "low"):
@@ -70,8 +79,11 @@ def _space(space: Any) -> gymnasium.Space:
     return spaces.Box(low, high)
 
 
-def _fitted(space: Any, obs: Any) -> gymnasium.Space:
-    """Some envs declare integers and return floats, or declare another shape. A cast would lose data."""
+def _observation_space(space: Any, obs: Any) -> gymnasium.Space:
+    """The declared observation space if `obs` fits it, and otherwise an unbounded one.
+
+    Some envs declare integers and return floats, or declare another shape. A cast would lose data.
+    """
     with contextlib.suppress(ValueError):
         declared = _space(space)
         if declared.shape == obs.shape and (isinstance(declared, spaces.Box) or obs.dtype.kind == "i"):

@@ -10,13 +10,14 @@ from tandemrl.jaxenvs.spaces import space_structs
 
 
 class HostEnv(Env):
-    """The spaces and limit of `gymnasium.make(name, **kwargs)`, and the means to make instances of it."""
+    """A description of `gymnasium.make(name, **kwargs)`: its spaces and limit, and the means to make instances."""
 
     def __init__(self, name: str, /, **kwargs: Any) -> None:
         self.name = next((known for known in gymnasium.registry if known.lower() == name.lower()), name)
         self._kwargs = kwargs
         with self.create() as env:
-            self.observation_space, self.action_space = env.observation_space, env.action_space
+            self.observation_space = env.observation_space
+            self.action_space = env.action_space
             self.max_episode_steps = env.spec.max_episode_steps if env.spec else None
             self.renders = "rgb_array" in env.metadata.get("render_modes", ())
 

@@ -4,6 +4,7 @@ Their own auto-reset goes back to the same first state and loses the last observ
 """
 
 import importlib.metadata
+import math
 from typing import Any
 
 import jax
@@ -18,11 +19,14 @@ from tandemrl.jaxenvs.spaces import unbounded
 
 
 def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwargs: Any) -> "Physics":
+    """Builds the env `brax:name`. Other keywords go to its constructor."""
     envs = require("brax.envs", "brax")
-    if int((version := importlib.metadata.version("mujoco")).split(".")[0]) >= 4:
+    version = importlib.metadata.version("mujoco")
+    if int(version.split(".")[0]) >= 4:
         raise InputError(f"Brax's physics needs mujoco below 4, not {version}. Run: {install_command('brax')}")
-    if name.lower() not in envs._envs:
-        raise unknown("Brax environment", name, envs._envs)
+    known = envs._envs  # noqa: SLF001  # Brax has no public list of its envs.
+    if name.lower() not in known:
+        raise unknown("Brax environment", name, known)
     try:
         env = envs.get_environment(name.lower(), **kwargs)
     except (TypeError, ValueError) as error:
@@ -31,7 +35,10 @@ def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwa
 
 
 def playground(name: str, /, **kwargs: Any) -> "Physics":
-    """Keywords override the env's config. Its default physics, Warp, keeps state that is not one row for each env."""
+    """Builds the env `playground:name`. Keywords override its config.
+
+    The physics is JAX's, since the default, Warp, keeps state that is not one row for each env.
+    """
     registry = require("mujoco_playground", "playground").registry
     known = {env_name.lower(): env_name for env_name in registry.ALL_ENVS}
     if name.lower() not in known:
@@ -46,11 +53,12 @@ def playground(name: str, /, **kwargs: Any) -> "Physics":
 
 
 class Physics(Env):
-    """`episode_length` counts the inner env's steps, as in both packages."""
+    """An env of Brax or Playground. `episode_length` counts the inner env's steps, as in both packages."""
 
     def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
-        self.env, self.action_repeat = env, integer("action_repeat", action_repeat, minimum=1)
-        self.max_episode_steps = -(-integer("episode_length", episode_length, minimum=1) // self.action_repeat)
+        self.env = env
+        self.action_repeat = integer("action_repeat", action_repeat, minimum=1)
+        self.max_episode_steps = math.ceil(integer("episode_length", episode_length, minimum=1) / self.action_repeat)
         self.action_space = spaces.Box(-1.0, 1.0, (env.action_size,))
         self._reset = jax.jit(env.reset, inline=True)  # tracing it takes seconds, so the trace is shared
         self.observation_space = unbounded(self._reset.eval_shape(jax.random.key(0)).obs)
@@ -64,8 +72,10 @@ class Physics(Env):
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
         state = jax.tree.map(jnp.asarray, state)  # a copy, since these envs write into the state's dicts
-        reward, terminated = jnp.zeros(()), jnp.zeros((), bool)
+        reward = jnp.zeros(())
+        terminated = jnp.zeros((), bool)
         for _ in range(self.action_repeat):
             state = self.env.step(state, action)
-            reward, terminated = reward + jnp.where(terminated, 0, state.reward), terminated | (state.done > 0)
+            reward += jnp.where(terminated, 0, state.reward)
+            terminated |= state.done > 0
         return Step(state, state.obs, reward, terminated, info=dict(state.metrics))

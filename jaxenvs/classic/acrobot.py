@@ -22,6 +22,8 @@ MAX_ELBOW_VELOCITY = 9 * math.pi
 
 
 class AcrobotState(NamedTuple):
+    """The angles of the two joints, in radians, and their velocities."""
+
     shoulder: jax.Array  # the first link's angle from hanging straight down
     elbow: jax.Array  # the second link's angle from the first
     shoulder_velocity: jax.Array
@@ -29,7 +31,10 @@ class AcrobotState(NamedTuple):
 
 
 class Acrobot(Env):
-    """Actions 0, 1 and 2 are torques of -1, 0 and 1. Each step costs 1, but for the one that reaches the line."""
+    """A two-link arm that must swing its tip above a line.
+
+    Actions 0, 1 and 2 are torques of -1, 0 and 1. Each step costs 1, but for the one that reaches the line.
+    """
 
     def __init__(self, *, max_episode_steps: int | None = 500) -> None:
         self.max_episode_steps = step_limit(max_episode_steps)
@@ -59,7 +64,8 @@ class Acrobot(Env):
         return Step(state, obs, jnp.float32(terminated) - 1, terminated)
 
     def render(self, state: AcrobotState) -> np.ndarray:
-        first, second = float(state.shoulder), float(state.shoulder + state.elbow)
+        first = float(state.shoulder)
+        second = float(state.shoulder + state.elbow)
         elbow = (math.sin(first), -math.cos(first))
         tip = (elbow[0] + math.sin(second), elbow[1] - math.cos(second))
         canvas = drawing.Canvas((256, 256), span=4.6)
@@ -78,6 +84,8 @@ def _observe(state: AcrobotState) -> jax.Array:
 
 
 def _runge_kutta(state: AcrobotState, torque: jax.Array) -> AcrobotState:
+    """The state after `DT`, by one step of the fourth-order Runge-Kutta method."""
+
     def ahead(rates: AcrobotState, dt: float) -> AcrobotState:
         return jax.tree.map(lambda value, rate: value + dt * rate, state, rates)
 
@@ -90,11 +98,16 @@ def _runge_kutta(state: AcrobotState, torque: jax.Array) -> AcrobotState:
 
 @jax.jit
 def _rates(state: AcrobotState, torque: jax.Array) -> AcrobotState:
-    """Solves M(q) q'' = f(q, q') for links of unit mass, length and inertia, with their mass centred halfway."""
+    """The time derivative of the state.
+
+    It solves M(q) q'' = f(q, q') for links of unit mass, length and inertia, with their mass centred halfway.
+    """
     sin1, cos1 = sincos(state.shoulder)
     sin2, cos2 = sincos(state.elbow)
     w1, w2 = state.shoulder_velocity, state.elbow_velocity
-    m11, m12, m22 = 3.5 + cos2, 1.25 + 0.5 * cos2, 1.25
+    m11 = 3.5 + cos2
+    m12 = 1.25 + 0.5 * cos2
+    m22 = 1.25
     forearm_weight = 0.5 * GRAVITY * (sin1 * cos2 + cos1 * sin2)
     f1 = sin2 * w2 * (0.5 * w2 + w1) - 1.5 * GRAVITY * sin1 - forearm_weight
     f2 = torque - 0.5 * sin2 * w1 * w1 - forearm_weight

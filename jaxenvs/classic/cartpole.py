@@ -26,6 +26,8 @@ MAX_ANGLE = math.radians(12)
 
 
 class CartPoleState(NamedTuple):
+    """The cart's position and the pole's angle, in radians, and their velocities."""
+
     position: jax.Array
     velocity: jax.Array
     angle: jax.Array  # clockwise from upright
@@ -33,7 +35,10 @@ class CartPoleState(NamedTuple):
 
 
 class CartPole(Env):
-    """Actions push left (0) or right (1). Each step earns 1; with `sutton_barto_reward`, 0, and -1 for the fall."""
+    """A cart that must keep a pole upright.
+
+    Actions push left (0) or right (1). Each step earns 1; with `sutton_barto_reward`, 0, and -1 for the fall.
+    """
 
     def __init__(self, *, sutton_barto_reward: bool = False, max_episode_steps: int | None = 500) -> None:
         self.sutton_barto_reward = flag("sutton_barto_reward", sutton_barto_reward)
@@ -67,7 +72,8 @@ class CartPole(Env):
         return Step(state, jnp.stack(state), jnp.float32(reward), terminated)
 
     def render(self, state: CartPoleState) -> np.ndarray:
-        x, angle = float(state.position), float(state.angle)
+        x = float(state.position)
+        angle = float(state.angle)
         canvas = drawing.Canvas((320, 240), span=5.6, centre=(0.0, 0.6))
         canvas.box((0.0, -1.3), 6.0, 2.0, drawing.MIST)
         for edge in (-MAX_POSITION, MAX_POSITION):

@@ -20,13 +20,17 @@ STAY, RIGHT, DOWN, LEFT, UP = range(5)
 
 
 class DoorsState(NamedTuple):
+    """The agent's cell, and the goal's column."""
+
     row: jax.Array  # 0 is the top row, where the goal is
     column: jax.Array
     goal_column: jax.Array
 
 
 class Doors(Env):
-    """The agent starts in the bottom row. Each step earns the fall in its Euclidean distance to the goal.
+    """A square grid, divided by a wall with doors, that the agent must cross to a goal in the top row.
+
+    The agent starts in the bottom row. Each step earns the fall in its Euclidean distance to the goal.
 
     Actions are stay, right, down, left and up. The observation is the grid, row by row from the top: 0 empty, 1 agent,
     2 wall, 3 goal. `doors` is a count, evenly spaced from column 0, or a list of columns.
@@ -83,6 +87,7 @@ def _distance(state: DoorsState) -> jax.Array:
 
 
 def _door_columns(doors: int | Sequence[int], size: int) -> list[int]:
+    """The columns of the doors, from a count or a list."""
     if isinstance(doors, str) or not isinstance(doors, Sequence | np.ndarray):
         count = integer("doors, unless it is a list of columns,", doors, minimum=1, maximum=size)
         return [door * size // count for door in range(count)]

@@ -23,12 +23,17 @@ FORCE = 0.001
 
 
 class MountainCarState(NamedTuple):
+    """The car's position along the x axis, and its velocity."""
+
     position: jax.Array
     velocity: jax.Array
 
 
 class MountainCar(Env):
-    """Actions push left (0), coast (1) or push right (2). Each step costs 1."""
+    """A weak car that must rock itself out of a valley.
+
+    Actions push left (0), coast (1) or push right (2). Each step costs 1.
+    """
 
     goal_position = 0.5
 
@@ -65,7 +70,8 @@ class MountainCar(Env):
         canvas = drawing.Canvas((320, 240), span=2.0, centre=(-0.3, 0.65))
         hill = [(x, _height(x)) for x in np.linspace(-1.3, 0.7, 80).tolist()]
         canvas.polygon([(-1.3, -0.2), *hill, (0.7, -0.2)], drawing.MIST)
-        goal, top = self.goal_position, _height(self.goal_position) + 0.2
+        goal = self.goal_position
+        top = _height(goal) + 0.2
         canvas.polygon([(goal, top), (goal + 0.11, top - 0.04), (goal, top - 0.08)], drawing.GREEN)
         canvas.line((goal, top - 0.2), (goal, top), 0.012, drawing.INK)
 

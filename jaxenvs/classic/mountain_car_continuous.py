@@ -12,7 +12,10 @@ POWER = 0.0015
 
 
 class MountainCarContinuous(MountainCar):
-    """The action is a force from -1 to 1. Each step costs a tenth of its square, and the goal earns 100."""
+    """The mountain car with a throttle.
+
+    The action is a force from -1 to 1. Each step costs a tenth of its square, and the goal earns 100.
+    """
 
     goal_position = 0.45
 

@@ -21,12 +21,17 @@ DT = 0.05
 
 
 class PendulumState(NamedTuple):
+    """The rod's angle, in radians, and its velocity."""
+
     angle: jax.Array  # anticlockwise from upright; wrapped, so that spinning loses no precision
     angular_velocity: jax.Array
 
 
 class Pendulum(Env):
-    """The action is a torque from -2 to 2. Each step costs angle² + 0.1 velocity² + 0.001 torque²."""
+    """A rod that a weak motor must swing upright and hold there.
+
+    The action is a torque from -2 to 2. Each step costs angle² + 0.1 velocity² + 0.001 torque².
+    """
 
     def __init__(self, *, g: float = 10.0, max_episode_steps: int | None = 200) -> None:
         self.g = number("g", g)

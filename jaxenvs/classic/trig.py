@@ -34,6 +34,7 @@ def wrap_angle(angle: jax.Array) -> jax.Array:
 
 
 def _horner(coefficients: list[float], x: jax.Array) -> jax.Array:
+    """The polynomial with these coefficients, lowest power first, at `x`."""
     total = coefficients[-1] * x
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x

@@ -8,7 +8,7 @@ import numpy as np
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.minatar import board
-from tandemrl.jaxenvs.minatar.game import DOWN, LEFT, NOOP, RIGHT, UP, Game, Outcome, below, steer
+from tandemrl.jaxenvs.minatar.game import DOWN, LEFT, NOOP, RIGHT, UP, Game, Turn, below, steer
 
 _LANES = np.arange(1, 9, dtype=np.int32)
 _STEPS_PER_LEVEL = 102
@@ -17,6 +17,8 @@ _LANE_DRAWS = 840  # divisible by every count of free lanes
 
 
 class Draws(NamedTuple):
+    """The random choices for a thing that enters: its direction, its kind and its lane."""
+
     rightward: jax.Array
     gold: jax.Array
     lane: jax.Array
@@ -24,6 +26,8 @@ class Draws(NamedTuple):
 
 
 class State(NamedTuple):
+    """The player's cell, the things in the eight lanes, and the timers."""
+
     x: Any
     y: Any
     lanes: Any
@@ -36,19 +40,31 @@ class State(NamedTuple):
 
 
 class Asterix(Game):
+    """The game of Asterix. Each piece of gold earns 1, and meeting an enemy ends it."""
+
     channels: ClassVar = {"player": drawing.INK, "enemy": drawing.RED, "trail": drawing.MIST, "gold": drawing.GOLD}
     minimal_actions = NOOP, LEFT, UP, RIGHT, DOWN
 
     def draw(self, key: jax.Array) -> Draws:
-        words = jax.random.bits(key, (3,))
-        return Draws(below(words[0], 2) == 0, below(words[1], 3) == 0, below(words[2], _LANE_DRAWS))
+        bits = jax.random.bits(key, (3,))
+        return Draws(below(bits[0], 2) == 0, below(bits[1], 3) == 0, below(bits[2], _LANE_DRAWS))
 
     def start(self, draws: Any) -> State:
-        return State(5, 5, np.zeros(8, np.int32), np.zeros(8, bool), np.zeros(8, bool), 10, 5, 0)
+        return State(
+            x=5,
+            y=5,
+            lanes=np.zeros(8, np.int32),
+            rightward=np.zeros(8, bool),
+            gold=np.zeros(8, bool),
+            spawn_timer=10,
+            move_timer=5,
+            ramp_steps=0,
+        )
 
-    def advance(self, state: State, action: jax.Array, draws: Draws) -> Outcome:
+    def advance(self, state: State, action: jax.Array, draws: Draws) -> Turn:
         level = state.ramp_steps // _STEPS_PER_LEVEL
-        spawns, moves = state.spawn_timer == 0, state.move_timer == 0
+        spawns = state.spawn_timer == 0
+        moves = state.move_timer == 0
 
         free = state.lanes == 0
         free_bits = board.union(jnp.where(free, 1 << _LANES, 0))
@@ -58,7 +74,8 @@ class Asterix(Game):
         rightward = jnp.where(entered, draws.rightward, state.rightward)
         gold = jnp.where(entered, draws.gold, state.gold)
 
-        x, y = steer(state.x, action, LEFT, RIGHT), steer(state.y, action, UP, DOWN, 1, 8)
+        x = steer(state.x, action, LEFT, RIGHT)
+        y = steer(state.y, action, UP, DOWN, 1, 8)
         player = jnp.where(y == _LANES, board.bit(x), 0)
         moved = jnp.where(moves, _shifted(lanes, rightward), lanes)
         met = (lanes | moved) & player != 0
@@ -75,10 +92,12 @@ class Asterix(Game):
         return after, (met & gold).any(), (met & ~gold).any()
 
     def planes(self, state: State) -> list[jax.Array]:
-        enemies, gold = jnp.where(state.gold, 0, state.lanes), jnp.where(state.gold, state.lanes, 0)
+        enemies = jnp.where(state.gold, 0, state.lanes)
+        gold = jnp.where(state.gold, state.lanes, 0)
         trails = _shifted(state.lanes, ~state.rightward)
         return [board.in_row(state.y, board.bit(state.x)), *map(board.in_lanes, (enemies, trails, gold))]
 
 
 def _shifted(lanes: jax.Array, rightward: jax.Array) -> jax.Array:
+    """Each lane's thing, one cell further on."""
     return jnp.where(rightward, lanes << 1 & board.FULL_ROW, lanes >> 1)

@@ -14,6 +14,7 @@ ROWS = np.arange(SIZE, dtype=np.int32)
 
 
 def inside(x: jax.Array) -> jax.Array:
+    """Whether column `x` is on the board."""
     return (x >= 0) & (x < SIZE)
 
 
@@ -28,6 +29,7 @@ def in_row(y: Any, mask: Any) -> jax.Array:
 
 
 def union(masks: jax.Array, axis: int = 0) -> jax.Array:
+    """The bitwise or of `masks` along `axis`."""
     return lax.reduce(masks, np.int32(0), lax.bitwise_or, [axis])
 
 
@@ -42,6 +44,7 @@ def in_lanes(masks: jax.Array) -> jax.Array:
 
 
 def stack(planes: Sequence[jax.Array]) -> jax.Array:
+    """Planes as the channels of one array, of shape [10, C]."""
     return jnp.stack(planes, axis=-1)
 
 

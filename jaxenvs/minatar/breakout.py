@@ -4,15 +4,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.minatar import board
-from tandemrl.jaxenvs.minatar.game import LEFT, NOOP, RIGHT, Game, Outcome, below, steer
+from tandemrl.jaxenvs.minatar.game import LEFT, NOOP, RIGHT, Game, Turn, below, steer
 
-_WALL = board.FULL_ROW * ((board.ROWS >= 1) & (board.ROWS <= 3)).astype("int32")
+_WALL = np.where((board.ROWS >= 1) & (board.ROWS <= 3), board.FULL_ROW, 0).astype(np.int32)
 
 
 class State(NamedTuple):
+    """The paddle's column, the ball's cell, direction and last cell, and the plane of bricks."""
+
     paddle: Any
     x: Any
     y: Any
@@ -26,6 +29,8 @@ class State(NamedTuple):
 
 
 class Breakout(Game):
+    """The game of Breakout. Each brick earns 1, and missing the ball ends it."""
+
     channels: ClassVar = {"paddle": drawing.INK, "ball": drawing.ORANGE, "trail": drawing.MIST, "brick": drawing.BLUE}
     minimal_actions = NOOP, LEFT, RIGHT
     random_start: ClassVar = True
@@ -35,11 +40,22 @@ class Breakout(Game):
         return below(jax.random.bits(key), 2)
 
     def start(self, draws: jax.Array) -> State:
-        return State(4, 9 * draws, 3, 1 - 2 * draws, 1, 9 * draws, 3, _WALL, False)
+        return State(
+            paddle=4,
+            x=9 * draws,
+            y=3,
+            dx=1 - 2 * draws,
+            dy=1,
+            trail_x=9 * draws,
+            trail_y=3,
+            bricks=_WALL,
+            touching=False,
+        )
 
-    def advance(self, state: State, action: jax.Array, draws: Any) -> Outcome:
+    def advance(self, state: State, action: jax.Array, draws: Any) -> Turn:
         paddle = steer(state.paddle, action, LEFT, RIGHT)
-        x, y = jnp.clip(state.x + state.dx, 0, 9), state.y + state.dy
+        x = jnp.clip(state.x + state.dx, 0, 9)
+        y = state.y + state.dy
         target = board.in_row(y, board.bit(x))
         touching = board.union(state.bricks & target) != 0
         breaks = touching & ~state.touching

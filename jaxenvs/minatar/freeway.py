@@ -8,7 +8,7 @@ import numpy as np
 
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.minatar import board
-from tandemrl.jaxenvs.minatar.game import DOWN, NOOP, UP, Game, Outcome, below, count_down, steer
+from tandemrl.jaxenvs.minatar.game import DOWN, NOOP, UP, Game, Turn, below, count_down, steer
 
 _LANES = np.arange(1, 9, dtype=np.int32)
 _COLUMN = 4
@@ -17,12 +17,16 @@ _GAME_STEPS = 2501
 
 
 class Traffic(NamedTuple):
+    """The speed and direction of each lane's car."""
+
     wait: jax.Array
     """The steps that each car stands between moves: 1 to 5."""
     dx: jax.Array
 
 
 class State(NamedTuple):
+    """The chicken's row, each car's column, and the timers."""
+
     y: Any
     hop_timer: Any
     cars: Any
@@ -32,6 +36,8 @@ class State(NamedTuple):
 
 
 class Freeway(Game):
+    """The game of Freeway. Each crossing earns 1, and it ends after a fixed number of steps."""
+
     channels: ClassVar = {
         "chicken": drawing.ORANGE,
         "car": drawing.INK,
@@ -45,9 +51,11 @@ class Freeway(Game):
         return Traffic((kinds >> 1) + 1, 2 * (kinds & 1) - 1)
 
     def start(self, draws: Traffic) -> State:
-        return State(9, _HOP_STEPS, np.zeros(8, np.int32), draws.wait, draws, 0)
+        return State(
+            y=9, hop_timer=_HOP_STEPS, cars=np.zeros(8, np.int32), car_timers=draws.wait, traffic=draws, steps=0
+        )
 
-    def advance(self, state: State, action: jax.Array, draws: Traffic) -> Outcome:
+    def advance(self, state: State, action: jax.Array, draws: Traffic) -> Turn:
         hops = (state.hop_timer == 0) & ((action == UP) | (action == DOWN))
         y = jnp.where(hops, steer(state.y, action, UP, DOWN), state.y)
         crossed = y == 0

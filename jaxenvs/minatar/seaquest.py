@@ -20,7 +20,7 @@ import numpy as np
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.minatar import board
-from tandemrl.jaxenvs.minatar.game import DOWN, FIRE, LEFT, NOOP, RIGHT, UP, Game, Outcome, below, count_down, steer
+from tandemrl.jaxenvs.minatar.game import DOWN, FIRE, LEFT, NOOP, RIGHT, UP, Game, Turn, below, count_down, steer
 
 ENEMY_SLOTS = 32
 _GONE = -1  # the row of an empty slot
@@ -28,11 +28,14 @@ _OXYGEN = 200
 _FULL_LOAD = 6
 _RELOAD_STEPS = 5
 _ENEMY_RELOAD = 10
-_DIVER_EVERY, _DIVER_WAIT = 30, 5
+_DIVER_EVERY = 30
+_DIVER_WAIT = 5
 _TOP_LEVEL = 19
 
 
 class Draws(NamedTuple):
+    """The random choices for an enemy and a diver that enter."""
+
     enemy_dx: jax.Array
     enemy_is_sub: jax.Array
     enemy_y: jax.Array
@@ -41,6 +44,8 @@ class Draws(NamedTuple):
 
 
 class Things(NamedTuple):
+    """Torpedoes, divers or enemies, with one entry for each slot."""
+
     x: Any
     y: Any
     dx: Any
@@ -50,22 +55,28 @@ class Things(NamedTuple):
     """Steps until it fires, or -1 if it is not a submarine."""
 
     def pushed(self, enters: jax.Array, *values: Any) -> "Things":
+        """These things, with a newcomer of the given field values in the last slot if one `enters`."""
         pairs = zip(self, values, strict=True)
         return Things(*(jnp.where(enters, jnp.append(old[1:], new), old) for old, new in pairs))
 
     def at(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        """Which slots hold a thing in this cell."""
         return (self.x == x) & (self.y == y) & (y != _GONE)
 
     def without(self, removed: jax.Array) -> "Things":
+        """These things, with the `removed` slots emptied."""
         return self._replace(y=jnp.where(removed, _GONE, self.y))
 
     def moved(self, wait: Any) -> "Things":
+        """These things a step later. One that moves then waits `wait` steps, and one that leaves is gone."""
         due = self.timer == 0
         x = jnp.where(due & (self.y != _GONE), self.x + self.dx, self.x)
         return self._replace(x=x, timer=jnp.where(due, wait, self.timer - 1)).without(~board.inside(x))
 
 
 class State(NamedTuple):
+    """The player's submarine, all that moves around it, and the timers."""
+
     x: Any
     y: Any
     dx: Any
@@ -84,6 +95,8 @@ class State(NamedTuple):
 
 
 class Seaquest(Game):
+    """The game of Seaquest. Each enemy shot earns 1, and a full load of divers earns by the oxygen left."""
+
     channels: ClassVar = {
         "bow": drawing.INK,
         "stern": (113, 128, 150),
@@ -99,18 +112,33 @@ class Seaquest(Game):
     minimal_actions = NOOP, LEFT, UP, RIGHT, DOWN, FIRE
 
     def draw(self, key: jax.Array) -> Draws:
-        words = jax.random.bits(key, (3,))
-        enemy, diver = below(words[0], 16), below(words[1], 16)
-        is_sub = below(words[2], 3) == 0
+        bits = jax.random.bits(key, (3,))
+        enemy = below(bits[0], 16)
+        diver = below(bits[1], 16)
+        is_sub = below(bits[2], 3) == 0
         return Draws(2 * (enemy & 1) - 1, is_sub, (enemy >> 1) + 1, 2 * (diver & 1) - 1, (diver >> 1) + 1)
 
     def start(self, draws: Any) -> State:
-        groups = (Things(*(np.full(n, v, np.int32) for v in (0, _GONE, 1, 0, -1))) for n in (2, 2, ENEMY_SLOTS))
-        return State(5, 0, -1, _OXYGEN, 0, 0, *groups, np.zeros(board.SIZE, np.int32), 20, _DIVER_EVERY, 0)  # type: ignore[call-arg]
+        return State(
+            x=5,
+            y=0,
+            dx=-1,
+            oxygen=_OXYGEN,
+            load=0,
+            level=0,
+            torpedoes=_empty(2),
+            divers=_empty(2),
+            enemies=_empty(ENEMY_SLOTS),
+            bullets=np.zeros(board.SIZE, np.int32),
+            enemy_timer=20,
+            diver_timer=_DIVER_EVERY,
+            reload_timer=0,
+        )
 
-    def advance(self, state: State, action: jax.Array, draws: Draws) -> Outcome:
+    def advance(self, state: State, action: jax.Array, draws: Draws) -> Turn:
         enemy_wait = jnp.maximum(5 - state.level // 2, 2)
-        enemy_due, diver_due = state.enemy_timer == 0, state.diver_timer == 0
+        enemy_due = state.enemy_timer == 0
+        diver_due = state.diver_timer == 0
         oncoming = ((state.enemies.y == draws.enemy_y) & (state.enemies.dx != draws.enemy_dx)).any()
         gun = jnp.where(draws.enemy_is_sub, _ENEMY_RELOAD, -1)
         enemies = state.enemies.pushed(enemy_due & ~oncoming, *_entry(draws.enemy_dx, draws.enemy_y), enemy_wait, gun)
@@ -118,7 +146,8 @@ class Seaquest(Game):
 
         fires = (action == FIRE) & (state.reload_timer == 0)
         torpedoes = state.torpedoes.pushed(fires, state.x, state.y, state.dx, 0, -1).moved(0)
-        x, y = steer(state.x, action, LEFT, RIGHT), steer(state.y, action, UP, DOWN, 0, 8)
+        x = steer(state.x, action, LEFT, RIGHT)
+        y = steer(state.y, action, UP, DOWN, 0, 8)
         x, y, torpedoes, divers, enemies = materialize((x, y, torpedoes, divers, enemies))
 
         # Of several enemies in its cell, a moving torpedo takes fish before submarines, and the oldest first.
@@ -180,15 +209,23 @@ class Seaquest(Game):
         ]
 
 
+def _empty(slots: int) -> Things:
+    one = Things(x=0, y=_GONE, dx=1, timer=0, gun=-1)
+    return Things(*(np.full(slots, value, np.int32) for value in one))
+
+
 def _entry(dx: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
+    """The x, y and dx of a thing that enters from the side."""
     return jnp.where(dx > 0, 0, 9), y, dx
 
 
 def _merged(bullets: jax.Array) -> jax.Array:
+    """The plane of bullets in either direction."""
     return (bullets | bullets >> 16) & board.FULL_ROW
 
 
 def _tenths(oxygen: jax.Array) -> jax.Array:
+    """The oxygen as its gauge shows it, from 0 to 10."""
     return jnp.maximum(oxygen, 0) * 10 // _OXYGEN
 
 
@@ -199,10 +236,12 @@ def _strike(
 
     Returns the torpedoes that are left, which enemies were taken, and how many.
     """
-    taken, spent = jnp.zeros(ENEMY_SLOTS, bool), {}
+    taken = jnp.zeros(ENEMY_SLOTS, bool)
+    spent = {}
     for slot in order:
         candidates = jnp.where(enemies.at(torpedoes.x[slot], torpedoes.y[slot]) & ~taken, priority, 0)
-        spent[slot] = (best := candidates.max()) > 0
+        best = candidates.max()
+        spent[slot] = best > 0
         taken |= spent[slot] & (candidates == best)
     used = jnp.stack([spent[0], spent[1]])
     return materialize((torpedoes.without(used), taken, used.sum()))

@@ -10,15 +10,18 @@ from jax import lax
 from tandemrl.jaxenvs import drawing
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.minatar import board
-from tandemrl.jaxenvs.minatar.game import FIRE, LEFT, NOOP, RIGHT, Game, Outcome, count_down, steer
+from tandemrl.jaxenvs.minatar.game import FIRE, LEFT, NOOP, RIGHT, Game, Turn, count_down, steer
 
-_WAVE = 0b0011111100 * (board.ROWS < 4).astype(np.int32)
+_WAVE = np.where(board.ROWS < 4, 0b0011111100, 0).astype(np.int32)
 _RELOAD_STEPS = 5
 _BOMB_STEPS = 10
-_SLOWEST_MARCH, _FASTEST_MARCH = 12, 6
+_SLOWEST_MARCH = 12
+_FASTEST_MARCH = 6
 
 
 class State(NamedTuple):
+    """The cannon's column, the planes of aliens, shots and bombs, and the timers."""
+
     cannon: Any
     aliens: Any
     shots: Any
@@ -31,6 +34,8 @@ class State(NamedTuple):
 
 
 class SpaceInvaders(Game):
+    """The game of Space Invaders. Each alien earns 1, and being hit or landed on ends it."""
+
     channels: ClassVar = {
         "cannon": drawing.INK,
         "alien": drawing.GREEN,
@@ -43,9 +48,19 @@ class SpaceInvaders(Game):
 
     def start(self, draws: Any) -> State:
         empty = np.zeros(board.SIZE, np.int32)
-        return State(5, _WAVE, empty, empty, False, _SLOWEST_MARCH, _SLOWEST_MARCH, _BOMB_STEPS, 0)
+        return State(
+            cannon=5,
+            aliens=_WAVE,
+            shots=empty,
+            bombs=empty,
+            rightward=False,
+            march_steps=_SLOWEST_MARCH,
+            march_timer=_SLOWEST_MARCH,
+            bomb_timer=_BOMB_STEPS,
+            reload_timer=0,
+        )
 
-    def advance(self, state: State, action: jax.Array, draws: Any) -> Outcome:
+    def advance(self, state: State, action: jax.Array, draws: Any) -> Turn:
         cannon = steer(state.cannon, action, LEFT, RIGHT)
         fires = (action == FIRE) & (state.reload_timer == 0)
         shots = jnp.pad(state.shots[1:], (0, 1)) | board.in_row(8, jnp.where(fires, board.bit(cannon), 0))

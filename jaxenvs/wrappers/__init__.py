@@ -1,1 +1,1 @@
-"""Envs made from other envs, and the wrappers that turn one env into a batch that resets itself."""
+"""Envs made from other envs, and `Batched`, which turns one env into a batch that resets itself."""

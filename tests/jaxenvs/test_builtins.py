@@ -14,7 +14,7 @@ IDS = [env_id for env_id in env_ids() if is_builtin(env_id) and not re.fullmatch
 every_env = pytest.mark.parametrize("env_id", IDS)
 
 
-@pytest.mark.parametrize("env_id", [pytest.param(id, marks=[pytest.mark.slow] * ("MinAtar" in id)) for id in IDS])
+@pytest.mark.parametrize("env_id", [pytest.param(id, marks=pytest.mark.slow if "MinAtar" in id else ()) for id in IDS])
 def test_passes_the_checker(env_id):
     tandemrl.check_env(tandemrl.make(env_id))
 
