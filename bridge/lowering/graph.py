@@ -26,11 +26,13 @@ class Ref:
     """A tensor at one point of the recording."""
 
     buffer: int
+    """The number of its storage."""
     layout: Layout
     dtype: torch.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The tensor's shape."""
         return self.layout.shape
 
     def __repr__(self) -> str:
@@ -52,29 +54,45 @@ class Node:
     """One op. An in-place op has the name of its functional twin, and its target as the output."""
 
     op: str
+    """The name of its rule."""
     args: tuple[Any, ...]
+    """Torch's own arguments, with a `Ref` for each tensor."""
     kwargs: dict[str, Any]
     outputs: tuple[Ref | None, ...]
     source: str = field(repr=False)
+    """The line of the user's code that caused it."""
+
+    @property
+    def operands(self) -> list[Ref]:
+        """The tensors among its arguments."""
+        arguments = [*self.args, *self.kwargs.values()]
+        items = (item for argument in arguments for item in (argument if isinstance(argument, list) else [argument]))
+        return [item for item in items if isinstance(item, Ref)]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Holds no tensors, so recordings of the same work on other tensors share one compiled program."""
+    """The ops of one call of a function, in order, with the buffers that enter and leave it.
+
+    It holds no tensors, so recordings of the same work on other tensors share one compiled program.
+    """
 
     nodes: tuple[Node, ...]
     sizes: tuple[int, ...]
     """The number of elements in each buffer."""
     inputs: tuple[Ref, ...]
+    """The function's arguments."""
     noise: tuple[Ref, ...]
+    """Random numbers, which torch draws before each call."""
     fixed: tuple[Ref, ...]
     """Tensors from outside that the function only reads."""
     mutable: tuple[Ref, ...]
     """Tensors from outside that it writes to."""
     outputs: tuple[Ref, ...]
     precision: str
-    """`torch.get_float32_matmul_precision()`."""
+    """Torch's precision for float32 products: "highest", "high" or "medium"."""
 
     @cached_property
     def signature(self) -> str:
+        """A hash that two graphs share exactly when they compute the same."""
         return hashlib.sha1(repr(self).encode()).hexdigest()

@@ -1,88 +1,121 @@
-"""Writes down the ATen ops of a function while it runs for real, and can take their effects back."""
+"""The recorder, which writes down the ATen ops of a function while it runs, and can take their effects back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tag, Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.dlpack import fresh
-from tandemrl.bridge.lowering.capture import random_ops as noise
+from tandemrl.bridge.lowering.capture import random_ops, torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
+from tandemrl.bridge.lowering.capture.dynamic_views import DynamicViews
+from tandemrl.bridge.lowering.capture.rebinding import Rebindings
+from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_storage
+from tandemrl.bridge.lowering.capture.torch_compat import OpOverload, generator_id, storage_id
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.graph import Constant, Graph, Layout, Node, Ref
 from tandemrl.bridge.lowering.source import user_line
 
+identity = generator_id
+
 READS_VALUE = (
     "it hands a tensor's value to Python (as .item(), float(), `if tensor:` and .numpy() do), which a compiled "
-    "program cannot do. Keep the value in a tensor, and choose with torch.where."
+    "program cannot do. Keep the value in a tensor, and choose with torch.where. To branch in Python, decide outside "
+    "the function and pass the decision as a bool."
 )
+_DYNAMIC_SHAPE = "the shape of its result depends on the data. Keep shapes fixed, with masks and torch.where."
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _TAKE_ONLY_SHAPE = {
     *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")),
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
+# These return nothing and can only raise, which a compiled program cannot. The rules give NaN where they would.
+_CHECKS = {"_linalg_check_errors", "_assert_tensor_metadata"}
 
 
-def identity(generator: Any) -> int:
-    """The dispatcher hands over a generator in a new Python object."""
-    return generator._cdata
+class Recorder(torch_compat.DispatchMode):
+    """A context in which every ATen op runs for real and is added to a graph.
 
+    Args:
+        inputs: The function's arguments. The graph takes new values for them at every call.
+        generators: Random generators whose state `undo` should put back, besides those that the function draws from.
+    """
 
-def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, list | tuple):
-        return [tensor for value in values for tensor in _tensors(value)]
-    return [values] if isinstance(values, Tensor) else []
-
-
-def _whole(tensor: Tensor, size: int) -> Tensor:
-    """A contiguous tensor over all of `tensor`'s storage, in its shape where possible."""
-    dense = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    if dense.is_contiguous() and dense.numel() == size:
-        return dense
-    return dense.as_strided((size,), (1,), 0)
-
-
-class Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[Tensor], generators: list[torch.Generator]) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self.draws: list[noise.Draw] = []
+        self.draws: list[random_ops.Draw] = []
         self.noise: list[Tensor] = []
+        """The numbers that each of `draws` gave."""
+        self.own_samplers: set[str] = set()
+        """The random ops whose numbers are not those of eager torch, though their distribution is."""
         self.outside: dict[int, Tensor] = {}
         """The storages that were there before the call, by buffer."""
         self.originals: dict[int, Tensor] = {}
-        """The former values of those that it wrote to."""
+        """The former values of those that the call wrote to."""
         self.written: set[int] = set()
+        """Every buffer that the call changed in place."""
         self.leaves: dict[Tensor, Tensor | None] = {}
-        """The parameters that it used, each with the gradient it had then."""
+        """The parameters that the call used, each with the gradient it had then."""
         self.error: LoweringError | None = None
-        self._buffers: dict[int, int] = {}
-        self._owners: list[Tensor] = []  # kept alive, so that no later storage takes the same address
+        """The last refusal, kept in case the function swallows it."""
+        self.dynamic_views = DynamicViews(self.refuse)
+        self.rebindings = Rebindings(inputs, self.refuse)
+        self._buffers: dict[int, int] = {}  # by storage id
+        self._owners: list[Tensor] = []  # kept alive, so that no later storage takes the same id
         self._sizes: list[int] = []
-        self._constant: set[int] = set()
-        self._generators = {identity(generator): (generator, generator.get_state()) for generator in generators}
-        self._streams = {key: state for key, (_, state) in self._generators.items()}
+        self._constant: set[int] = set()  # buffers whose values are the same at every call
+        self._generators = {generator_id(generator): (generator, generator.get_state()) for generator in generators}
+        self._states_after_draw: dict[int, Tensor] = {}
         self._noise_refs: list[Ref] = []
         self._decomposing: list[OpOverload] = []
+        self._only_validating = False
         self._inputs = tuple(self._ref(tensor, made_here=True) for tensor in inputs)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saying yes would import torch._dynamo, which takes seconds
+    @property
+    def rebound(self) -> list[Tensor]:
+        """The tensors from outside whose `.data` the call assigned."""
+        return self.rebindings.rebound
 
-    def refuse(self, what: str, reason: str) -> NoReturn:
-        """Raises, and keeps the error in case the function swallows it."""
-        self.error = LoweringError(f"Cannot lower {what} at {user_line()}: {reason}")
+    def refuse(self, what: str, reason: str, source: str | None = None) -> NoReturn:
+        """Raises a `LoweringError` that names `source`, or else the user's line that is running."""
+        self.error = LoweringError(f"Cannot lower {what} at {source or user_line()}: {reason}")
         raise self.error
 
     def buffer_of(self, tensor: Tensor) -> int | None:
-        return self._buffers.get(tensor.untyped_storage()._cdata)
+        """The number of the tensor's storage in the graph, if the call has used it."""
+        return self._buffers.get(storage_id(tensor)) if tensor.layout == torch.strided else None
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether the call made the tensor from Python values alone, so that Python may read it back."""
+        return self.buffer_of(tensor) in self._constant
+
+    def assign_data(self, target: Tensor, value: Tensor) -> None:
+        """Does `target.data = value`."""
+        with torch_compat.without_dispatch_modes():
+            self._ref(target)
+            self._ref(value)
+        self.rebindings.assign(target, value, user_line())
+
+    @contextmanager
+    def only_validating(self) -> Iterator[None]:
+        """Lets values be read, by code that is known to use them only to raise an error."""
+        self._only_validating = True
+        try:
+            yield
+        finally:
+            self._only_validating = False
 
     def graph(self, outputs: list[Tensor]) -> Graph:
-        results = tuple(map(self._ref, outputs))
+        """The graph of what has run, with `outputs` as its results. Call it after leaving the context."""
+        for tensor in outputs:
+            self._ref(tensor)
+            self.rebindings.check_result(tensor)
+            self._refresh(tensor)
         return Graph(
             nodes=tuple(self.nodes),
             sizes=tuple(self._sizes),
@@ -90,31 +123,145 @@ class Recorder(TorchDispatchMode):
             noise=tuple(self._noise_refs),
             fixed=tuple(self._ref(t) for buffer, t in self.outside.items() if buffer not in self.originals),
             mutable=tuple(self._ref(self.outside[buffer]) for buffer in self.originals),
-            outputs=results,
-            precision=torch.get_float32_matmul_precision(),
+            outputs=tuple(map(self._ref, outputs)),
+            precision=torch_compat.matmul_precision(),
         )
 
     def undo(self) -> None:
+        """Puts back the tensors from outside and the random generators."""
         for buffer, original in self.originals.items():
             self.outside[buffer].data.copy_(original)
         for generator, state in self._generators.values():
             generator.set_state(state)
 
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_compat.without_function_modes():
+            return self._record(func, args, kwargs or {})
+
+    def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Sorts an op into its kind. The recorder is off in here, and `with self` turns it on for the ops inside."""
+        name = op.overloadpacket.__name__
+        if op.namespace == "profiler" or name in _CHECKS:
+            return op(*args, **kwargs)
+        if torch_compat.is_composite(op):
+            with self:
+                return torch_compat.call_composite(op, *args, **kwargs)
+        if name == "lift_fresh":  # torch.tensor(...) and torch.from_numpy(...)
+            return self._emit_constant(args[0])
+        if op.namespace != "aten":
+            return self._decompose(op, args, kwargs)
+        if name in ("set_", "resize_", "resize_as_"):
+            self.refuse(f"aten.{name}", "it replaces a tensor's memory. Write into the tensor with copy_.")
+        if op.is_view or name in _UNDECLARED_VIEWS or Tag.inplace_view in op.tags:
+            return self._record_view(op, args, kwargs)
+        if Tag.nondeterministic_seeded in op.tags and "out" not in kwargs:
+            return self._record_random(op, args, kwargs)
+        if name == "_efficientzerotensor":  # autograd's zero gradient, which has no memory
+            return self._emit_constant(torch.zeros(*args, **kwargs))
+
+        operands = tensors_in([*args, *kwargs.values()])
+        if not operands or name in _TAKE_ONLY_SHAPE:
+            return self._fold(op, args, kwargs)
+        buffers = {self._ref(tensor).buffer for tensor in operands}
+        constant = buffers <= self._constant
+        schema = torch_compat.schema(op)
+        if Tag.data_dependent_output in op.tags:
+            if not (constant or self._only_validating):
+                self.refuse(f"aten.{name}", READS_VALUE)
+            return op(*args, **kwargs)
+        if constant and Tag.dynamic_output_shape in op.tags and not schema.is_mutable:
+            return self._fold(op, args, kwargs)
+        has_rule = name.removesuffix("_") in RULES or name in ("copy_", "fill_", "zero_")
+        if not has_rule or any(argument.is_out for argument in schema.arguments):
+            return self._decompose(op, args, kwargs)
+
+        for tensor in operands:
+            self._refresh(tensor)
+        result = self._record_rule(op, args, kwargs)
+        if constant:
+            self._constant.update(self._ref(tensor).buffer for tensor in tensors_in(result))
+        return result
+
+    def _record_rule(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name in ("copy_", "fill_", "zero_"):
+            rule = "assign"
+            refs = (0 if name == "zero_" else self._refs(args[1]),)
+            options = {}
+        else:
+            rule = name.removesuffix("_")
+            refs = tuple(map(self._refs, args))
+            options = {key: self._refs(value) for key, value in kwargs.items()}
+        in_place = torch_compat.schema(op).is_mutable
+        if in_place:
+            self._before_write(args[0])
+        result = op(*args, **kwargs)
+        self._emit(rule, refs, options, result)
+        if in_place and self.dynamic_views:
+            with self:
+                self.dynamic_views.after_write(args[0])
+        return result
+
+    def _record_view(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A view needs no node, since each later use of it names its own window on the buffer."""
+        base = args[0]
+        buffer = self._ref(base).buffer
+        in_place = Tag.inplace_view in op.tags
+        if in_place and self.rebindings.is_from_outside(base) and op.overloadpacket.__name__ != "detach_":
+            self.refuse(str(op.overloadpacket), "it reshapes a tensor from outside the function. Drop the underscore.")
+        result = op(*args, **kwargs)
+        if buffer in self.outside and not in_place:
+            self.rebindings.made(tensors_in(result))
+        return result
+
+    def _record_random(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if not random_ops.repeats_torch(name, args):
+            self.own_samplers.add(name)
+        with self:
+            result = random_ops.sample(name, args, kwargs, self._draw)
+        return self._decompose(op, args, kwargs) if result is NotImplemented else result
+
+    def _fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an op whose results are the same at every call, and keeps them as constants."""
+        result = op(*args, **kwargs)
+        for tensor in tensors_in(result):
+            self._emit_constant(tensor.zero_() if "empty" in op.overloadpacket.__name__ else tensor)
+        return result
+
+    def _decompose(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        circular = op.namespace == "prims" and op in self._decomposing
+        self._decomposing.append(op)
+        try:
+            with self:
+                result = NotImplemented if circular else decompose(op, args, kwargs)
+            if result is NotImplemented:
+                reason = _DYNAMIC_SHAPE if Tag.dynamic_output_shape in op.tags else "there is no JAX rule for it."
+                self.refuse(str(self._decomposing[0].overloadpacket), reason)
+            return result
+        finally:
+            self._decomposing.pop()
+
     def _ref(self, tensor: Tensor, made_here: bool = False) -> Ref:
-        if tensor.layout != torch.strided or tensor.is_complex():
+        """The tensor as the graph names it. A storage that is new, and was not `made_here`, is state from outside."""
+        if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_nested or tensor.is_quantized:
             self.refuse("a sparse or complex tensor", "only dense, real tensors are supported.")
+        if tensor.is_neg():
+            self.refuse("a lazily negated tensor", "call resolve_neg() on it outside the function.")
         buffer = self.buffer_of(tensor)
         if buffer is None:
-            storage = tensor.untyped_storage()
-            buffer = self._buffers[storage._cdata] = len(self._sizes)
-            self._sizes.append(storage.nbytes() // tensor.element_size())
+            buffer = self._buffers[storage_id(tensor)] = len(self._sizes)
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self._sizes.append(size)
             self._owners.append(tensor.detach())
-            if not made_here and self._sizes[buffer]:
-                self.outside[buffer] = _whole(tensor, self._sizes[buffer])
+            if size and not made_here:
+                self.outside[buffer] = whole_storage(tensor, size)
         if self._owners[buffer].dtype != tensor.dtype:
             self.refuse("Tensor.view(dtype)", "one storage cannot be read as two dtypes.")
-        if buffer in self.outside and tensor.requires_grad and tensor.is_leaf and tensor not in self.leaves:
-            self.leaves[tensor] = tensor.grad
+        if buffer in self.outside:
+            self.rebindings.saw(tensor)
+            if tensor.requires_grad and tensor.is_leaf and tensor not in self.leaves:
+                self.leaves[tensor] = tensor.grad
         return Ref(buffer, Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())), tensor.dtype)
 
     def _refs(self, arg: Any) -> Any:
@@ -122,7 +269,14 @@ class Recorder(TorchDispatchMode):
             return self._ref(arg)
         return [self._refs(item) for item in arg] if isinstance(arg, list | tuple) else arg
 
+    def _refresh(self, tensor: Tensor) -> None:
+        if tensor in self.dynamic_views:
+            with self:
+                self.dynamic_views.before_use(tensor)
+
     def _before_write(self, tensor: Tensor) -> None:
+        if repeats_elements(tensor):
+            self.refuse("a write to an expanded tensor", "several of its elements share memory. Clone it first.")
         buffer = self._ref(tensor).buffer
         self.written.add(buffer)
         self._constant.discard(buffer)
@@ -132,100 +286,32 @@ class Recorder(TorchDispatchMode):
             self.originals[buffer] = self.outside[buffer].clone()
 
     def _emit(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: Any) -> None:
-        results = results if isinstance(results, tuple) else (results,)
+        results = results if isinstance(results, tuple | list) else (results,)
         outputs = tuple(None if result is None else self._ref(result, made_here=True) for result in results)
         self.nodes.append(Node(op, args, kwargs, outputs, user_line()))
 
     def _emit_constant(self, tensor: Tensor) -> Tensor:
+        buffer = self._ref(tensor, made_here=True).buffer
         values = fresh(tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
-        uniform = values.size and (values == values.flat[0]).all()
+        if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
+            self.refuse("an integer beyond 32 bits", "JAX computes in 32 bits, and would wrap it.")
+        bits = values.view(f"u{values.itemsize}")  # tells 0.0 from -0.0
+        uniform = values.size > 0 and (bits == bits.flat[0]).all()
         self._emit("assign", (Constant(values.reshape(-1)[0] if uniform else values),), {}, tensor)
-        self._constant.add(self._ref(tensor).buffer)
+        self._constant.add(buffer)
         return tensor
 
-    def _draw(self, draw: noise.Draw) -> Tensor:
-        with torch.utils._python_dispatch._disable_current_modes():
+    def _draw(self, draw: random_ops.Draw) -> Tensor:
+        """Draws for real, and makes the numbers an input of the graph."""
+        with torch_compat.without_dispatch_modes():
             generator = draw.generator or torch.default_generator
-            _, state = self._generators.setdefault(identity(generator), (generator, generator.get_state()))
-            if not torch.equal(generator.get_state(), self._streams.get(identity(generator), state)):
+            key = generator_id(generator)
+            _, first_state = self._generators.setdefault(key, (generator, generator.get_state()))
+            if not torch.equal(generator.get_state(), self._states_after_draw.get(key, first_state)):
                 self.refuse("a random draw", "the function seeds its generator. Seed it outside.")
-            tensor = draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device))
-            self._streams[identity(generator)] = generator.get_state()
+            tensor = draw.tensor()
+            self._states_after_draw[key] = generator.get_state()
             self.draws.append(draw)
             self.noise.append(tensor.clone())
             self._noise_refs.append(self._ref(tensor, made_here=True))
         return tensor
-
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._record(func, args, kwargs or {})
-
-    def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, tags = op.overloadpacket.__name__, op.tags
-        if op.namespace == "profiler":
-            return op(*args, **kwargs)
-        if op._can_decompose() and torch._C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), "CompositeImplicitAutograd"
-        ):
-            with self:
-                return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if name == "lift_fresh":  # torch.tensor(...) and torch.from_numpy(...)
-            return self._emit_constant(args[0])
-        if op.namespace != "aten":
-            return self._decompose(op, name, args, kwargs)
-        if name in ("set_", "resize_", "resize_as_"):
-            self.refuse(f"aten.{name}", "it replaces a tensor's memory. Write into the tensor with copy_.")
-        if op.is_view or name in _UNDECLARED_VIEWS or Tag.inplace_view in tags:
-            self._ref(args[0])
-            return op(*args, **kwargs)
-        if Tag.nondeterministic_seeded in tags and "out" not in kwargs:
-            with self:
-                result = noise.sample(name, args, kwargs, self._draw)
-            return self._decompose(op, name, args, kwargs) if result is NotImplemented else result
-
-        if name == "_efficientzerotensor":  # autograd's zero gradient, which has no memory
-            return self._emit_constant(torch.zeros(*args, **kwargs))
-        operands = _tensors([*args, *kwargs.values()])
-        if not operands or name in _TAKE_ONLY_SHAPE:
-            result = op(*args, **kwargs)
-            return self._emit_constant(result.zero_() if "empty" in name else result) if _tensors(result) else result
-        constant = all(self._ref(tensor).buffer in self._constant for tensor in operands)
-        if Tag.data_dependent_output in tags:
-            return op(*args, **kwargs) if constant else self.refuse(f"aten.{name}", READS_VALUE)
-        if constant and Tag.dynamic_output_shape in tags and not op._schema.is_mutable:
-            result = op(*args, **kwargs)
-            for tensor in _tensors(result):
-                self._emit_constant(tensor)
-            return result
-
-        if name in ("copy_", "fill_", "zero_"):
-            rule, refs, options = "assign", (self._refs(args[1]) if name != "zero_" else 0,), {}
-        elif name.removesuffix("_") in RULES and not any(arg.is_out for arg in op._schema.arguments):
-            rule, refs = name.removesuffix("_"), tuple(map(self._refs, args))
-            options = {key: self._refs(value) for key, value in kwargs.items()}
-        else:
-            return self._decompose(op, name, args, kwargs)
-        if op._schema.is_mutable:
-            self._before_write(args[0])
-        result = op(*args, **kwargs)
-        self._emit(rule, refs, options, result)
-        if constant:
-            self._constant.update(self._ref(tensor).buffer for tensor in _tensors(result))
-        return result
-
-    def _decompose(self, op: OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        circular = op.namespace == "prims" and op in self._decomposing
-        self._decomposing.append(op)
-        try:
-            with self:
-                result = NotImplemented if circular else decompose(op, name, args, kwargs)
-            if result is NotImplemented:
-                reason = "there is no JAX rule for it."
-                if Tag.dynamic_output_shape in op.tags:
-                    reason = (
-                        "the shape of its result depends on the data. Keep shapes fixed, with masks and torch.where."
-                    )
-                self.refuse(str(self._decomposing[0].overloadpacket), reason)
-            return result
-        finally:
-            self._decomposing.pop()

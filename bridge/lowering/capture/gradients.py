@@ -15,13 +15,22 @@ Grads = dict[Tensor, Tensor | None]
 
 
 class _Slot(NamedTuple):
+    """A parameter with its gradient's lasting tensor. `cleared` says that the call leaves `.grad` as None."""
+
     parameter: Tensor
     tensor: Tensor
     cleared: bool
 
 
 class Gradients:
-    """What one recorded call did to the gradients. Built while the recorder is still on."""
+    """What one recorded call did to the gradients.
+
+    Build it while the recorder is still on, since it records the copies into the lasting tensors.
+
+    Args:
+        recorder: The recorder of the call.
+        before: Each parameter's `.grad` before the call.
+    """
 
     def __init__(self, recorder: Recorder, before: Grads) -> None:
         self.produced: list[Tensor] = []
@@ -48,11 +57,16 @@ class Gradients:
         return all((parameter.grad is None) is had_none for parameter, had_none in self._had_none)
 
     def load(self) -> None:
+        """Before a call, brings the present gradients into the lasting tensors."""
         for parameter, tensor, _ in self._slots:
-            if (grad := parameter.grad) is not tensor:
-                tensor.zero_() if grad is None else tensor.copy_(grad.detach())
+            grad = parameter.grad
+            if grad is None:
+                tensor.zero_()
+            elif grad is not tensor:
+                tensor.copy_(grad.detach())
 
     def store(self) -> None:
+        """After a call, binds each `.grad` as the function would have."""
         for parameter, tensor, cleared in self._slots:
             if cleared or parameter.grad is not tensor:
                 parameter.grad = None if cleared else tensor

@@ -1,132 +1,82 @@
-"""Adam, AdamW, RMSprop and SGD in a form that can be recorded.
+"""Stands in for the steps of torch's optimizers while recording.
 
-Torch's own steps read the step count on the host and bake each hyperparameter into their ops. While recording, the
-steps below stand in for them. They keep torch's state under torch's keys, and read the hyperparameters from a tensor
-that is refreshed before every call, so a scheduler never causes a recompile.
+Torch's own steps read the step count on the host and bake each hyperparameter into their ops. The steps in
+`update_rules` keep torch's state under torch's keys, and read the hyperparameters from a tensor that is refreshed
+before every call, so a scheduler never causes a recompile.
 """
 
-import inspect
-import math
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, Optimizer, RMSprop
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
+from tandemrl.bridge.lowering.capture.update_rules import Group, Numbers, Tensors, update_rule
 
-Group = dict[str, Any]
-Numbers = dict[str, Any]
-Slot = Callable[[str], Tensor]
-
-
-def _adam_numbers(group: Group) -> Numbers:
-    # Complements and logarithms are taken here, in double precision, as torch takes them.
-    numbers = {"eps": group["eps"]}
-    for name, beta in zip(("first", "second"), map(float, group["betas"]), strict=True):
-        numbers |= {name: beta, f"{name}_rate": 1 - beta, f"log_{name}": math.log(beta) if beta else -math.inf}
-    return numbers
-
-
-def _adam(param: Tensor, grad: Tensor, slot: Slot, group: Group, h: Numbers) -> None:
-    step = slot("step").add_(1)
-    mean = slot("exp_avg")
-    mean.add_((grad - mean) * h["first_rate"])
-    square = slot("exp_avg_sq").mul_(h["second"]).add_(grad * h["second_rate"] * grad)
-    if group["amsgrad"]:
-        square = slot("max_exp_avg_sq").clamp_(min=square)
-    step_size = h["lr"] / -torch.expm1(step * h["log_first"])
-    debias = torch.rsqrt(-torch.expm1(step * h["log_second"]))
-    param.sub_(step_size * mean / (square.sqrt() * debias + h["eps"]))
-
-
-def _rmsprop_numbers(group: Group) -> Numbers:
-    return {"alpha": group["alpha"], "rate": 1 - group["alpha"], "eps": group["eps"], "momentum": group["momentum"]}
-
-
-def _rmsprop(param: Tensor, grad: Tensor, slot: Slot, group: Group, h: Numbers) -> None:
-    slot("step").add_(1)
-    square = slot("square_avg").mul_(h["alpha"]).add_(grad * h["rate"] * grad)
-    if group["centered"]:
-        mean = slot("grad_avg")
-        mean.add_((grad - mean) * h["rate"])
-        square = square - mean * mean
-    direction = grad / (square.sqrt() + h["eps"])
-    if group["momentum"]:
-        direction = slot("momentum_buffer").mul_(h["momentum"]).add_(direction)
-    param.sub_(h["lr"] * direction)
-
-
-def _sgd_numbers(group: Group) -> Numbers:
-    return {"momentum": group["momentum"], "undamped": 1 - group["dampening"]}
-
-
-def _sgd(param: Tensor, grad: Tensor, slot: Slot, group: Group, h: Numbers) -> None:
-    if group["momentum"]:
-        # Torch does not dampen the first gradient, which is the one that meets an empty buffer.
-        velocity = slot("momentum_buffer")
-        share = torch.where(velocity.any(), h["undamped"], 1.0) if group["dampening"] else 1.0
-        velocity.mul_(h["momentum"]).add_(grad * share)
-        grad = grad + h["momentum"] * velocity if group["nesterov"] else velocity
-    param.sub_(h["lr"] * grad)
-
-
-_STEPS = {
-    inspect.unwrap(Adam.step): (_adam, _adam_numbers),  # AdamW is Adam with a flag
-    inspect.unwrap(RMSprop.step): (_rmsprop, _rmsprop_numbers),
-    inspect.unwrap(SGD.step): (_sgd, _sgd_numbers),
-}
+_SWITCHES = (
+    "amsgrad",
+    "centered",
+    "nesterov",
+    "maximize",
+    "decoupled_weight_decay",
+    "weight_decay",
+    "momentum",
+    "dampening",
+    "differentiable",
+)
+_SCALAR_STATE = ("step", "mu_product")
 
 
 def is_followed(optimizer: Optimizer) -> bool:
     """Whether this module stands in for the optimizer's step. Any other is recorded as it is."""
-    return inspect.unwrap(type(optimizer).step) in _STEPS
+    return update_rule(optimizer) is not None
 
 
 def structure(group: Group) -> tuple[Any, ...]:
-    """What of a parameter group decides which ops its step has."""
-    switches = (
-        "amsgrad",
-        "centered",
-        "nesterov",
-        "maximize",
-        "decoupled_weight_decay",
-        "weight_decay",
-        "momentum",
-        "dampening",
-    )
-    return (*(bool(group.get(name)) for name in switches), group["lr"] if isinstance(group["lr"], Tensor) else None)
+    """The part of a parameter group that decides which ops its step has."""
+    return (*(bool(group.get(name)) for name in _SWITCHES), group["lr"] if isinstance(group["lr"], Tensor) else None)
 
 
 class Hyperparameters:
     """The numbers of one parameter group, in a tensor that the recorded step reads."""
 
     def __init__(self, optimizer: Optimizer, group: Group) -> None:
-        self.optimizer, self._group = optimizer, group
-        self.step, self._specific = _STEPS[inspect.unwrap(type(optimizer).step)]
+        rule = update_rule(optimizer)
+        assert rule is not None
+        self.optimizer = optimizer
+        self.rule = rule
+        self._group = group
         self._numbers = self._current()
         self._tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device=group["params"][0].device)
 
-    def _current(self) -> Numbers:
-        lr = self._group["lr"]
-        numbers = {"weight_decay": self._group["weight_decay"], **self._specific(self._group)}
-        return numbers if isinstance(lr, Tensor) else {"lr": lr, **numbers}
-
-    def tensors(self) -> Numbers:
+    def tensors(self) -> Tensors:
+        """Each number as a 0-d tensor. A learning rate that is a tensor already is read where it lies."""
         return {"lr": self._group["lr"], **dict(zip(self._numbers, self._tensor.unbind(), strict=True))}
 
     def learning_rate(self) -> float:
+        """The group's learning rate now."""
         return float(self._group["lr"])
 
     def refresh(self) -> None:
-        if (numbers := self._current()) != self._numbers:
+        """Copies the group's present numbers into the tensor."""
+        numbers = self._current()
+        if numbers != self._numbers:
             self._numbers = numbers
             self._tensor.copy_(torch.tensor(list(numbers.values()), dtype=torch.float32))
+
+    def _current(self) -> Numbers:
+        lr = self._group["lr"]
+        numbers = {"weight_decay": self._group["weight_decay"], **self.rule.numbers(self._group)}
+        if not isinstance(lr, Tensor):
+            numbers = {"lr": lr, **numbers}
+        return {name: float(value) for name, value in numbers.items()}
 
 
 class StepsTaken:
@@ -134,21 +84,25 @@ class StepsTaken:
 
     def __init__(self) -> None:
         self.hyperparameters: dict[int, Hyperparameters] = {}
+        """By the id of their parameter group."""
         self.stepped: list[int] = []
+        """The id of each parameter that is updated, in order."""
         self.created: dict[Optimizer, dict[Tensor, dict[str, Tensor]]] = {}
         """State that an optimizer did not have yet. It is handed over only once the program has run."""
 
     def load(self) -> None:
+        """Before a call, takes in the hyperparameters as they are now."""
         for hyperparameters in self.hyperparameters.values():
             hyperparameters.refresh()
 
     def store(self) -> None:
+        """After a call, leaves the optimizers as their own steps would have."""
         while self.created:
             optimizer, states = self.created.popitem()
             for param, state in states.items():
                 optimizer.state[param].update(state)
         for hyperparameters in self.hyperparameters.values():
-            hyperparameters.optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn
+            torch_compat.mark_stepped(hyperparameters.optimizer)
 
 
 class Steps:
@@ -157,23 +111,27 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self.taken = StepsTaken()
         self._recorder = recorder
-        self._emptied: dict[Optimizer, list[Group]] = {}
+        self._hidden_groups: dict[Optimizer, list[Group]] = {}
         self._thread = threading.get_ident()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after):
+        """A context in which this thread's calls of `optimizer.step()` come here."""
+        with register_optimizer_step_pre_hook(self._before_step), register_optimizer_step_post_hook(self._after_step):
             try:
                 yield
             finally:
-                for optimizer in list(self._emptied):
-                    self._after(optimizer)
+                for optimizer in list(self._hidden_groups):
+                    self._after_step(optimizer)
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread or not is_followed(optimizer):
             return None
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            self._recorder.refuse(f"{type(optimizer).__name__}.step", "it has step hooks. Call them from the function.")
+        what = f"{type(optimizer).__name__}.step"
+        if torch_compat.has_step_hooks(optimizer):
+            self._recorder.refuse(what, "it has step hooks. Call them from the function.")
+        if any(group.get("differentiable") for group in optimizer.param_groups):
+            self._recorder.refuse(what, "it is differentiable. Write the update with tensor ops.")
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -181,19 +139,20 @@ class Steps:
             for group in optimizer.param_groups:
                 self._step(optimizer, group)
         # Torch's own step runs next, and finds nothing to do.
-        self._emptied[optimizer], optimizer.param_groups = optimizer.param_groups, []
+        self._hidden_groups[optimizer] = optimizer.param_groups
+        optimizer.param_groups = []
         return (optimizer,), {"closure": lambda: loss}
 
-    def _after(self, optimizer: Optimizer, *call: Any) -> None:
-        if optimizer in self._emptied:
-            optimizer.param_groups = self._emptied.pop(optimizer)
+    def _after_step(self, optimizer: Optimizer, *call: Any) -> None:
+        if optimizer in self._hidden_groups:
+            optimizer.param_groups = self._hidden_groups.pop(optimizer)
 
     def _step(self, optimizer: Optimizer, group: Group) -> None:
         params = [param for param in group["params"] if param.grad is not None]
         if not params:
             return
         if id(group) not in self.taken.hyperparameters:
-            with _disable_current_modes():
+            with torch_compat.without_dispatch_modes():
                 self.taken.hyperparameters[id(group)] = Hyperparameters(optimizer, group)
         hyperparameters = self.taken.hyperparameters[id(group)]
         h = hyperparameters.tensors()
@@ -204,21 +163,19 @@ class Steps:
                 param.mul_(1 - h["lr"] * h["weight_decay"])
             elif group["weight_decay"]:
                 grad = grad + h["weight_decay"] * param
-            hyperparameters.step(param, grad, self._slots(optimizer, group, param), group, h)
+            hyperparameters.rule.update(param, grad, functools.partial(self._state, optimizer, group, param), group, h)
 
-    def _slots(self, optimizer: Optimizer, group: Group, param: Tensor) -> Slot:
-        def slot(name: str) -> Tensor:
-            if (tensor := optimizer.state.get(param, {}).get(name)) is not None:
-                return tensor
-            created = self.taken.created.setdefault(optimizer, {}).setdefault(param, {})
-            if name not in created:
-                with _disable_current_modes():
+    def _state(self, optimizer: Optimizer, group: Group, param: Tensor, name: str, initial: float = 0.0) -> Tensor:
+        """One tensor of a parameter's state, made as torch would make it if the optimizer has none yet."""
+        existing = optimizer.state.get(param, {}).get(name)
+        if existing is not None:
+            return existing
+        created = self.taken.created.setdefault(optimizer, {}).setdefault(param, {})
+        if name not in created:
+            with torch_compat.without_dispatch_modes():
+                if name in _SCALAR_STATE:
                     device = param.device if group.get("fused") or group.get("capturable") else "cpu"
-                    created[name] = (
-                        torch.zeros((), dtype=torch.float32, device=device)
-                        if name == "step"
-                        else torch.zeros_like(param)
-                    )
-            return created[name]
-
-        return slot
+                    created[name] = torch.full((), initial, dtype=torch.float32, device=device)
+                else:
+                    created[name] = torch.full_like(param, initial)
+        return created[name]

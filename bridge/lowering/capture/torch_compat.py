@@ -4,8 +4,6 @@ Torch may change any of them in a release, so each has one plainly named wrapper
 when a new torch comes out. It imports nothing of ours, so any module may import it.
 """
 
-# ruff: noqa: SLF001
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,6 +23,16 @@ OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 """The attributes in which an optimizer keeps the hooks that its step runs."""
 VALIDATES_ARGUMENTS = "_validate_args"
 """The attribute that says whether a `Distribution` checks its parameters and samples."""
+
+pad_packed_sequence = torch._pad_packed_sequence
+"""The function behind `nn.utils.rnn.pad_packed_sequence`."""
+native_foreach_lerp_ = torch._foreach_lerp_
+"""Torch's own function, for recognising a call of it."""
+
+
+def aten_op(name: str) -> Callable[..., Any]:
+    """An ATen op by its name, which may be a private one."""
+    return getattr(torch.ops.aten, name)
 
 
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -100,3 +108,11 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Tells the optimizer's schedulers that it has stepped. They warn if they step first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def matmul_precision() -> str:
+    """The precision of float32 products ("highest", "high" or "medium"), whichever of two switches has set it."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it refuses to answer once the newer switch, `fp32_precision`, is in use
+        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"

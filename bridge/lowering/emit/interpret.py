@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from tandemrl._errors import LoweringError
+from tandemrl.bridge.lowering.emit.divisions import decisive_divisions
 from tandemrl.bridge.lowering.emit.memory import Memory, jax_dtype
 from tandemrl.bridge.lowering.emit.rules import RULES
+from tandemrl.bridge.lowering.emit.rules.table import Rule
 from tandemrl.bridge.lowering.graph import Graph, Node, Ref
 
 Arrays = Sequence[jax.Array]
@@ -21,39 +23,47 @@ _PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 def interpret(
     graph: Graph, fixed: Arrays, mutable: Arrays, inputs: Arrays, noise: Arrays
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Returns the function's outputs and the new values of `mutable`."""
+    """Computes one call of a recorded function. The arrays stand for the graph's fields of the same names.
+
+    Returns:
+        The function's outputs, and the new values of `mutable`.
+    """
     memory = Memory(graph.sizes)
     for refs, values in ((graph.fixed, fixed), (graph.mutable, mutable), (graph.inputs, inputs), (graph.noise, noise)):
         for ref, value in zip(refs, values, strict=True):
             memory.write(ref, value)
-
-    def load(arg: Any) -> Any:
-        if isinstance(arg, Ref):
-            return memory.read(arg)
-        return [load(item) for item in arg] if isinstance(arg, list) else arg
-
+    exact = decisive_divisions(graph)
     with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
-        for node in graph.nodes:
+        for index, node in enumerate(graph.nodes):
             try:
-                kwargs = {name: load(arg) for name, arg in node.kwargs.items()}
-                first = next(ref for ref in node.outputs if ref)
-                results = RULES[rule_name(node)](
-                    jax.ShapeDtypeStruct(first.shape, jax_dtype(first.dtype)), *map(load, node.args), **kwargs
-                )
-                for output, result in zip(
-                    node.outputs, results if isinstance(results, tuple) else (results,), strict=True
-                ):
-                    if output:
-                        memory.write(output, _conform(result, output))
+                _apply(RULES["div_exact" if index in exact else rule_name(node)], node, memory)
             except Exception as error:
                 raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
     return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]
 
 
 def rule_name(node: Node) -> str:
-    """Rules see no strides, so a choice that depends on them is made here."""
+    """The rule for a node. Rules see no strides, so a choice that depends on them is made here."""
     transposed = node.op == "mm" and node.args[0].layout.stride[0] == 1 and min(node.args[0].shape) > 1
     return "mm_transposed" if transposed else node.op
+
+
+def _apply(rule: Rule, node: Node, memory: Memory) -> None:
+    """Reads a node's operands from memory, and writes its results there."""
+
+    def load(arg: Any) -> Any:
+        if isinstance(arg, Ref):
+            return memory.read(arg)
+        return [load(item) for item in arg] if isinstance(arg, list) else arg
+
+    present = [ref for ref in node.outputs if ref is not None]
+    if all(0 in ref.shape for ref in present):
+        return
+    out = jax.ShapeDtypeStruct(present[0].shape, jax_dtype(present[0].dtype))
+    results = rule(out, *map(load, node.args), **{name: load(arg) for name, arg in node.kwargs.items()})
+    for ref, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):
+        if ref is not None and 0 not in ref.shape:
+            memory.write(ref, _conform(result, ref))
 
 
 def _conform(result: Any, ref: Ref) -> jax.Array:

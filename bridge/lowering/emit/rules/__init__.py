@@ -1,6 +1,23 @@
-"""What each ATen op computes, written in JAX. Ops without a rule are decomposed while recording."""
+"""What each ATen op computes, written in JAX. Ops without a rule are decomposed while recording.
 
-from tandemrl.bridge.lowering.emit.rules import convolution, indexing, layers, pointwise, reductions
+Each module holds one family of ops, and importing it adds them to `RULES`.
+"""
+
+from tandemrl.bridge.lowering.emit.rules import (  # noqa: F401
+    convolution,
+    indexing,
+    linalg,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    products,
+    reductions,
+    resampling,
+    sampling,
+    sorting,
+    special,
+)
 from tandemrl.bridge.lowering.emit.rules.table import RULES
 
-__all__ = ["RULES", "convolution", "indexing", "layers", "pointwise", "reductions"]
+__all__ = ["RULES"]

@@ -21,6 +21,7 @@ _FEW_FILTERS = 16
 def _convolve(
     x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints, transposed: bool, extra: Ints, groups: int
 ) -> Array:
+    """Torch's convolution of a [batch, channels, *image] `x`, without the bias. `extra` is its `output_padding`."""
     kernel = weight.shape[2:]
     stride, padding, dilation, extra = (per_axis(v, len(kernel)) for v in (stride, padding, dilation, extra))
     spans = [d * (k - 1) + 1 for d, k in zip(dilation, kernel, strict=True)]
@@ -56,11 +57,13 @@ def _convolve(
 
 
 def _by_tiles(x: Array, weight: Array, size: Ints) -> Array:
-    """Neighbouring outputs share one wider patch, and the filters are shifted and padded with zeros to match.
+    """A 2-D convolution of a small channels-last image, as one product in which `_TILE` outputs share a patch.
 
-    That is more arithmetic, but half the copying, and the product's result is wide enough for its kernel to run fast.
+    The filters are shifted and padded with zeros to match the wider patch. That is more arithmetic, but half the
+    copying, and the product's result is wide enough for its kernel to run fast.
     """
-    (rows, columns), channels = weight.shape[2:], x.shape[-1]
+    rows, columns = weight.shape[2:]
+    channels = x.shape[-1]
     lines = x.reshape(*x.shape[:2], -1)
     patches = [
         lines[:, row : row + size[0], start * channels : (start + _TILE + columns - 1) * channels]

@@ -1,6 +1,5 @@
 """Elementwise arithmetic, activations and their gradients."""
 
-import math
 import operator
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, Rule, rule
+from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, Rule, promoting, rule
 from tandemrl.bridge.lowering.graph import Constant
 
 _WORTH_SKIPPING = 1 << 16  # elements
@@ -19,11 +18,26 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if alpha == 1 else x * alpha
 
 
+def exact_quotient(x: Any, y: Any) -> Array:
+    """`x / y`, correctly rounded. Left to itself, XLA multiplies by `1 / y` when `y` is a constant or is broadcast."""
+    x, y = lax.optimization_barrier(jnp.broadcast_arrays(x, y))
+    return lax.optimization_barrier(x / y)
+
+
+def _divide_as_torch(x: Array, y: Any, rounding_mode: None = None) -> Array:
+    if isinstance(y, Array):
+        return exact_quotient(x, y)
+    # On a GPU, torch itself multiplies by the reciprocal of a Python number.
+    return lax.platform_dependent(x, cpu=lambda x: exact_quotient(x, y), default=lambda x: x / y)
+
+
 def _divide(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(x, y)
     if rounding_mode == "trunc":
-        return jnp.trunc(x / y) if jnp.issubdtype(x.dtype, jnp.floating) else lax.div(*jnp.broadcast_arrays(x, y))
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.trunc(_divide_as_torch(x, y))
+        return lax.div(*jnp.broadcast_arrays(x, jnp.asarray(y, x.dtype)))
     return jnp.true_divide(x, y)
 
 
@@ -31,6 +45,15 @@ def _power(x: Any, y: Any) -> Array:
     if isinstance(y, int | float) and abs(y) <= 8 and y == int(y):
         return lax.integer_pow(x, int(y))
     return jnp.power(x, y)
+
+
+def _round(x: Array, decimals: int = 0) -> Array:
+    scale = 10.0 ** abs(decimals)
+    if decimals == 0:
+        return jnp.round(x)
+    if decimals > 0:
+        return exact_quotient(jnp.round(x * scale), scale)
+    return jnp.round(exact_quotient(x, scale)) * scale
 
 
 def _lerp(start: Array, end: Array, weight: Any) -> Array:
@@ -56,31 +79,24 @@ def _softplus_backward(grad: Array, x: Array, beta: float, threshold: float) -> 
     return jnp.where(x * beta > threshold, grad, grad * lax.logistic(x * beta))
 
 
-def _promoting(function: Rule) -> Rule:
-    """Torch computes in the dtype of the result, so `int / int` and `float * bool` work on floats."""
-
-    def promoted(out: Out, *args: Any, **kwargs: Any) -> Array:
-        return function(*(x.astype(out.dtype) if isinstance(x, Array) else x for x in args), **kwargs)
-
-    return promoted
-
-
 _NAMED_ALIKE = (
     "abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil copysign cos cosh "
     "exp exp2 expm1 floor floor_divide fmax fmin fmod hypot log log10 log1p log2 logaddexp maximum minimum nextafter "
-    "reciprocal remainder round sign sin sinh sqrt tan tanh trunc"
+    "reciprocal remainder sign sin sinh sqrt tan tanh trunc"
 )
 _ARITHMETIC: dict[str, Rule] = {
     **{name: getattr(jnp, name) for name in _NAMED_ALIKE.split()},
-    **{name: getattr(lax, name) for name in ("digamma", "erf", "erfc", "lgamma", "neg", "rsqrt")},
-    "erfinv": lax.erf_inv,
-    "polygamma": lambda order, x: lax.polygamma(jnp.asarray(order, x.dtype), x),
+    "neg": lax.neg,
+    "rsqrt": lax.rsqrt,
     "sgn": jnp.sign,
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: y - _scaled(x, alpha),
     "mul": operator.mul,
     "div": _divide,
+    "div_exact": _divide_as_torch,
+    "round": _round,
+    "angle": lambda x: jnp.where(jnp.isnan(x), x, jnp.where(x < 0, np.pi, 0)),
     "pow": _power,
     "lerp": _lerp,
     "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,
@@ -98,10 +114,12 @@ _ARITHMETIC: dict[str, Rule] = {
     "softplus_backward": _softplus_backward,
     "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
 }
-RULES.update({name: _promoting(function) for name, function in _ARITHMETIC.items()})
+RULES.update({name: promoting(function) for name, function in _ARITHMETIC.items()})
 
 
 def _comparing(function: Rule) -> Rule:
+    """The rule for a predicate, whose operands keep their dtype."""
+
     def compare(out: Out, *args: Any) -> Array:
         if isinstance(args[-1], int) and args[0].dtype.kind in "iu" and args[0].dtype.itemsize < 4:
             args = args[0], np.array(args[-1]).astype(args[0].dtype)  # as in torch, uint8(44) == 300
@@ -116,6 +134,11 @@ _PREDICATES: dict[str, Rule] = {
     **{name: getattr(jnp, name) for name in ("logical_and", "logical_or", "logical_xor", "logical_not")},
 }
 RULES.update({name: _comparing(function) for name, function in _PREDICATES.items()})
+
+
+@rule("frexp")
+def _frexp(out: Out, x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(x)
 
 
 @rule("where")
@@ -135,33 +158,5 @@ def _identity(out: Out, x: Array, **placement: Any) -> Array:
 
 @rule("assign")
 def _assign(out: Out, value: Any) -> Any:
+    """What `copy_`, `fill_`, `zero_` and constants are recorded as."""
     return value.values if isinstance(value, Constant) else value
-
-
-def _reduce_loss(loss: Array, reduction: int) -> Array:
-    return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()
-
-
-def _loss_scale(x: Array, target: Array, reduction: int) -> float:
-    return 1 / math.prod(jnp.broadcast_shapes(x.shape, target.shape)) if reduction == 1 else 1.0
-
-
-@rule("mse_loss")
-def _mse_loss(out: Out, x: Array, target: Array, reduction: int = 1) -> Array:
-    return _reduce_loss(jnp.square(x - target), reduction)
-
-
-@rule("mse_loss_backward")
-def _mse_loss_backward(out: Out, grad: Array, x: Array, target: Array, reduction: int) -> Array:
-    return 2 * _loss_scale(x, target, reduction) * (x - target) * grad
-
-
-@rule("huber_loss")
-def _huber_loss(out: Out, x: Array, target: Array, reduction: int = 1, delta: float = 1.0) -> Array:
-    error = abs(x - target)
-    return _reduce_loss(jnp.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)
-
-
-@rule("huber_loss_backward")
-def _huber_loss_backward(out: Out, grad: Array, x: Array, target: Array, reduction: int, delta: float) -> Array:
-    return _loss_scale(x, target, reduction) * jnp.clip(x - target, -delta, delta) * grad

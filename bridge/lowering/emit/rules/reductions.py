@@ -1,4 +1,4 @@
-"""Reductions, scans, sorting and softmax."""
+"""Reductions, and scans along an axis."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ Dims = int | list[int] | None
 
 
 def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
-    """Torch reads no dimension, and an empty list of them, as all."""
+    """The axes that torch's `dim` names. It reads no dimension, and an empty list of them, as all."""
     if dim is None or dim == [] or x.ndim == 0:
         return None
     return (dim,) if isinstance(dim, int) else tuple(dim)
@@ -31,6 +31,8 @@ RULES["logsumexp"] = _reduction(jax.nn.logsumexp)
 
 
 def _extreme(value: Rule, position: Rule, pairwise: Rule) -> tuple[Rule, Rule]:
+    """The rules for `max` and `argmax`, or for `min` and `argmin`. The first also serves `max(x, y)`."""
+
     def arg(out: Out, x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
         return position(x, axis=dim if x.ndim else None).reshape(out.shape)
 
@@ -62,16 +64,20 @@ def _var_mean(out: Out, x: Array, dim: Dims = None, **kwargs: Any) -> tuple[Arra
     return _var(out, x, dim, **kwargs), RULES["mean"](out, x, dim)
 
 
+def vector_norm(x: Array, order: float, axes: int | tuple[int, ...] | None) -> Array:
+    """Torch's norm of any order, along some axes."""
+    if order == 2:
+        return jnp.sqrt(jnp.square(x).sum(axes))
+    if math.isinf(order):
+        return abs(x).max(axes) if order > 0 else abs(x).min(axes)
+    if order == 0:
+        return (x != 0).sum(axes)
+    return (abs(x) ** order).sum(axes) ** (1 / order)
+
+
 @rule("linalg_vector_norm")
 def _norm(out: Out, x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
-    axes, size = _axes(x, dim), abs(x.astype(out.dtype))
-    if ord == 2:
-        norm = jnp.sqrt(jnp.square(x).sum(axes))
-    elif math.isinf(ord):
-        norm = size.max(axes) if ord > 0 else size.min(axes)
-    else:
-        norm = (size != 0).sum(axes) if ord == 0 else (size**ord).sum(axes) ** (1 / ord)
-    return norm.reshape(out.shape)
+    return vector_norm(x.astype(out.dtype), ord, _axes(x, dim)).reshape(out.shape)
 
 
 @rule("cumsum")
@@ -84,27 +90,24 @@ def _cumprod(out: Out, x: Array, dim: int, dtype: Any = None) -> Array:
     return jnp.cumprod(x.astype(out.dtype), dim) if x.ndim else x
 
 
-@rule("sort")
-def _sort(out: Out, x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> tuple[Array, Array]:
-    order = jnp.argsort(x, axis=dim, descending=descending, stable=True)
-    return jnp.take_along_axis(x, order, dim), order
+@rule("logcumsumexp")
+def _logcumsumexp(out: Out, x: Array, dim: int) -> Array:
+    return lax.associative_scan(jnp.logaddexp, x, axis=dim % x.ndim) if x.ndim else x
 
 
-@rule("topk")
-def _topk(out: Out, x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, ...]:
-    return tuple(lax.slice_in_dim(part, 0, k, axis=dim % x.ndim) for part in _sort(out, x, dim, largest))
+def _running_extreme(scan: Rule) -> Rule:
+    """The rule for `cummax` or `cummin`. Of equal values, and of NaNs, torch names the latest."""
+
+    def running(out: Out, x: Array, dim: int) -> tuple[Array, Any]:
+        if x.ndim == 0:
+            return x, 0
+        axis = dim % x.ndim
+        values = scan(x.astype(jnp.int8) if x.dtype == bool else x, axis)
+        places = jnp.where((x == values) | jnp.isnan(x), lax.broadcasted_iota(jnp.int32, x.shape, axis), 0)
+        return values, lax.cummax(places, axis)
+
+    return running
 
 
-@rule("_softmax")
-def _softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(x.astype(out.dtype), dim)
-
-
-@rule("_safe_softmax")
-def _safe_softmax(out: Out, x: Array, dim: int, dtype: Any = None) -> Array:
-    return jnp.where(jnp.isneginf(x).all(dim, keepdims=True), 0, jax.nn.softmax(x.astype(out.dtype), dim))
-
-
-@rule("_log_softmax")
-def _log_softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(x.astype(out.dtype), dim)
+RULES["cummax"] = _running_extreme(lax.cummax)
+RULES["cummin"] = _running_extreme(lax.cummin)

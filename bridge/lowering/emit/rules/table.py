@@ -14,11 +14,23 @@ Out = jax.ShapeDtypeStruct
 Rule = Callable[..., Any]
 
 RULES: dict[str, Rule] = {}
+"""By the name of the ATen op."""
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
+    """A decorator that makes a function the rule for the ops with these names."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
         return function
 
     return register
+
+
+def promoting(function: Rule) -> Rule:
+    """The rule that applies `function` in the dtype of the result, as torch does, so that `int / int` is a float."""
+
+    def promoted(out: Out, *args: Any, **kwargs: Any) -> Array:
+        return function(*(x.astype(out.dtype) if isinstance(x, Array) else x for x in args), **kwargs)
+
+    return promoted

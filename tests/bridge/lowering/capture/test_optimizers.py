@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Normal
-from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, swa_utils
 
 from tandemrl import jit
 
@@ -17,6 +17,13 @@ OPTIMIZERS = {
     "Adam with options": partial(Adam, lr=0.01, betas=(0.8, 0.9), weight_decay=0.1, amsgrad=True),
     "fused Adam": partial(Adam, fused=True),
     "AdamW": AdamW,
+    "RAdam": partial(RAdam, lr=0.03),
+    "RAdam with a long memory": partial(RAdam, lr=0.03, betas=(0.9, 0.99999)),
+    "RAdam with options": partial(RAdam, lr=0.01, betas=(0.8, 0.9), weight_decay=0.1, decoupled_weight_decay=True),
+    "NAdam": partial(NAdam, weight_decay=0.1, momentum_decay=0.05),
+    "Adamax": partial(Adamax, weight_decay=0.1),
+    "Adagrad": partial(Adagrad, lr_decay=0.1, initial_accumulator_value=0.5, weight_decay=0.1),
+    "Adadelta": Adadelta,
     "RMSprop": RMSprop,
     "centred RMSprop": partial(RMSprop, centered=True),
     "RMSprop with momentum": partial(RMSprop, lr=1e-3, momentum=0.9, weight_decay=0.01),
@@ -61,6 +68,39 @@ def test_calls_and_scans_agree_with_eager_steps(device, name):
     losses = torch.cat([lowered.each(fast, range(5)), fast.scan(lowered.x[5:], lowered.y[5:])])
     assert_agree(losses, eager.each(eager.update))
     assert_agree(lowered.state(), eager.state())
+
+
+def test_damped_momentum_counts_a_first_gradient_of_zero():
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = SGD([weight], 1.0, momentum=0.5, dampening=0.75)
+    jit(lambda x: (optimizer.zero_grad(), (weight * x).backward(), optimizer.step())).scan(torch.tensor([0.0, 4.0]))
+    assert weight.item() == -1
+
+
+AVERAGES = {
+    "equal weights": {},
+    "EMA with buffers": {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.7), "use_buffers": True},
+    "foreach": {"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()},
+    "own function": {"avg_fn": lambda average, latest, count: (average * count + latest) / (count + 2)},
+}
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+def test_an_averaged_model_follows_from_its_first_update(device, name):
+    def outcome(wrap):
+        task = Regression(partial(SGD, lr=0.1), device)
+        task.network.append(nn.BatchNorm1d(1, device=device))
+        averaged = swa_utils.AveragedModel(task.network, **AVERAGES[name]).to(device)
+
+        def update(x, y):
+            loss = task.update(x, y)
+            averaged.update_parameters(task.network)
+            return loss
+
+        task.each(wrap(update), range(6))
+        return averaged.state_dict()
+
+    assert_agree(outcome(jit), outcome(lambda function: function))
 
 
 def test_eager_steps_and_loaded_states_mix_in(device):

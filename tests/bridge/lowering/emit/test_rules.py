@@ -1,16 +1,19 @@
 """Every rule against eager torch: the values, and the gradients where there are any."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributions import Categorical, Normal, kl_divergence
+from torch.distributions import Beta, Categorical, MultivariateNormal, Normal, kl_divergence
 
 from tandemrl import jit
+from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
+from tandemrl.bridge.lowering.capture.intercept import portable_ops
+from tandemrl.bridge.lowering.emit.divisions import decisive_divisions
 from tandemrl.bridge.lowering.emit.interpret import rule_name
 from tandemrl.bridge.lowering.emit.rules import RULES
-from tandemrl.bridge.lowering.guards import Watch
-from tandemrl.bridge.lowering.recording import record
 
 aten = torch.ops.aten
 
@@ -58,6 +61,37 @@ def assigned(x, key, value):
     x[key] = value
     return x
 
+
+def square(x):
+    return x[:, :4] + 3 * torch.eye(4, device=x.device)
+
+
+def positive_definite(x):
+    return x @ x.T + torch.eye(4, device=x.device)
+
+
+def volume(x):
+    return image(x).reshape(1, 2, 3, 4, 6)
+
+
+def flat(*tensors):
+    return torch.cat([tensor.flatten().float() for tensor in tensors])
+
+
+def special_functions(names, *transforms):
+    def case(name, x, y):
+        return getattr(torch.special, name)(*(f(v.detach()) for f, v in zip(transforms, (x, y), strict=False)))
+
+    return {name: partial(case, name) for name in names.split()}
+
+
+def resized(make, *modes, **options):
+    return lambda x, y: flat(*(F.interpolate(make(x), scale_factor=1.7, mode=mode, **options) for mode in modes))
+
+
+POLYNOMIALS = "hermite_polynomial_h hermite_polynomial_he laguerre_polynomial_l legendre_polynomial_p " + " ".join(
+    f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"
+)
 
 # Each case takes two [4, 6] tensors.
 GROUPS = {
@@ -167,10 +201,68 @@ GROUPS = {
         "avg pool": lambda x, y: F.avg_pool2d(image(x), 2) + F.avg_pool2d(image(y), 3, 2, 1, count_include_pad=False),
         "adaptive pool": lambda x, y: F.adaptive_avg_pool2d(image(x), (4, 5)) + F.adaptive_avg_pool2d(image(y), 1),
     },
+    "special functions": {
+        **special_functions("i0 i0e i1 i1e modified_bessel_i0 modified_bessel_i1 spherical_bessel_j0", lambda x: 2 * x),
+        **special_functions("erfcx", lambda x: 4 * x.abs() - 1),
+        **special_functions("gammainc gammaincc zeta", lambda x: x.abs() + 1.5, torch.exp),
+        **special_functions(POLYNOMIALS, torch.sigmoid, lambda y: index(y, 6)),
+        "normal quantiles": lambda x, y: torch.special.ndtri(x.sigmoid()) + torch.special.log_ndtr(5 * y),
+        "parts of a float": lambda x, y: flat(*x.detach().frexp(), y.angle(), y.round(decimals=1)),
+        "quotient that is cut": lambda x, y: (41 * whole(x) / 41).floor(),
+    },
+    "searching and scattering": {
+        "order statistics": lambda x, y: flat(*x.median(1), x.median(), *y.kthvalue(2, 0), special(y).nanmedian()),
+        "mode": lambda x, y: index(x, 3).mode(1).values,
+        "running extremes": lambda x, y: flat(*x.cummax(1), *y.cummin(0), x.logcumsumexp(1)),
+        "searchsorted": lambda x, y: torch.searchsorted(x.sort().values, y) + torch.bucketize(x, y[0].sort().values),
+        "isin": lambda x, y: torch.isin(whole(x), whole(y[0])) ^ torch.isin(whole(y), whole(x).repeat(6, 1) + 1),
+        "histc": lambda x, y: x.detach().histc(5) + y.detach().histc(5, -1, 1),
+        "scatter_reduce": lambda x, y: flat(
+            *(x.scatter_reduce(1, index(y, 6), y, how, include_self=False) for how in ("sum", "mean", "amax", "amin"))
+        ),
+        "index_reduce": lambda x, y: x.index_reduce(0, index(y[:, 0], 4), y, "amax"),
+        "put": lambda x, y: x.put(index(y[0], 24), y[1], accumulate=True),
+        "masked_scatter": lambda x, y: x.masked_scatter(y > 0, y),
+        "nonzero_static": lambda x, y: torch.nonzero_static(x > 1, size=8),
+        "multi margin": lambda x, y: F.multi_margin_loss(x, index(y[:, 0], 6)),
+        "gaussian nll": lambda x, y: F.gaussian_nll_loss(x, y, y.exp()),
+    },
+    "linear algebra": {
+        "cholesky": lambda x, y: torch.cholesky_solve(y, torch.linalg.cholesky(positive_definite(x))),
+        "cholesky inverse": lambda x, y: torch.cholesky_inverse(aten.cholesky(positive_definite(x))),
+        "triangular": lambda x, y: aten.triangular_solve(y, square(x))[0],
+        "solve": lambda x, y: torch.linalg.solve(square(x), y) + torch.linalg.inv(square(y).T) @ x,
+        "determinants": lambda x, y: torch.linalg.det(x[:, :4].contiguous()) + sum(torch.linalg.slogdet(y[:, :4])),
+        "lu": lambda x, y: flat(*torch.linalg.lu(x), *torch.lu_unpack(*torch.linalg.lu_factor(y))),
+        "qr": lambda x, y: flat(
+            *torch.linalg.qr(x.T), torch.linalg.householder_product(x.T.detach(), y[0, :2].detach())
+        ),
+        "spectra": lambda x, y: torch.linalg.eigvalsh(positive_definite(x)) + torch.linalg.svdvals(y),
+        "least squares": lambda x, y: torch.linalg.lstsq(x.T, y.T).solution + torch.linalg.pinv(y.T) @ x.T,
+        "matrix_exp": lambda x, y: torch.linalg.matrix_exp(x[:, :4] / 2),
+        "distances": lambda x, y: flat(torch.cdist(x, y), torch.cdist(x, y, 1), F.pdist(x, 3)),
+        "bilinear": lambda x, y: F.bilinear(x, y, image(y)[0]) + torch.addbmm(x[0], *image(x))[:4, :2],
+    },
+    "images": {
+        "3-d pools": lambda x, y: flat(F.max_pool3d(volume(x), 2), F.avg_pool3d(volume(y), 2, 1, 1)),
+        "adaptive 3-d": lambda x, y: F.adaptive_max_pool3d(volume(x), 2) + F.adaptive_avg_pool3d(volume(y), 2),
+        "adaptive max": lambda x, y: F.adaptive_max_pool2d(image(x), (4, 5)),
+        "resize 1-d": resized(lambda x: x[None], "nearest", "nearest-exact", "linear"),
+        "resize 2-d": resized(image, "nearest", "nearest-exact", "bilinear", "bicubic"),
+        "resize 3-d": resized(volume, "nearest", "nearest-exact", "trilinear"),
+        "antialias": resized(image, "bilinear", "bicubic", antialias=True),
+        "replicate": lambda x, y: flat(
+            *(F.pad(z, (2, 1) * (z.ndim - 2), "replicate") for z in (x[None], image(x), volume(y)))
+        ),
+        "warp": lambda x, y: F.grid_sample(image(x), y.reshape(2, 2, 3, 2), "bilinear", "reflection", False),
+        "warp 3-d": lambda x, y: F.grid_sample(volume(x), y.reshape(1, 2, 2, 2, 3), align_corners=True),
+    },
     "distributions": {
         "normal": lambda x, y: Normal(x, y.exp()).log_prob(y) + Normal(x, y.exp()).entropy(),
         "categorical": lambda x, y: Categorical(logits=x).log_prob(index(y[:, 0], 6)),
         "entropy": lambda x, y: Categorical(probs=x.softmax(1)).entropy(),
+        "multivariate": lambda x, y: MultivariateNormal(y[:, 0], positive_definite(x)).log_prob(y.T),
+        "beta": lambda x, y: Beta(x.exp(), y.exp()).log_prob(y.sigmoid()) + Beta(x.exp(), y.exp()).entropy(),
         "kl": lambda x, y: kl_divergence(Normal(x, 1.0), Normal(y, 2.0)),
     },
 }
@@ -210,8 +302,13 @@ def test_rules_match_torch(device, group):
 
 def test_the_cases_reach_every_rule():
     function = with_gradients({(group, name): case for group in GROUPS for name, case in GROUPS[group].items()})
-    graph = record("cases", lambda inputs: function(*inputs), operands("cpu"), Watch({})).graph
-    assert RULES.keys() - set(map(rule_name, graph.nodes)) == set()
+    inputs = operands("cpu")
+    recorder = Recorder(inputs, [])
+    with portable_ops(recorder), recorder:
+        function(*inputs)
+    graph = recorder.graph([])
+    reached = set(map(rule_name, graph.nodes)) | {"div_exact" for _ in decisive_divisions(graph)}
+    assert RULES.keys() - reached == {"_standard_gamma_grad", "_dirichlet_grad"}  # test_random_ops.py has those
 
 
 @pytest.mark.parametrize(
@@ -224,8 +321,18 @@ def test_the_cases_reach_every_rule():
         lambda: nn.BatchNorm1d(6),
         lambda: nn.BatchNorm1d(6).eval(),
         lambda: nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 5)),
     ],
-    ids=["GRUCell", "LSTMCell", "GRU", "LSTM", "BatchNorm", "BatchNorm in eval", "TransformerEncoderLayer"],
+    ids=[
+        "GRUCell",
+        "LSTMCell",
+        "GRU",
+        "LSTM",
+        "BatchNorm",
+        "BatchNorm in eval",
+        "TransformerEncoderLayer",
+        "weight_norm",
+    ],
 )
 def test_modules_match_torch_in_outputs_gradients_and_buffers(device, build):
     def outcome(wrap):
@@ -282,3 +389,26 @@ def test_stacked_recurrent_layers_keep_their_dropout(kind, monkeypatch):
             torch.manual_seed(0)
             results.append(function(x))
     torch.testing.assert_close(*results)
+
+
+def test_a_quotient_that_is_cut_or_compared_is_correctly_rounded():
+    def bins(x, width):
+        position = ((x - 1) / 41).clamp(0, 1000)
+        return position.floor(), ((x - 1) / width).long(), (x - 1) / 47 >= 1, (x - 1).div(41, rounding_mode="trunc")
+
+    fast, width = jit(bins), torch.tensor(41.0)
+    fast(torch.rand(4000), width)
+    torch.testing.assert_close(fast(torch.arange(4000.0), width), bins(torch.arange(4000.0), width), rtol=0, atol=0)
+
+
+def test_an_infinity_spoils_only_its_own_window_of_an_average_pool(device):
+    fast, x = jit(lambda x: F.avg_pool2d(x, 2)), torch.ones(1, 2, 4, device=device)
+    fast(x)
+    x[0, 0, 0] = torch.inf
+    assert fast(x).tolist() == [[[torch.inf, 1]]]
+
+
+def test_a_negative_index_that_torch_would_refuse_reads_nan():
+    fast = jit(lambda x, i: torch.cat([x.gather(0, i), x.index_select(0, i), F.embedding(i, x[:, None])[:, 0]]))
+    fast(torch.ones(3), torch.tensor([0, 1]))
+    assert fast(torch.ones(3), torch.tensor([-1, 3])).isnan().all()

@@ -1,0 +1,42 @@
+"""Finds the divisions whose last bit matters.
+
+XLA turns `x / c` into `x * (1 / c)`, which is faster and can be off in the last bit. That is rounding like any other,
+until the quotient is cut to an integer or compared with a number: `(41.0 / 41).floor()` must be 1, not 0. Such
+divisions, as in C51's projection or in binning an observation, are computed exactly.
+"""
+
+from tandemrl.bridge.lowering.graph import Graph, Node, Ref
+
+_CUTS = {
+    *("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"),
+    *("searchsorted", "bucketize", "histc", "isin"),
+}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# Ops that take round numbers to round numbers, so that an exact quotient is still exact after them.
+_KEEP_EXACT = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"),
+    *("relu", "where", "masked_fill", "assign", "clone", "_to_copy", "cat", "stack", "repeat", "flip"),
+    *("index", "index_put", "index_select", "gather", "scatter", "constant_pad_nd"),
+}
+
+
+def decisive_divisions(graph: Graph) -> set[int]:
+    """The positions in `graph.nodes` of the divisions whose results are cut or compared later on."""
+    decisive: set[int] = set()  # buffers
+    divisions = set()
+    for index, node in reversed(list(enumerate(graph.nodes))):
+        passes_on = node.op in _KEEP_EXACT and any(ref and ref.buffer in decisive for ref in node.outputs)
+        if passes_on or _decides(node):
+            decisive.update(ref.buffer for ref in node.operands if ref.dtype.is_floating_point)
+        if passes_on and node.op == "div" and node.kwargs.get("rounding_mode") is None:
+            divisions.add(index)
+    return divisions
+
+
+def _decides(node: Node) -> bool:
+    """Whether the last bit of an operand can change the node's result by a whole step."""
+    if node.op in _COMPARISONS:
+        return not isinstance(node.args[1], Ref)
+    if node.op in ("_to_copy", "assign"):
+        return not any(ref and ref.dtype.is_floating_point for ref in node.outputs)
+    return node.op in _CUTS or node.kwargs.get("rounding_mode") is not None
