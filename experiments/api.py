@@ -47,7 +47,7 @@ def train(agent: AgentName, env_id: str | None = None, **options: Any) -> Result
     many, given = seeds.split({"env_id": env_id, **options})
     settings = resolve(find_agent(agent), given)
     if many is None:
-        return run_here(settings)
+        return _run_here(settings)
     return [fetch() for fetch in seeds.run_all(settings, many)]
 
 
@@ -67,13 +67,13 @@ def resume(run_dir: str | os.PathLike[str], **options: Any) -> Result:
     chosen = ResumeOptions(**convert(options, RESUME_OPTIONS))
     with reopened(folder, chosen) as settings:
         if settings:
-            return run_here(settings, resumed=folder)
+            return _run_here(settings, resumed=folder)
         from tandemrl.experiments.runs.loading import result_of_finished
 
         return result_of_finished(folder, chosen.device, chosen.trust_code)
 
 
-def run_here(settings: Settings, *, resumed: Path | None = None, own_process: bool = False) -> Result:
+def _run_here(settings: Settings, *, resumed: Path | None = None, own_process: bool = False) -> Result:
     """Carries out one run in this process, with a progress bar and tracking.
 
     Args:
@@ -112,10 +112,10 @@ def run_here(settings: Settings, *, resumed: Path | None = None, own_process: bo
 
 
 def run_command(settings: Settings, resumed: Path | None = None) -> None:
-    """`run_here` for the command line. Of several ranks under torchrun, only the first writes or prints."""
+    """`_run_here` for the command line. Of several ranks under torchrun, only the first writes or prints."""
     with torchrun.joined(settings) as own:
         if torchrun.rank() == 0:
-            run_here(own, resumed=resumed, own_process=True)
+            _run_here(own, resumed=resumed, own_process=True)
             return
         from tandemrl.experiments.runs.run import Run
         from tandemrl.experiments.storage.checkpoints import checkpoint_if_any

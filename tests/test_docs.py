@@ -30,7 +30,7 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 QUICK = "README", "bridge", "environments", "jit", "other-environments"
 """The other pages train many agents, so they are left to `make test-slow`."""
-SERVICES = r"--ray|--scheduler|--tensorboard|^torchrun|^tandemrl ui"
+SERVICES = r"--ray|--tensorboard|^torchrun|^tandemrl ui"
 """Other tests run such commands. Here their flags are only read."""
 
 
@@ -79,7 +79,7 @@ def short(monkeypatch, inline_workers, no_pictures):
         run = replace(whole.run, track=agent.name in tracked, eval_episodes=2)
         return replace(whole, run=run, values=whole.values | {"total_timesteps": 1024})
 
-    few_trials = {"trials": 2, "evaluations": 1, "finalists": 1, "test_seeds": 1}
+    few_trials = {"trials": 2, "evaluations": 2, "finalists": 1, "test_seeds": 1}
     for module in (train, api, study):
         monkeypatch.setattr(module, "resolve", few_steps)
     monkeypatch.setattr(study, "TuneOptions", lambda **options: TuneOptions(**options | few_trials))

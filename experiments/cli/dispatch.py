@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from tandemrl import __version__
 from tandemrl._errors import InputError, LoweringError, RunError, unknown
+from tandemrl._version import __version__
 from tandemrl.experiments.cli import bench, doctor, envs, evaluate, report, resume, sync, train, tune, ui
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.user_modules import allow_imports_from

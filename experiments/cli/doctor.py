@@ -4,8 +4,8 @@ import importlib.metadata
 import platform
 import shutil
 
-from tandemrl import __version__
 from tandemrl._errors import InputError
+from tandemrl._version import __version__
 from tandemrl.experiments.cli.parser import Parser
 
 _PACKAGES = "torch", "jax", "jaxlib", "gymnasium", "tensordict", "numpy", "mlflow"

@@ -29,7 +29,7 @@ from tandemrl.experiments.evaluation.policies import (
     actions_only,
     epsilon_greedy,
     evaluating,
-    is_plain_network,
+    may_compile,
 )
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -108,7 +108,7 @@ def evaluate(
     env = as_env(env_id, env_kwargs)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
-    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps)
+    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps, compile_users_code=False)
     scores = evaluator.run(policy, seed, epsilon)
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
@@ -153,7 +153,7 @@ class _Scoreboard:
 class Evaluator:
     """Scores policies on one env, with the collector's rollouts. It keeps its compiled envs from one to the next.
 
-    An evaluation starts stepwise. If it runs long and its policy is a plain network, the rest is fused. That depends
+    An evaluation starts stepwise. If it runs long and its policy can be compiled, the rest is fused. That depends
     on step counts alone, so a seed always gives the same scores.
 
     Args:
@@ -161,9 +161,19 @@ class Evaluator:
         episodes: How many episodes an evaluation scores.
         device: Where the policy's observations arrive.
         max_steps: Cuts episodes off earlier than the env's own limit.
+        compile_users_code: Whether a module of the user's own may be fused. A run's may, as in the run's collector.
     """
 
-    def __init__(self, env: Env, episodes: int, device: torch.device, max_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        env: Env,
+        episodes: int,
+        device: torch.device,
+        max_steps: int | None = None,
+        *,
+        compile_users_code: bool = True,
+    ) -> None:
+        self._compiles_users_code = compile_users_code
         self._env = env
         self._device = device
         self._episodes = integer("episodes", episodes, minimum=1)
@@ -201,8 +211,9 @@ class Evaluator:
                 row, _ = next(steps)
                 board.add(row)
                 taken += 1
-                if taken == _STEPS_BEFORE_FUSING and is_plain_network(policy):
+                if taken == _STEPS_BEFORE_FUSING and may_compile(policy, self._compiles_users_code):
                     self._finish_fused(player, board)
+                    steps = stepwise.play(envs, player, [], {}, copies=False)  # for any episodes that it has left
             envs.check_actions()
         return board.scores
 
@@ -248,19 +259,16 @@ class Evaluator:
         media.write_gif(path, map(self._frame, self._snapshots[::stride]))
 
     def _finish_fused(self, player: Policy, board: _Scoreboard) -> None:
-        """Plays the remaining episodes in fused rollouts. If that cannot pay or cannot be done, it plays nothing."""
+        """Plays the remaining episodes in fused rollouts. It leaves them if that cannot pay or cannot be done."""
         most_steps = self._limit * math.ceil(self._episodes / self._num_envs)
         # An env with a costly reset is a physics engine, whose own step takes most of the time, and compiles slowly.
         costly = self._env.__tandemrl_hints__().costly_reset
         if self._jax_envs is None or costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
             return
         rollouts = FusedRollouts(self._jax_envs, player, _FUSED_STEPS, _SCORED_ENTRIES)
-        try:
-            rollouts.prepare([], {})
-        except LoweringError:
-            return
-        while board.remaining:
-            board.add(rollouts.run([], {}, default_generator(self._device)).entries)
+        with contextlib.suppress(LoweringError):
+            while board.remaining:
+                board.add(rollouts.run([], {}, default_generator(self._device)).entries)
 
     def _random_actions(self, seed: int) -> RandomActions:
         # The policy's own draws start from `seed` itself, and these must not repeat them.

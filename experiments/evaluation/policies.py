@@ -72,20 +72,18 @@ def epsilon_greedy(
     return act
 
 
-def is_plain_network(policy: object) -> bool:
-    """Whether `policy` is made only of torch's and tandemrl's own modules, in at most 32 bits and without hooks.
+def may_compile(policy: object, users_code: bool) -> bool:
+    """Whether `policy` is a module of at most 32 bits that has no hooks and, unless `users_code`, no user's code.
 
-    Only then is it known to have no side effects. Trying to lower it would not tell: that calls the policy, and cannot
-    see everything that Python code may do, such as printing or reading from an iterator.
+    Only torch's and tandemrl's own modules are known to have no side effects. Trying to lower one of the user's would
+    not tell, since that cannot see everything that Python code may do, such as printing.
     """
-    if not isinstance(policy, nn.Module) or _has_hooks(nn.modules.module):
+    if not isinstance(policy, nn.Module) or any(map(_has_hooks, (nn.modules.module, *policy.modules()))):
         return False
     if any(tensor.dtype == torch.float64 for tensor in (*policy.parameters(), *policy.buffers())):
         return False
-    return all(
-        type(module).__module__.startswith(("torch.nn.", "tandemrl."))
-        and not _has_hooks(module)
-        and not any(map(callable, vars(module).values()))
+    return users_code or all(
+        type(module).__module__.startswith(("torch.nn.", "tandemrl.")) and not any(map(callable, vars(module).values()))
         for module in policy.modules()
     )
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tandemrl import __version__
+from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache

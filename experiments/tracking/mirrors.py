@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
-import tandemrl
 from tandemrl._errors import InputError
+from tandemrl._version import __version__
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
 from tandemrl.experiments.storage.metrics import read_rows, seconds_at
 from tandemrl.experiments.storage.run_folder import read_config
@@ -66,7 +66,7 @@ class Mirror(ABC):
         else:
             self._client = connect(store.tracking_uri())
         self._experiment = experiment_id(self._client, link["experiment"])
-        tags = {_NAME: self.folder.name, "tandemrl.run_dir": str(self.folder), "tandemrl.version": tandemrl.__version__}
+        tags = {_NAME: self.folder.name, "tandemrl.run_dir": str(self.folder), "tandemrl.version": __version__}
         return RemoteRun(self._client, self._experiment, self._identity, link["started"], tags)
 
     def _link(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import mlflow
 import yaml
 from mlflow.models import Model
 
-import tandemrl
+from tandemrl._version import __version__
 
 _PICKLE_MODULE = "mlflow.pytorch.pickle_module"
 
@@ -43,4 +43,4 @@ def write_model(folder: Path, pickled: Path, model: Model) -> None:
 def requirements() -> list[str]:
     """The packages that loading the model needs, pinned to the installed versions."""
     pins = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in ("torch", "cloudpickle")]
-    return [f"mlflow=={mlflow.__version__}", *pins, f"tandemrl=={tandemrl.__version__}"]
+    return [f"mlflow=={mlflow.__version__}", *pins, f"tandemrl=={__version__}"]

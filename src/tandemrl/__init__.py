@@ -8,9 +8,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 from tandemrl._moved import forward_moved_modules as _forward_moved_modules
+from tandemrl._version import __version__ as __version__
 from tandemrl.jaxenvs.gymnasium_ids import register_all as _register_with_gymnasium
-
-__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tandemrl._errors import DivergedError as DivergedError
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Step as Step
     from tandemrl.jaxenvs.registry import make as make
     from tandemrl.jaxenvs.registry import register as register
+    from tandemrl.jaxenvs.wrappers.base import Wrapper as Wrapper
     from tandemrl.jaxenvs.wrappers.sticky import StickyActions as StickyActions
 
 _HOMES = {
@@ -46,6 +46,7 @@ _HOMES = {
     "RunError": "_errors",
     "Step": "jaxenvs.core",
     "StickyActions": "jaxenvs.wrappers.sticky",
+    "Wrapper": "jaxenvs.wrappers.base",
     "check_env": "jaxenvs.checker",
     "evaluate": "experiments.evaluation.evaluator",
     "jit": "bridge.jit",

@@ -185,10 +185,19 @@ def test_a_policy_with_side_effects_is_called_at_every_step(fused_rollouts, caps
 
     hooked = nn.ReLU()
     hooked.register_forward_hook(lambda *_: print("step"))
-    evaluator = evaluation.Evaluator(Countdown(), 4, torch.device("cpu"))
     for policy in (nn.Sequential(Chatty()), listed, hooked):
-        scores = evaluator.run(policy, 0)
+        scores = tandemrl.evaluate(policy, Countdown(), episodes=4, device="cpu")
         assert capsys.readouterr().out.count("step") == scores.lengths.max() > 10
+
+
+def test_a_runs_evaluator_also_fuses_a_module_of_the_users(fused_rollouts):
+    class Mine(nn.Module):
+        def forward(self, obs):
+            return obs.abs()
+
+    scores = evaluation.Evaluator(Countdown(), 4, torch.device("cpu")).run(Mine(), 0)
+    assert fused_rollouts
+    assert scores.returns.tolist() == (scores.lengths * (scores.lengths + 1) / 2).tolist()
 
 
 @pytest.mark.filterwarnings("error")
