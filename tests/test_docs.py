@@ -128,7 +128,7 @@ def test_the_snippets_run(name, short):
         elif language == "toml":
             Path("space.toml").write_text(text)
             assert read_space(find_agent("dqn"), read_toml(Path("space.toml")), "space.toml").dimensions
-        else:
+        elif language != "text":
             assert language == "sh"
             for line in text.splitlines():
                 run_command(line)
