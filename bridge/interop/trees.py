@@ -81,7 +81,7 @@ def flatten(tree: Any, drop_dims: int = 0) -> tuple[list[torch.Tensor], TreeSpec
         details: Hashable = None
         if isinstance(node, defaultdict):
             details = node.default_factory
-        elif isinstance(node, dict) and _instance_dict(node) is node:
+        elif isinstance(node, dict) and instance_dict(node) is node:
             details = _ITEMS_ARE_ATTRIBUTES
         elif drop_dims and not is_collection and hasattr(kind, "__post_init__"):
             given = [field.name for field in dataclasses.fields(kind) if field.init]
@@ -109,6 +109,18 @@ def statics(spec: TreeSpec) -> list[Any]:
     return [] if spec is None else [spec.value]
 
 
+def kinds(spec: TreeSpec) -> list[type]:
+    """The classes of the containers in a spec."""
+    return [spec.kind, *(kind for child in spec.children for kind in kinds(child))] if isinstance(spec, Branch) else []
+
+
+def derives_attributes(spec: TreeSpec) -> bool:
+    """Whether rebuilding a row runs a dataclass's constructor, which adds attributes that the spec does not have."""
+    if not isinstance(spec, Branch):
+        return False
+    return spec.details is _DERIVES_ATTRIBUTES or any(map(derives_attributes, spec.children))
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """A copy of `tree` in which each tensor is replaced by `function(tensor)`."""
     tensors, spec = flatten(tree)
@@ -128,7 +140,7 @@ def attributes_of(container: Any) -> dict[str, Any]:
     """What a container stores as attributes, in its `__dict__` or in slots."""
     if isinstance(container, TensorDictBase):
         return {}
-    stored = _instance_dict(container)
+    stored = instance_dict(container)
     attributes = {} if stored is container else dict(stored)
     for base in type(container).__mro__:
         if "__slots__" in vars(base):
@@ -138,11 +150,13 @@ def attributes_of(container: Any) -> dict[str, Any]:
     return attributes
 
 
-def _instance_dict(value: Any) -> dict[str, Any]:
+def instance_dict(value: Any) -> dict[str, Any]:
+    """An object's `__dict__`, past any `__getattr__` of its class. It is empty if the object has none."""
     try:
-        return object.__getattribute__(value, "__dict__")
+        attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def _build(spec: TreeSpec, leaves: Iterator[Any], lead: tuple[int, ...]) -> Any:
@@ -171,11 +185,12 @@ def _build(spec: TreeSpec, leaves: Iterator[Any], lead: tuple[int, ...]) -> Any:
 def _build_tensordict(items: dict[str, Any], lead: tuple[int, ...], details: Any) -> TensorDict:
     batch_size, names, has_device = details
     devices = (value.device for value in items.values() if isinstance(value, torch.Tensor | TensorDictBase))
+    all_names: Any = [None] * len(lead) + list(names)
     return TensorDict(
         items,
         batch_size=lead + batch_size,
         device=next(devices, None) if has_device else None,
-        names=[*(None for _ in lead), *names] if any(names) else None,
+        names=all_names if any(names) else None,
     )
 
 

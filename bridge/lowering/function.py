@@ -1,8 +1,11 @@
 """A torch function that runs as JAX programs: keeps its recordings current, and moves its state in and out."""
 
+import os
+import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -10,41 +13,56 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.interop import clock
+from tandemrl.bridge.interop import clock, trees
 from tandemrl.bridge.interop.transport import SharedTensor
-from tandemrl.bridge.lowering.guards import Watch
+from tandemrl.bridge.lowering import explain, locks
+from tandemrl.bridge.lowering.audit import Schedule, StaleRecordingError, audit
+from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.packing import Packing
-from tandemrl.bridge.lowering.recording import Call, record
+from tandemrl.bridge.lowering.recording import Call, Recording, is_recording, record
+from tandemrl.bridge.lowering.source import user_stacklevel
+from tandemrl.bridge.lowering.verify import verify
 
 Program = TypeVar("Program")
 
 _KEPT_RECORDINGS = 4  # for each kind of input: enough to switch between train() and eval(), say
 _KEPT_PROGRAMS = 16
 _QUIET_REPEATS = 5
+_OTHER_ARGUMENTS = "the shapes or non-tensor values of its arguments"
 
 
-def _settings() -> tuple[Any, ...]:
+def is_enabled() -> bool:
+    """Whether functions are compiled at all. `TANDEMRL_JIT=0` in the environment says no."""
+    return os.environ.get("TANDEMRL_JIT", "").lower() not in ("0", "false", "no", "off")
+
+
+def _torch_modes() -> tuple[Hashable, ...]:
+    """The settings of torch that decide which ops a function runs."""
     return (
-        torch.get_float32_matmul_precision(),
+        torch_compat.matmul_precision(),
+        torch.get_default_dtype(),
         torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu"),
-        torch.is_autocast_enabled("cuda"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
     )
 
 
 class Lowered:
     """One recording, bound to the tensors and Python values that it was made with."""
 
-    def __init__(self, name: str, roots: dict[str, Any], call: Call, inputs: list[Tensor]) -> None:
-        self._name, self._roots = name, roots
-        self._watch, self._settings = Watch(roots), _settings()
-        self.recording = recording = record(name, call, inputs, self._watch)
+    def __init__(self, name: str, recording: Recording, inputs: list[Tensor]) -> None:
+        self.recording = recording
         self.graph = recording.graph
+        self.schedule = Schedule()
+        self.verified = False
         placed: list[Any] = [*inputs, *recording.fixed, *recording.mutable, *recording.draws]
         devices = {item.device for item in placed if item.device.type != "cpu"}
         if len(devices) > 1:
-            raise LoweringError(f"Cannot lower {name}: its tensors are on {' and '.join(sorted(map(str, devices)))}.")
+            found = " and ".join(sorted(map(str, devices)))
+            raise LoweringError(f"Cannot lower {name}: its tensors are on {found}. Move them to one device.")
         self.device = devices.pop() if devices else torch.device("cpu")
+        self._name = name
+        self._modes = _torch_modes()
         self._fixed = [SharedTensor(tensor, self.device) for tensor in recording.fixed]
         self._mutable = [SharedTensor(tensor, self.device) for tensor in recording.mutable]
         self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
@@ -53,106 +71,192 @@ class Lowered:
 
     def outdated_by(self) -> str | None:
         """What has changed since the recording, if anything."""
-        if _settings() != self._settings:
-            return "torch's grad, autocast or precision mode"
-        return self._watch.changed() or (None if self.recording.gradients.fit() else "which parameters have a .grad")
+        if _torch_modes() != self._modes:
+            return "torch's grad mode, autocast, precision or default dtype"
+        path = self.recording.search.guards.changed()
+        if path is not None:
+            return f"`{path}`"
+        return None if self.recording.gradients.fit() else "which parameters have a .grad"
 
     def writes_to(self, tensor: Tensor) -> bool:
+        """Whether the tensor's storage is part of the state that the function updates."""
         return tensor.untyped_storage().data_ptr() in self._written
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The context for one run of the program, from `load` to `store`."""
+        start = time.perf_counter()
+        with locks.calling():
+            yield
+        self.schedule.working_seconds += time.perf_counter() - start
 
     def load(self) -> tuple[list[jax.Array], list[jax.Array]]:
         """The graph's fixed and mutable state, as torch has it now."""
         self.recording.steps.load()
         self.recording.gradients.load()
-        return [mirror.array() for mirror in self._fixed], [mirror.array() for mirror in self._mutable]
+        return [shared.array() for shared in self._fixed], [shared.array() for shared in self._mutable]
 
     def store(self, packed: Sequence[jax.Array]) -> None:
-        """Writes a program's results into torch's own tensors."""
+        """Writes a program's new state into torch's own tensors."""
         recording = self.recording
         if packed:
-            torch._foreach_copy_(self._targets, self._packing.unpack(packed))
+            torch_compat.foreach_copy_(self._targets, self._packing.unpack(packed))
         recording.gradients.store()
-        grew = bool(recording.steps.created)
+        adds_optimizer_state = bool(recording.steps.created)
         recording.steps.store()
-        if grew:
-            self._watch = Watch(self._roots)
+        if adds_optimizer_state and not is_recording():
+            search = recording.search
+            search.accept([guard for guard in search.guards.broken() if ".state" in guard.path])
 
-    def verify(self, outputs: Sequence[Tensor], packed: Sequence[jax.Array] | None = None) -> None:
-        """Raises unless the program gave what torch gave while recording. Pass it the recording's inputs and noise."""
-        sample = self.recording.sample
-        assert sample is not None
-        # Adam and RMSprop turn a gradient that is only rounding error into a whole step, in either direction.
-        slack = 20 * sum(h.learning_rate() for h in self.recording.steps.hyperparameters.values())
-        checks = [("a result", *pair, 0.0) for pair in zip(outputs, sample.outputs, strict=False)]
-        if packed is not None:
-            pairs = zip(self._packing.unpack(packed), self._packing.targets(sample.mutable), strict=True)
-            checks += [("a tensor that it updates", *pair, slack) for pair in pairs]
-        for what, ours, theirs, extra in checks:
-            if not _agree(ours.to(theirs.device).reshape(theirs.shape), theirs, extra):
-                raise LoweringError(
-                    f"Cannot lower {self._name}: {what}, of {theirs.numel()} values, differs between torch and JAX "
-                    "on the same input. It may depend on 64-bit precision; otherwise please report this as a bug."
-                )
+    def check(self, arguments: Sequence[Tensor], compiled: Callable[[], Any], untouched: Callable[[], Any]) -> None:
+        """Raises unless one run of the program has the effects of one call of the function. See `verify`."""
+        self.verified = verify(self._name, self.recording, arguments, compiled, untouched)
 
+    def verify(self, outputs: Sequence[Tensor]) -> None:
+        """Raises unless `outputs` are the function's results for the recording's inputs and noise."""
+        call, inputs = self.example
+        inputs = [tensor.clone() for tensor in inputs]
+        results = [output.to(ref.dtype) for output, ref in zip(outputs, self.graph.outputs, strict=False)]
 
-def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
-    """Loose on purpose: it must pass rounding, and a comparison or argmax that rounding flips for a few elements."""
-    if theirs.is_floating_point():
-        rtol = max(1e-2, 8 * torch.finfo(theirs.dtype).eps)
-        scale = float(theirs.nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0.0
-        close = torch.isclose(ours.to(theirs.dtype), theirs, rtol, 1e-4 + 0.1 * rtol * scale + slack, equal_nan=True)
-    else:
-        close = ours.to(theirs.dtype) == theirs
-    return int((~close).sum()) <= 0.05 * theirs.numel()
+        def compiled() -> list[Tensor]:
+            for draw in self.recording.draws:
+                draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device))
+            return results
+
+        def untouched() -> list[Tensor]:
+            return trees.flatten(call([tensor.clone() for tensor in inputs]))[0][: len(results)]
+
+        if not self.recording.mutable:
+            with locks.recording():
+                self.check(inputs, compiled, untouched)
 
 
 class Cache(Generic[Program]):
-    """The recordings and compiled programs of one function."""
+    """The recordings and compiled programs of one function.
+
+    Args:
+        function: The user's function, from which the search for guards starts.
+        advice: What to tell a user whose function keeps being recorded again.
+    """
 
     def __init__(self, function: Callable[..., Any], advice: str) -> None:
-        self._function, self._advice = function, advice
-        self._name = f"`{getattr(function, '__name__', type(function).__name__)}`"
+        self._function = function
+        self._advice = advice
+        self._bare_name = str(getattr(function, "__name__", type(function).__name__))
+        self._name = f"`{self._bare_name}`"
         self._recordings: OrderedDict[Hashable, list[tuple[Lowered, Program]]] = OrderedDict()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
-        self._repeats = 0
+        self._times_recorded = 0
+        self._last_cause = "it was the first call"
 
     def get(
         self,
         key: Hashable,
         call: Call,
         inputs: Callable[[], list[Tensor]],
-        statics: Sequence[Any],
+        statics: Iterable[Any],
         build: Callable[[Lowered, list[Tensor]], Program],
+        check: Callable[[Lowered, Program], None] = lambda lowered, program: None,
     ) -> tuple[Lowered, Program]:
-        """A recording of `call(inputs())` that is still true, and its program. `key` tells kinds of input apart.
+        """A recording of the function that is still true, and its program. Call it once for each run.
 
-        `build` compiles and verifies a program. It is not called again for a recording that has the same graph.
+        Args:
+            key: Tells kinds of input apart.
+            call: The function, on its input tensors.
+            inputs: Returns those tensors.
+            statics: Its other arguments, which are guarded too.
+            build: Compiles a program. It is not called again for a recording that has the same graph.
+            check: Calls `Lowered.check` on a new recording.
         """
-        cause = "the shapes or non-tensor values of its arguments" if self._recordings else None
+        cause = _OTHER_ARGUMENTS
         entries = self._recordings.get(key, [])
-        for index, entry in enumerate(entries):
-            changed = entry[0].outdated_by()
+        for index, (lowered, program) in enumerate(entries):
+            with locks.calling():
+                changed = lowered.outdated_by()
             if changed is None:
                 entries.insert(0, entries.pop(index))
                 self._recordings.move_to_end(key)
-                return entry
-            cause = cause if index else f"`{changed}`"
+                if lowered.schedule.count_call():
+                    self._audit(entries, call, inputs(), check)
+                return lowered, program
+            if index == 0:
+                cause = changed
 
+        start = time.perf_counter()
         with clock.section("compile"):
-            roots = {self._name.strip("`"): self._function} | {
-                f"<argument {i}>": value for i, value in enumerate(statics)
-            }
-            lowered = Lowered(self._name, roots, call, examples := inputs())
-            signature = lowered.graph.signature, lowered.device, lowered.recording.spec
-            program = self._programs.pop(signature, None) or build(lowered, examples)
-            lowered.recording.sample = None
-        self._programs[signature] = program
+            examples = inputs()
+            lowered = self.record(call, examples, statics)
+            lowered.example = call, examples
+            program = self._compile(lowered, examples, build)
+            del lowered.example
+            with locks.recording():
+                check(lowered, program)
+        lowered.schedule.count_call()
+        lowered.schedule.working_seconds += time.perf_counter() - start
         self._recordings[key] = [(lowered, program), *entries[: _KEPT_RECORDINGS - 1]]
-        for kept in (self._programs, self._recordings):
-            if len(kept) > _KEPT_PROGRAMS:
-                kept.popitem(last=False)
-        self._repeats += cause is not None
-        if self._repeats == _QUIET_REPEATS:
-            message = f"{self._name} keeps being recorded and compiled again, last because of {cause}. {self._advice}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        self._recordings.move_to_end(key)
+        if len(self._recordings) > _KEPT_PROGRAMS:
+            self._recordings.popitem(last=False)
+        self._count_recording(cause)
         return lowered, program
+
+    def record(self, call: Call, inputs: list[Tensor], statics: Iterable[Any] = ()) -> Lowered:
+        """A new recording of `call(inputs)`, which is neither compiled nor kept."""
+        roots = {self._bare_name: self._function}
+        roots |= {f"<argument {index}>": value for index, value in enumerate(statics)}
+        with locks.recording():
+            return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
+
+    def explain(self) -> str:
+        """A description of the recording that was used last."""
+        entries = next(reversed(self._recordings.values()), None)
+        if not entries:
+            reason = "it is recorded at its next call" if is_enabled() else "TANDEMRL_JIT=0 runs it in plain torch"
+            return f"{self._name} is not compiled: {reason}."
+        lowered, _ = entries[0]
+        times = "once" if self._times_recorded == 1 else f"{self._times_recorded} times"
+        heading = f"{self._name} runs on {lowered.device}. It was recorded {times}, last because {self._last_cause}."
+        return f"{heading}\n{explain.describe(lowered.recording, lowered.schedule)}"
+
+    def _compile(
+        self, lowered: Lowered, examples: list[Tensor], build: Callable[[Lowered, list[Tensor]], Program]
+    ) -> Program:
+        signature = lowered.graph.signature, lowered.device, len(lowered.recording.written_inputs)
+        program = self._programs.pop(signature, None)
+        if program is None:
+            warning = explain.slow_compile_warning(self._name, lowered.recording)
+            if warning:
+                warnings.warn(warning, RuntimeWarning, stacklevel=user_stacklevel())
+            program = build(lowered, examples)
+        self._programs[signature] = program
+        if len(self._programs) > _KEPT_PROGRAMS:
+            self._programs.popitem(last=False)
+        return program
+
+    def _audit(
+        self,
+        entries: list[tuple[Lowered, Program]],
+        call: Call,
+        inputs: list[Tensor],
+        check: Callable[[Lowered, Program], None],
+    ) -> None:
+        """Audits the first entry. One that is stale is dropped, so that the next call records the function anew."""
+        lowered, program = entries[0]
+        start = time.perf_counter()
+        with locks.recording():
+            try:
+                audit(self._name, call, inputs, lowered.recording)
+            except StaleRecordingError:
+                del entries[0]
+                raise
+            if not lowered.verified:
+                check(lowered, program)
+        lowered.schedule.count_audit(time.perf_counter() - start)
+
+    def _count_recording(self, cause: str) -> None:
+        if self._times_recorded:
+            self._last_cause = f"of {cause}"
+        self._times_recorded += 1
+        if self._times_recorded == 1 + _QUIET_REPEATS:
+            message = f"{self._name} keeps being recorded and compiled again, last because of {cause}. {self._advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())

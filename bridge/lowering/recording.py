@@ -1,49 +1,59 @@
-"""Records one call of a function, and leaves no trace of it."""
+"""Records one call of a function as a graph, and leaves no trace of it."""
 
 import re
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tandemrl._errors import LoweringError
+from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder, identity
+from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, stand_ins
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
 from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Graph, Node
-from tandemrl.bridge.lowering.guards import Watch
+from tandemrl.bridge.lowering.guards import Role
+from tandemrl.bridge.lowering.search import Search
+from tandemrl.bridge.lowering.source import failing_line
+from tandemrl.bridge.lowering.tracing import Loop, Tracer
 
 Call = Callable[[list[Tensor]], Any]
+"""The user's function, as a function of its input tensors."""
 
-_REMEDIES = {
+_SCALER_ADVICE = "A GradScaler decides on the host whether to step. Leave it out, and use float32 or bfloat16."
+_ADVICE_BY_PATH = {
     r"\.(training|requires_grad)$": "Set it outside the function, or put it back before returning.",
     r"last_epoch|_step_count|_last_lr|param_groups": "Step schedulers, and set learning rates, between calls.",
     r"opt\w*\.state\b": "If that is an optimizer's first step, take it eagerly.",
-    "": "Update a tensor in place (`x.copy_(...)`, `x.add_(...)`), return the value, or give a policy's memory to the "
-    "Collector as `carry=`.",
+    r"\._(scale|growth_tracker|per_optimizer_states)\b": _SCALER_ADVICE,
+    "": "Count and log outside the function. To keep a tensor, update it in place (`x.copy_(...)`, `x.add_(...)`), "
+    "return it, or give a policy's memory to the Collector as `carry=`.",
 }
 
-_lock = threading.RLock()  # recording changes process-wide torch settings for a moment
-_active = threading.local()
+_MOST_SETTLING_CALLS = 3
+
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What torch computed in the recorded call, for checking the compiled program against."""
+    """The random numbers of the recorded call."""
 
     noise: list[Tensor]
-    outputs: list[Tensor]
-    mutable: list[Tensor]
 
 
 @dataclass
 class Recording:
+    """A graph, and the tensors, draws and optimizer steps that it stands for."""
+
     graph: Graph
     body: tuple[Node, ...]
     """The function's own nodes, without those that carry the gradients out."""
@@ -53,103 +63,251 @@ class Recording:
     """The inputs that it changes in place. Their new values are the graph's last outputs."""
     fixed: list[Tensor]
     mutable: list[Tensor]
+    sources: dict[int, Tensor]
+    """The tensors from outside that the body uses, by buffer."""
+    returned: list[Tensor | None]
+    """For each output, the tensor from outside that it is a view of, if any."""
+    rebound: list[Tensor]
+    """The tensors whose `.data` the function assigns to."""
     draws: list[Draw]
+    draws_like_torch: bool
+    """Whether one seed gives the draws the numbers that it gives eager torch."""
     steps: StepsTaken
     gradients: Gradients
+    incoming_grads: Grads
+    """The `.grad` that each parameter had when the recorded call began."""
+    search: Search
+    loops: list[Loop]
     sample: Sample | None
 
 
 def is_recording() -> bool:
-    return getattr(_active, "recording", False)
+    """Whether this thread is inside a function that is being recorded or checked."""
+    return getattr(_thread, "recording", False)
 
 
-def record(name: str, call: Call, inputs: list[Tensor], watch: Watch) -> Recording:
-    """Records `call(inputs)` until two recordings agree, which catches most values from beyond `watch`'s reach."""
-    with _lock:
-        first = _record_once(name, call, inputs, watch, {})
-        grads = stand_ins(first.gradients.produced)
-        second = _record_once(name, call, inputs, watch, grads)
-        if first.steps.stepped != second.steps.stepped:
-            raise LoweringError(
-                f"Cannot lower {name}: an optimizer steps before the gradients exist, so the first call differs from "
-                "the rest. Call the function once eagerly, or move backward() ahead of step()."
-            )
-        if grads and _first_difference(first, second):  # it accumulates, which takes an op that `first` did not need
-            first = _record_once(name, call, inputs, watch, grads)
-        if node := _first_difference(first, second):
-            raise LoweringError(
-                f"Cannot lower {name}: two calls on the same input ran differently at {node.source}. A Python value "
-                "there changes by itself, as a clock or an iterator does. Pass it in as a tensor."
-            )
-        if _generators(first) != _generators(second):
-            raise LoweringError(f"Cannot lower {name}: it creates a torch.Generator. Create that outside.")
-        if first.spec != second.spec:
-            raise LoweringError(f"Cannot lower {name}: it returns a Python value that differs from call to call.")
-        return second
+@contextmanager
+def inlining() -> Iterator[None]:
+    """A context in which jitted functions run as the plain functions that they wrap."""
+    before = is_recording()
+    _thread.recording = True
+    try:
+        yield
+    finally:
+        _thread.recording = before
 
 
-def _generators(recording: Recording) -> list[int]:
-    return [identity(draw.generator) for draw in recording.draws if draw.generator]
+def same_streams_after(enabled: bool = True) -> AbstractContextManager[Any]:
+    """A context that leaves torch's default random generators as it found them."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(gpus, enabled=enabled)
 
 
-def _first_difference(a: Recording, b: Recording) -> Node | None:
+def record(name: str, call: Call, inputs: list[Tensor], roots: dict[str, Any]) -> Recording:
+    """Records `call(inputs)` until two recordings agree, which catches clocks and iterators.
+
+    Args:
+        name: What errors call the function.
+        call: The function.
+        inputs: Example inputs, which are not changed.
+        roots: Where the search for guards starts: the function and its other arguments, by name.
+    """
+    search = Search(roots)
+    try:
+        with same_streams_after():
+            return _record_twice(name, call, inputs, search)
+    except BaseException:
+        search.guards.restore(originals=True)
+        search.guards.restore_streams()
+        raise
+
+
+def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recording) -> Recording:
+    """Records once more, like `recording` but more quickly: nothing is traced, and no guard is tested or restored."""
+    recording.steps.load()
+    recording.gradients.load()
+    grads: Grads = {parameter: grad for parameter, grad in recording.incoming_grads.items() if grad is not None}
+    with same_streams_after(enabled=bool(recording.draws)):
+        return _record_once(name, call, inputs, recording.search, grads, tracer=None)
+
+
+def first_difference(a: Recording, b: Recording) -> str | None:
+    """The source line at which two recordings first differ: in an op, a draw or a tensor from outside."""
     for one, other in zip(a.body, b.body, strict=False):
         if repr(one) != repr(other):
-            return one
-    return next(iter(a.body[len(b.body) :] + b.body[len(a.body) :]), None)
+            return other.source
+    extra = a.body[len(b.body) :] + b.body[len(a.body) :]
+    if extra:
+        return extra[0].source
+    for ref, one_draw, other_draw in zip(b.graph.noise, a.draws, b.draws, strict=False):
+        if replace(one_draw, generator=None) != replace(other_draw, generator=None):
+            return _first_use(b, ref.buffer)
+    for buffer, tensor in b.sources.items():
+        if not _interchangeable(a.sources.get(buffer), tensor):
+            return _first_use(b, buffer)
+    if len(a.draws) != len(b.draws):
+        return "a random draw"
+    return None if all(map(_interchangeable, a.returned, b.returned)) else "its return statement"
 
 
-def _record_once(name: str, call: Call, inputs: list[Tensor], watch: Watch, grads: Grads) -> Recording:
+def generator_ids(recording: Recording) -> list[int | None]:
+    """Which generator each draw is from. `None` is the default one."""
+    return [torch_compat.generator_id(draw.generator) if draw.generator else None for draw in recording.draws]
+
+
+def explain_failure(name: str, error: Exception, during: str) -> LoweringError:
+    """The error to raise in place of one that the user's function raised."""
+    line = failing_line(error)
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__ for frame, _ in frames):
+        advice = _SCALER_ADVICE
+    else:
+        advice = "Set TANDEMRL_JIT=0 to run it in plain torch. If it works there, move that line out of the function."
+    place = f" at {line}" if line else ""
+    return LoweringError(f"Cannot lower {name}: {during}, it raised {type(error).__name__}{place}: {error}. {advice}")
+
+
+def _interchangeable(a: Tensor | None, b: Tensor | None) -> bool:
+    """Equal values will do, since each recording makes its own tensors for hyperparameters and new optimizer state."""
+    if a is None or b is None:
+        return a is b
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return a.data_ptr() == b.data_ptr() or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _first_use(recording: Recording, buffer: int) -> str:
+    uses = (node.source for node in recording.body if f"%{buffer}(" in repr(node))
+    return next(uses, "its return statement")
+
+
+def _record_twice(name: str, call: Call, inputs: list[Tensor], search: Search) -> Recording:
+    tracer = Tracer(search)
+    first = _record_once(name, call, inputs, search, {}, tracer)
+    grads = stand_ins(first.gradients.produced)
+    second = _record_once(name, call, inputs, search, grads, tracer)
+    for _ in range(_MOST_SETTLING_CALLS):
+        if search.accepted:  # only another call can tell a cache that has filled from a counter
+            second = _record_once(name, call, inputs, search, grads, tracer)
+    if search.accepted:
+        raise _side_effect(name, search.accepted[0].path)
+    if first.steps.stepped != second.steps.stepped:
+        raise LoweringError(
+            f"Cannot lower {name}: an optimizer steps before the gradients exist, so the first call differs from "
+            "the rest. Call the function once eagerly, or move backward() ahead of step()."
+        )
+    line = first_difference(first, second)
+    if grads and line:  # it accumulates gradients, which takes an op that `first` did not need
+        first = _record_once(name, call, inputs, search, grads, tracer)
+        line = first_difference(first, second)
+    if line:
+        raise LoweringError(
+            f"Cannot lower {name}: two calls on the same input ran differently at {line}. A value there changes by "
+            "itself, as a clock or an iterator does. Get it outside the function, and pass it in as a tensor."
+        )
+    if generator_ids(first) != generator_ids(second):
+        raise LoweringError(f"Cannot lower {name}: it creates a torch.Generator. Create that outside.")
+    if first.spec != second.spec:
+        raise LoweringError(
+            f"Cannot lower {name}: it returns a Python object that differs from call to call, or leaves one in an "
+            "argument. Return tensors, and build the object outside."
+        )
+    return second
+
+
+def _record_once(
+    name: str, call: Call, inputs: list[Tensor], search: Search, grads: Grads, tracer: Tracer | None
+) -> Recording:
+    """One recording, in which the parameters of `grads` start with those gradients."""
+    guards = search.guards
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
-    recorder = Recorder(inputs, watch.torch_generators)
+    # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
+    recorder = Recorder(inputs, [torch.default_generator, *guards.torch_generators] if tracer else [])
     steps = Steps(recorder)
-    actual: Grads = {parameter: parameter.grad for parameter in (*watch.parameters, *grads)}
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    _active.recording = True
+    actual: Grads = {parameter: parameter.grad for parameter in (*guards.parameters, *grads)}
+    noted = len(guards.parameters)
+
+    def note_gradients() -> None:
+        nonlocal noted
+        for parameter in guards.parameters[noted:]:
+            actual.setdefault(parameter, recorder.leaves.get(parameter, parameter.grad))
+        noted = len(guards.parameters)
+
     try:
         for parameter, grad in grads.items():
             parameter.grad = grad
-        with torch.random.fork_rng(gpus), portable_ops(recorder), steps.installed(), recorder:
-            result = call(inputs)
+        with inlining(), portable_ops(recorder), steps.installed(), recorder:
+            result = tracer.run(lambda: call(inputs), recorder, note_gradients) if tracer else call(inputs)
             body = tuple(recorder.nodes)
-            gradients = Gradients(recorder, recorder.leaves | actual | grads)
+            sources = dict(recorder.outside)
+            incoming_grads = recorder.leaves | actual | grads
+            gradients = Gradients(recorder, incoming_grads)
         if recorder.error:
             raise recorder.error
-        _refuse_side_effects(name, watch)
+        if tracer:
+            _refuse_python_draws(name, search)
+            _refuse_side_effects(name, search)
         outputs, spec = trees.flatten(result)
         written = [index for index, tensor in enumerate(inputs) if recorder.buffer_of(tensor) in recorder.written]
-        outputs += [inputs[index] for index in written]
-        graph = recorder.graph(outputs)
-        mutable = [recorder.outside[buffer] for buffer in recorder.originals]
-        return Recording(
-            graph=graph,
-            body=body,
-            spec=spec,
-            written_inputs=written,
-            fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
-            mutable=mutable,
-            draws=recorder.draws,
-            steps=steps.taken,
-            gradients=gradients,
-            sample=Sample(recorder.noise, [t.detach().clone() for t in outputs], [t.clone() for t in mutable]),
-        )
+        graph = recorder.graph(outputs + [inputs[index] for index in written])
+    except (LoweringError, InputError):
+        raise
+    except Exception as error:
+        failure = explain_failure(name, error, "while it was recorded")
+        raise (failure if _SCALER_ADVICE in str(failure) else recorder.error or failure) from error
     finally:
-        _active.recording = False
         recorder.undo()
-        watch.restore()
         for parameter, grad in (recorder.leaves | actual).items():
             parameter.grad = grad
+    if tracer:
+        tracer.search_further()
+    return Recording(
+        graph=graph,
+        body=body,
+        spec=spec,
+        written_inputs=written,
+        fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
+        mutable=[recorder.outside[buffer] for buffer in recorder.originals],
+        sources=sources,
+        returned=[recorder.outside.get(ref.buffer) for ref in graph.outputs],
+        rebound=list(getattr(recorder, "rebound", ())),
+        draws=recorder.draws,
+        draws_like_torch=not getattr(recorder, "own_samplers", ()),
+        steps=steps.taken,
+        gradients=gradients,
+        incoming_grads=incoming_grads,
+        search=search,
+        loops=list(tracer.loops.values()) if tracer else [],
+        sample=Sample(recorder.noise),
+    )
 
 
-def _refuse_side_effects(name: str, watch: Watch) -> None:
-    if path := watch.drawn_from():
+def _refuse_python_draws(name: str, search: Search) -> None:
+    path = search.guards.drawn_from()
+    if path:
         raise LoweringError(
             f"Cannot lower {name}: it draws from `{path}`, and that one draw would be used for ever. "
             "Use torch.rand, torch.randn or torch.randint."
         )
-    if path := watch.changed():
-        remedy = next(remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, path))
-        raise LoweringError(
-            f"Cannot lower {name}: it rebinds or changes `{path}`, and a compiled program cannot change Python values. "
-            + remedy
-        )
+
+
+def _refuse_side_effects(name: str, search: Search) -> None:
+    """Raises if the call changed a Python value, but for what each guard's `Role` allows."""
+    settled = []
+    for guard in search.guards.broken():
+        guard.changes += 1
+        if guard.role is not Role.STATE and guard.changes == 1:
+            settled.append(guard)
+        elif guard.role is Role.INTERNAL:
+            search.guards.remove(guard)
+        else:
+            raise _side_effect(name, guard.path)
+    search.accept(settled)
+
+
+def _side_effect(name: str, path: str) -> LoweringError:
+    advice = next(advice for pattern, advice in _ADVICE_BY_PATH.items() if re.search(pattern, path))
+    return LoweringError(
+        f"Cannot lower {name}: it rebinds or changes `{path}`, and a compiled program cannot change Python values. "
+        + advice
+    )

@@ -193,13 +193,13 @@ def test_a_python_counter_is_refused_and_put_back():
 TICKS, GENERATOR = itertools.count(), np.random.default_rng(0)
 SPACE, LAZY = gymnasium.spaces.Discrete(1000), nn.LazyLinear(2)
 REFUSED = {
-    "item": (lambda x: x * x.sum().item(), r"_local_scalar_dense at .*test_traps.py:\d+ \(`\"item\""),
-    "branch": (lambda x: x if x.sum() > 0 else -x, r"test_traps.py:\d+ .*torch.where"),
-    "numpy": (lambda x: torch.from_numpy(x.numpy()), r"Tensor.numpy at .*test_traps.py:\d+"),
-    "tolist": (lambda x: x * x.tolist()[0], r"Tensor.tolist at .*test_traps.py:\d+"),
-    "nonzero": (lambda x: x.nonzero(), r"aten.nonzero at .*test_traps.py:\d+.*depends on the data"),
-    "mask": (lambda x: x[x > 0], r"aten.index at .*test_traps.py:\d+.*depends on the data"),
-    "no rule": (lambda x: torch.linalg.svdvals(x[None]), r"svd at .*test_traps.py:\d+.*no JAX rule"),
+    "item": (lambda x: x * x.sum().item(), r"_local_scalar_dense at .*test_guards.py:\d+ \(`\"item\""),
+    "branch": (lambda x: x if x.sum() > 0 else -x, r"test_guards.py:\d+ .*torch.where"),
+    "numpy": (lambda x: torch.from_numpy(x.numpy()), r"Tensor.numpy at .*test_guards.py:\d+"),
+    "tolist": (lambda x: x * x.tolist()[0], r"Tensor.tolist at .*test_guards.py:\d+"),
+    "nonzero": (lambda x: x.nonzero(), r"aten.nonzero at .*test_guards.py:\d+.*depends on the data"),
+    "mask": (lambda x: x[x > 0], r"aten.index at .*test_guards.py:\d+.*depends on the data"),
+    "no rule": (lambda x: torch.special.airy_ai(x), r"airy_ai at .*test_guards.py:\d+.*no JAX rule"),
     "random": (lambda x: x * random.random(), "draws from `random`"),
     "np.random": (lambda x: x * np.random.rand(), "draws from `np.random`"),
     "generator": (lambda x: x * GENERATOR.random(), "draws from `GENERATOR`"),
@@ -207,7 +207,7 @@ REFUSED = {
     "seeding": (lambda x: (torch.manual_seed(3), torch.rand(2))[1], "seeds its generator"),
     "new generator": (lambda x: torch.rand(2, generator=torch.Generator()), "creates a torch.Generator"),
     "lazy": (lambda x: LAZY(x), "Call its module once first"),
-    "iterator": (lambda x: x * next(TICKS), r"ran differently at .*test_traps.py:\d+"),
+    "iterator": (lambda x: x * next(TICKS), r"ran differently at .*test_guards.py:\d+"),
 }
 
 

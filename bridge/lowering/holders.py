@@ -1,0 +1,257 @@
+"""The kinds of object that hold a function's values: how each is read, guarded and put back."""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import threading
+import types
+import warnings
+import weakref
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from tandemrl.bridge.interop import trees
+from tandemrl.bridge.lowering.guards import MISSING, SCALARS, Guard, Role
+from tandemrl.bridge.lowering.source import Origin, origin_of_class
+
+BUFFERS: tuple[type, ...] = (bytearray, array, memoryview, ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1])
+"""The types that hold raw bytes. The last is the base of C's numbers, as in a `multiprocessing.Value`."""
+WRAPPERS = (
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
+    *(functools.partial, property, staticmethod, classmethod, weakref.ref),
+)
+"""Python's own types that only hold a function or an object."""
+LARGEST_CONTAINER = 10_000
+LARGEST_ARRAY_BYTES = 1 << 20
+
+_UNREADABLE = object()
+
+
+@dataclass(eq=False)
+class Scope:
+    """Values under names: an object's attributes, or a class's or a module's variables."""
+
+    prefix: str
+    values: Mapping[str, Any]
+    role: Role
+    """That of a value which only libraries name."""
+    owner: Origin = Origin.USER
+    """Whose class or module it is. A library's functions are taken to stay as they are."""
+    target: type | None = None
+    """The class to assign to, where `values` is read-only."""
+    followed: set[str] = field(default_factory=set)
+
+    def assign(self, name: str, value: Any) -> None:
+        """Sets one value, or removes it if it is `MISSING`."""
+        variables: Any = self.values
+        if self.target is None and value is MISSING:
+            variables.pop(name, None)
+        elif self.target is None:
+            variables[name] = value
+        elif value is MISSING:
+            type.__delattr__(self.target, name)
+        else:
+            type.__setattr__(self.target, name, value)
+
+
+def is_plain_data(value: Any) -> bool:
+    """Whether a value is a number, a tensor or an array, or a flat container of those."""
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return all(issubclass(type(item), (*SCALARS, torch.Tensor, np.ndarray)) for item in items)
+
+
+def wrapped_parts(path: str, wrapper: Any) -> dict[str, Any]:
+    """What one of `WRAPPERS` holds, by path."""
+    if isinstance(wrapper, types.MethodType):
+        return {path: wrapper.__func__, "self": wrapper.__self__}
+    if isinstance(wrapper, functools.partial):
+        return {path: wrapper.func, f"{path}.args": wrapper.args, f"{path}.keywords": wrapper.keywords}
+    if isinstance(wrapper, property):
+        return {path: wrapper.fget, f"{path}.setter": wrapper.fset}
+    if isinstance(wrapper, staticmethod | classmethod):
+        return {path: wrapper.__func__}
+    if isinstance(wrapper, weakref.ref):
+        return {path: wrapper()}
+    return {} if isinstance(wrapper.__self__, types.ModuleType) else {path: wrapper.__self__}
+
+
+def cell_guard(name: str, role: Role, cell: types.CellType) -> Guard:
+    """A guard on one variable of a closure."""
+
+    def read() -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:  # not assigned yet
+            return MISSING
+
+    def write(value: Any) -> None:
+        if value is MISSING:
+            del cell.cell_contents
+        else:
+            cell.cell_contents = value
+
+    return Guard(name, role, read, write)
+
+
+def container_guard(path: str, role: Role, container: Any) -> Guard:
+    """A guard on which objects a dict, list, set or deque holds, and in what order."""
+    bases = (OrderedDict, dict, types.MappingProxyType)
+    base: Any = next((base for base in bases if isinstance(container, base)), None)
+    if base is not None:
+        keys = base.keys(container)  # a subclass's own views might run its code at every call
+        values = base.values(container)
+
+        def write_items(flat: tuple[Any, ...]) -> None:
+            container.clear()
+            container.update(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
+
+        writable = base is not types.MappingProxyType
+        return Guard(
+            path, role, lambda: (*keys, *values), write_items if writable else None, sized=keys, views=(keys, values)
+        )
+
+    def write(items: tuple[Any, ...]) -> None:
+        container.clear()
+        if isinstance(container, list | deque):
+            container.extend(items)
+        else:
+            container.update(items)
+
+    return Guard(path, role, functools.partial(tuple, container), write, sized=container, views=(container,))
+
+
+def tensordict_guard(path: str, role: Role, batch: TensorDictBase) -> Guard:
+    """A guard on which tensors a TensorDict holds."""
+    before = dict(batch.items())
+
+    def write(_: Any) -> None:
+        for key in set(batch.keys()) - before.keys():
+            del batch[key]
+        batch.update(before)
+
+    return Guard(path, role, lambda: tuple(batch.values()), write)
+
+
+def bytes_guard(path: str, role: Role, data: Any) -> Guard | None:
+    """A guard on the contents of a NumPy array or one of `BUFFERS`, unless it is too large to read at every call."""
+    if isinstance(data, np.ndarray):
+        if data.nbytes > LARGEST_ARRAY_BYTES:
+            return None
+        before = data.copy()
+        return Guard(path, role, data.tobytes, lambda _: np.copyto(data, before), by_equality=True)
+    if memoryview(data).nbytes > LARGEST_ARRAY_BYTES:
+        return None
+
+    def write(value: bytes) -> None:
+        if isinstance(data, bytearray | array):  # its length may have changed
+            data[:] = value if isinstance(data, bytearray) else array(data.typecode, value)  # type: ignore[assignment]
+        else:
+            memoryview(data).cast("B")[:] = value
+
+    return Guard(path, role, functools.partial(bytes, data), write, by_equality=True)
+
+
+def tensor_guards(path: str, role: Role, tensor: Tensor) -> Iterator[Guard]:
+    """Guards on which memory a tensor has and whether it takes gradients. The program itself reads its contents."""
+    if tensor.layout == torch.strided:
+        yield Guard(path, role, tensor.data_ptr, by_equality=True)
+        if not isinstance(tensor, torch.nn.Parameter):
+            yield Guard(f"{path}.shape", role, tensor.size, by_equality=True)
+    if tensor.is_leaf and tensor.is_floating_point():
+        read = functools.partial(getattr, tensor, "requires_grad")
+        yield Guard(f"{path}.requires_grad", role, read, tensor.requires_grad_)
+
+
+def script_guards(path: str, role: Role, module: torch.jit.ScriptModule) -> Iterator[Guard]:
+    """Guards on a TorchScript module's attributes. They live in C++, and its methods run there, unseen."""
+    for name, part in module.named_modules():
+        attributes = {"training"}
+        for method in dir(part):
+            graph = getattr(getattr(part, method, None), "inlined_graph", None) if method[:2] != "__" else None
+            if graph is not None:
+                attributes.update(node.s("name") for node in graph.findAllNodes("prim::GetAttr"))
+        for attribute in sorted(attributes):
+            read = functools.partial(getattr, part, attribute, MISSING)
+            if isinstance(read(), (*SCALARS, Tensor)):
+                write = functools.partial(setattr, part, attribute)
+                yield Guard(".".join(filter(None, (path, name, attribute))), role, read, write)
+
+
+def descriptor_guard(path: str, role: Role, owner: Any, name: str, is_slot: bool) -> Guard | None:
+    """A guard on a slot or a C-level attribute, unless it cannot be read or C code makes it anew at each read."""
+    value = _read_quietly(owner, name)
+    read = functools.partial(getattr, owner, name, MISSING)
+    if value is _UNREADABLE or not (is_slot or isinstance(value, SCALARS) or read() is value):
+        return None
+
+    def write(value: Any) -> None:
+        assign = setattr if isinstance(owner, threading.local) else object.__setattr__
+        with contextlib.suppress(AttributeError, TypeError):  # a C-level attribute may be read-only
+            if value is MISSING:
+                delattr(owner, name)
+            else:
+                assign(owner, name, value)
+
+    return Guard(path, role, read, write)
+
+
+def _read_quietly(owner: Any, name: str) -> Any:
+    """An attribute's value. One that raises or is deprecated is `_UNREADABLE`: the function has not read it."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            value = getattr(owner, name, MISSING)
+        except Exception:
+            return _UNREADABLE
+    return _UNREADABLE if caught else value
+
+
+def stored_outside_dict(kind: type) -> dict[str, bool]:
+    """The names of a class's slots and C-level attributes, each with whether it is a slot."""
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__[:-1]):
+        found |= vars(base)
+    return {
+        name: type(descriptor) is types.MemberDescriptorType
+        for name, descriptor in found.items()
+        if type(descriptor) in (types.MemberDescriptorType, types.GetSetDescriptorType)
+        and name not in ("__dict__", "__weakref__")
+    }
+
+
+def arrays_read_by_c(value: Any) -> list[str]:
+    """The attributes through which an object that is partly written in C leads to arrays.
+
+    No trace shows what C code reads, such as that of pandas, so these are guarded whether or not they are named.
+    """
+    descriptors = _descriptors_in_c(type(value))
+    if not descriptors:
+        return []
+    parts = dict(trees.instance_dict(value))
+    for name, descriptor in descriptors.items():
+        if type(descriptor) is types.GetSetDescriptorType:
+            parts[name] = _read_quietly(value, name)
+    return [name for name, part in parts.items() if type(part) in (np.ndarray, tuple) or _descriptors_in_c(type(part))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _descriptors_in_c(kind: type) -> dict[str, Any]:
+    """A class's attributes whose values a package computes in C."""
+
+    def is_in_c(descriptor: Any) -> bool:
+        if type(descriptor) is types.GetSetDescriptorType:
+            return True
+        getter = inspect.getattr_static(type(descriptor), "__get__", None)
+        is_packages = origin_of_class(type(descriptor)) is Origin.PACKAGE
+        return is_packages and type(getter) is types.WrapperDescriptorType and not callable(descriptor)
+
+    bases = [base for base in kind.__mro__ if origin_of_class(base) is Origin.PACKAGE]
+    return {name: item for base in bases for name, item in vars(base).items() if name[:2] != "__" and is_in_c(item)}
