@@ -1,6 +1,7 @@
 """Rollouts of a torch policy, fused into the envs' JAX program where that is possible."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import restore_stream
+from tandemrl.bridge.lowering.audit import StaleRecordingError
+from tandemrl.bridge.lowering.function import is_enabled
 from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
@@ -34,7 +37,7 @@ class Collector:
         seed: Resets the envs and seeds the policy's random numbers. With `None`, the envs carry on, and the policy's
             seed is drawn from torch's generator.
         mode: "fused" compiles the policy into the envs' program, "stepwise" calls it in torch at every step, and
-            "auto" is fused if it can be.
+            "auto" is fused if it can be. With `TANDEMRL_JIT=0` in the environment, every mode runs stepwise.
         carry: The initial value of the policy's memory: tensors with one row for each env. The policy takes it as the
             keyword `carry` and returns the next under "carry". An env's rows start again when its episode ends.
     """
@@ -62,6 +65,7 @@ class Collector:
             self._fused = FusedRollouts(envs, self._policy, self._steps)
         elif mode == "fused":
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
+        self._lock = threading.RLock()
         self._may_fall_back = mode == "auto"
         self._mode_settled = mode != "auto"
         seed = None if seed is None else integer("seed", seed, minimum=0) + envs.hooks.seed_offset
@@ -75,21 +79,23 @@ class Collector:
     @property
     def mode(self) -> str:
         """The mode in use: "fused" or "stepwise". A policy that needs keywords is judged at the first `collect`."""
+        if not is_enabled():
+            return "stepwise"
         if self._fused and not self._mode_settled and self._needs_no_keywords():
-            with torch.no_grad(), self._falling_back():
+            with self._lock, torch.no_grad(), self._falling_back():
                 self._fused.prepare(self._carry, {})
         return "fused" if self._fused else "stepwise"
 
     @torch.no_grad()
     def collect(self, **kwargs: Any) -> TensorDict:
         """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors."""
-        with clock.section("collect"):
+        with self._lock, clock.section("collect"):
             keywords = self._policy.keywords(kwargs)
             carry = self._carry
             if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
                 carry = self._policy.restarted(carry, self._envs.episode_counts() != self._episode_counts)
             rollout = None
-            if self._fused:
+            if self._fused and is_enabled():
                 with self._falling_back():
                     rollout = self._fused.run(carry, keywords, self._generator)
             if rollout is None:
@@ -133,7 +139,7 @@ class Collector:
         try:
             yield
         except LoweringError as error:
-            if not self._may_fall_back:
+            if not self._may_fall_back or isinstance(error, StaleRecordingError):  # earlier rollouts were wrong
                 raise
             self._fused = None
             warnings.warn(f"Collecting step by step in torch, which is slower. {error}", RuntimeWarning, stacklevel=5)

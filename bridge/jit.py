@@ -276,7 +276,7 @@ class _Scan(_Call):
         return tensor.shape[1:]
 
 
-def _build(lowered: Lowered, example: list[Tensor]) -> "_Loop":
+def _build(lowered: Lowered) -> "_Loop":
     try:
         return _Loop(lowered)
     except (LoweringError, InputError):

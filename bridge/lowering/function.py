@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.interop import clock, trees
+from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.transport import SharedTensor
 from tandemrl.bridge.lowering import explain, locks
 from tandemrl.bridge.lowering.audit import Schedule, StaleRecordingError, audit
@@ -112,24 +112,6 @@ class Lowered:
         """Raises unless one run of the program has the effects of one call of the function. See `verify`."""
         self.verified = verify(self._name, self.recording, arguments, compiled, untouched)
 
-    def verify(self, outputs: Sequence[Tensor]) -> None:
-        """Raises unless `outputs` are the function's results for the recording's inputs and noise."""
-        call, inputs = self.example
-        inputs = [tensor.clone() for tensor in inputs]
-        results = [output.to(ref.dtype) for output, ref in zip(outputs, self.graph.outputs, strict=False)]
-
-        def compiled() -> list[Tensor]:
-            for draw in self.recording.draws:
-                draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device))
-            return results
-
-        def untouched() -> list[Tensor]:
-            return trees.flatten(call([tensor.clone() for tensor in inputs]))[0][: len(results)]
-
-        if not self.recording.mutable:
-            with locks.recording():
-                self.check(inputs, compiled, untouched)
-
 
 class Cache(Generic[Program]):
     """The recordings and compiled programs of one function.
@@ -155,8 +137,8 @@ class Cache(Generic[Program]):
         call: Call,
         inputs: Callable[[], list[Tensor]],
         statics: Iterable[Any],
-        build: Callable[[Lowered, list[Tensor]], Program],
-        check: Callable[[Lowered, Program], None] = lambda lowered, program: None,
+        build: Callable[[Lowered], Program],
+        check: Callable[[Lowered, Program], None],
     ) -> tuple[Lowered, Program]:
         """A recording of the function that is still true, and its program. Call it once for each run.
 
@@ -184,11 +166,8 @@ class Cache(Generic[Program]):
 
         start = time.perf_counter()
         with clock.section("compile"):
-            examples = inputs()
-            lowered = self.record(call, examples, statics)
-            lowered.example = call, examples
-            program = self._compile(lowered, examples, build)
-            del lowered.example
+            lowered = self._record(call, inputs(), statics)
+            program = self._compile(lowered, build)
             with locks.recording():
                 check(lowered, program)
         lowered.schedule.count_call()
@@ -199,13 +178,6 @@ class Cache(Generic[Program]):
             self._recordings.popitem(last=False)
         self._count_recording(cause)
         return lowered, program
-
-    def record(self, call: Call, inputs: list[Tensor], statics: Iterable[Any] = ()) -> Lowered:
-        """A new recording of `call(inputs)`, which is neither compiled nor kept."""
-        roots = {self._bare_name: self._function}
-        roots |= {f"<argument {index}>": value for index, value in enumerate(statics)}
-        with locks.recording():
-            return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
 
     def explain(self) -> str:
         """A description of the recording that was used last."""
@@ -218,16 +190,20 @@ class Cache(Generic[Program]):
         heading = f"{self._name} runs on {lowered.device}. It was recorded {times}, last because {self._last_cause}."
         return f"{heading}\n{explain.describe(lowered.recording, lowered.schedule)}"
 
-    def _compile(
-        self, lowered: Lowered, examples: list[Tensor], build: Callable[[Lowered, list[Tensor]], Program]
-    ) -> Program:
+    def _record(self, call: Call, inputs: list[Tensor], statics: Iterable[Any]) -> Lowered:
+        roots = {self._bare_name: self._function}
+        roots |= {f"<argument {index}>": value for index, value in enumerate(statics)}
+        with locks.recording():
+            return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
+
+    def _compile(self, lowered: Lowered, build: Callable[[Lowered], Program]) -> Program:
         signature = lowered.graph.signature, lowered.device, len(lowered.recording.written_inputs)
         program = self._programs.pop(signature, None)
         if program is None:
             warning = explain.slow_compile_warning(self._name, lowered.recording)
             if warning:
                 warnings.warn(warning, RuntimeWarning, stacklevel=user_stacklevel())
-            program = build(lowered, examples)
+            program = build(lowered)
         self._programs[signature] = program
         if len(self._programs) > _KEPT_PROGRAMS:
             self._programs.popitem(last=False)

@@ -43,13 +43,6 @@ _MOST_SETTLING_CALLS = 3
 _thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Sample:
-    """The random numbers of the recorded call."""
-
-    noise: list[Tensor]
-
-
 @dataclass
 class Recording:
     """A graph, and the tensors, draws and optimizer steps that it stands for."""
@@ -78,7 +71,6 @@ class Recording:
     """The `.grad` that each parameter had when the recorded call began."""
     search: Search
     loops: list[Loop]
-    sample: Sample | None
 
 
 def is_recording() -> bool:
@@ -278,7 +270,6 @@ def _record_once(
         incoming_grads=incoming_grads,
         search=search,
         loops=list(tracer.loops.values()) if tracer else [],
-        sample=Sample(recorder.noise),
     )
 
 

@@ -16,12 +16,18 @@ from tandemrl.bridge.envs.program import EnvProgram, ProgramState
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.programs import compile_for
-from tandemrl.bridge.interop.transport import Staging
+from tandemrl.bridge.interop.transport import SharedTensor, Staging
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
-from tandemrl.bridge.lowering.function import Cache, Lowered
+from tandemrl.bridge.lowering.function import Cache, Lowered, is_enabled
 from tandemrl.bridge.lowering.graph import Graph
 from tandemrl.bridge.lowering.packing import Packing
+from tandemrl.bridge.lowering.recording import Call
 from tandemrl.bridge.rollout.policy import ENV_ENTRIES, Policy, Rollout
+
+_ADVICE = (
+    "Pass a number that changes to collect() as a keyword, which the policy gets as a tensor. In place of branching on "
+    "it, choose with torch.where."
+)
 
 
 class ScanInputs(NamedTuple):
@@ -82,6 +88,20 @@ def scan_rollout(
     return ScanResults(state, Packing(graph).pack(mutable), carry, entries, outputs, given_carry)
 
 
+def _first_update(graph: Graph, inputs: ScanInputs) -> Arrays:
+    """The packed tensors that the policy updates, after one step. A whole rollout gives only their last values."""
+    policy_inputs = [*jax.tree.leaves(inputs.state.obs), *inputs.carry, *inputs.keywords]
+    _, mutable = interpret(graph, inputs.fixed, inputs.mutable, policy_inputs, [noise[0] for noise in inputs.noise])
+    return Packing(graph).pack(mutable)
+
+
+class _Programs(NamedTuple):
+    """What is compiled for one recording of a policy."""
+
+    rollout: Callable[[ScanInputs], ScanResults]
+    first_update: Callable[[ScanInputs], Arrays] | None  # for checking a policy that updates tensors
+
+
 class FusedRollouts:
     """Rollouts of `steps` steps, each of them one call of a compiled `scan_rollout`.
 
@@ -98,10 +118,12 @@ class FusedRollouts:
         self._steps = steps
         self._names = names
         self._staging = Staging(envs.device)
-        self._cache: Cache[Any] = Cache(policy.function, "Pass values that change to collect() as keywords.")
+        self._cache: Cache[_Programs] = Cache(policy.function, _ADVICE)
 
-    def prepare(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> tuple[Lowered, Callable[..., ScanResults]]:
-        """Records and compiles the policy, unless that has been done and still holds. The envs do not move."""
+    def prepare(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> tuple[Lowered, _Programs]:
+        """Records, compiles and checks the policy, unless that has been done and still holds. The envs do not move."""
+        if not is_enabled():
+            raise LoweringError("TANDEMRL_JIT=0 has turned compiling off.")
 
         def inputs() -> list[Tensor]:
             return [*jax.tree.leaves(self._envs.observation()), *carry, *keywords.values()]
@@ -112,17 +134,21 @@ class FusedRollouts:
             rest = tensors[structure.num_leaves :]
             return self._policy(obs, rest[: len(carry)], dict(zip(keywords, rest[len(carry) :], strict=True)))
 
+        def check(lowered: Lowered, programs: _Programs) -> None:
+            self._check(lowered, programs, call, inputs(), carry, keywords)
+
         key = tuple((name, tensor.shape, tensor.dtype) for name, tensor in keywords.items())
-        return self._cache.get(key, call, inputs, (), lambda lowered, _: self._compile(lowered, carry, keywords))
+        return self._cache.get(key, call, inputs, (), lambda lowered: self._compile(lowered, carry, keywords), check)
 
     def run(self, carry: list[Tensor], keywords: dict[str, Tensor], generator: torch.Generator) -> Rollout:
         """The next rollout. The policy's random numbers come from `generator`."""
-        lowered, compiled = self.prepare(carry, keywords)
-        results = compiled(self._inputs(lowered, carry, keywords, self._draw_noise(lowered, generator)))
-        entries = export_tree(results.entries)
-        self._envs.hooks.check_rollout(entries)
-        self._envs.commit(results.state)
-        lowered.store(results.mutable)
+        lowered, programs = self.prepare(carry, keywords)
+        with lowered.running():
+            results = programs.rollout(self._inputs(lowered, carry, keywords, self._draw_noise(lowered, generator)))
+            entries = export_tree(results.entries)
+            self._envs.hooks.check_rollout(entries)
+            self._envs.commit(results.state)
+            lowered.store(results.mutable)
 
         # The policy's result ends with the next carry, whose place the given one takes in the batch.
         leaves = _tensors(results.outputs, lowered.graph.outputs) + _tensors(results.given_carry, carry)
@@ -130,33 +156,69 @@ class FusedRollouts:
         entries["action"] = action.to(self._envs.actions.dtype)
         return Rollout(entries | self._policy.recorded(extras, given_carry), _tensors(results.carry, carry))
 
-    def _compile(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor]) -> Callable[..., Any]:
-        """Compiles the scan, and checks its first step against what torch computed while recording."""
+    def _compile(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor]) -> _Programs:
         if lowered.device != self._envs.device:
             raise LoweringError(f"The policy has tensors on {lowered.device}, but the envs are on {self._envs.device}.")
-        assert lowered.recording.sample is not None
-        noise = [x.to(lowered.device).expand(self._steps, *x.shape) for x in lowered.recording.sample.noise]
-        inputs = self._inputs(lowered, carry, keywords, self._stage("noise", noise))
+        graph = lowered.graph
+        inputs = self._inputs(lowered, carry, keywords, [buffer.array() for buffer in self._noise_buffers(lowered)])
         # The graph's last outputs are inputs that the policy wrote to.
-        returned = len(lowered.graph.outputs) - len(lowered.recording.written_inputs)
+        returned = len(graph.outputs) - len(lowered.recording.written_inputs)
         program = self._envs.program
-        scan = functools.partial(scan_rollout, program, lowered.graph, returned, self._steps, self._names)
-        work = (program.identity, lowered.graph.signature, returned, self._steps, self._names)
-        compiled = compile_for(lowered.device, scan, inputs, work=work)
-        lowered.verify([export_array(array)[0] for array in compiled(inputs).outputs])
-        return compiled
+        scan = functools.partial(scan_rollout, program, graph, returned, self._steps, self._names)
+        work = (program.identity, graph.signature, returned, self._steps, self._names)
+        rollout = compile_for(lowered.device, scan, inputs, work=work)
+        if not graph.mutable:
+            return _Programs(rollout, None)
+        first_update = functools.partial(_first_update, graph)
+        return _Programs(rollout, compile_for(lowered.device, first_update, inputs, work=(*work, "first update")))
+
+    def _check(
+        self,
+        lowered: Lowered,
+        programs: _Programs,
+        call: Call,
+        arguments: list[Tensor],
+        carry: list[Tensor],
+        keywords: dict[str, Tensor],
+    ) -> None:
+        """Compares a rollout's first step with one call of the policy in torch."""
+        ended = torch.zeros(self._envs.num_envs, dtype=torch.bool, device=lowered.device)
+
+        def compiled() -> Any:
+            buffers = self._noise_buffers(lowered)
+            for draw, buffer in zip(lowered.recording.draws, buffers, strict=True):
+                buffer.tensor.copy_(draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device)))
+            inputs = self._inputs(lowered, carry, keywords, [buffer.array() for buffer in buffers])
+            results = programs.rollout(inputs)
+            ended.copy_(export_array(results.entries["terminated"])[0] | export_array(results.entries["truncated"])[0])
+            leaves = [output[0] for output in _tensors(results.outputs, lowered.graph.outputs)]
+            if self._steps == 1:
+                leaves += _tensors(results.carry, carry)
+            else:
+                leaves += [given[1] for given in _tensors(results.given_carry, carry)]
+            lowered.store(programs.first_update(inputs) if programs.first_update else [])
+            return trees.unflatten(lowered.recording.spec, leaves)
+
+        def untouched() -> Any:
+            action, extras, next_carry = call([tensor.clone() for tensor in arguments])
+            return action, extras, self._policy.restarted(next_carry, ended)
+
+        lowered.check(arguments, compiled, untouched)
+
+    def _noise_buffers(self, lowered: Lowered) -> list[SharedTensor]:
+        draws = enumerate(lowered.recording.draws)
+        return [self._staging.reserve(("noise", i), (self._steps, *draw.shape), draw.dtype) for i, draw in draws]
 
     def _draw_noise(self, lowered: Lowered, generator: torch.Generator) -> Arrays:
         """Makes in torch all the random draws that the policy needs for one rollout."""
         noise = []
-        for index, draw in enumerate(lowered.recording.draws):
-            mirror = self._staging.reserve(("noise", index), (self._steps, *draw.shape), draw.dtype)
+        for draw, buffer in zip(lowered.recording.draws, self._noise_buffers(lowered), strict=True):
             source = (draw.generator or generator).device
             if source.type == lowered.device.type:
-                draw.fill(mirror.tensor, generator)
+                draw.fill(buffer.tensor, generator)
             else:
-                mirror.tensor.copy_(draw.fill(torch.empty_like(mirror.tensor, device=source), generator))
-            noise.append(mirror.array())
+                buffer.tensor.copy_(draw.fill(torch.empty_like(buffer.tensor, device=source), generator))
+            noise.append(buffer.array())
         return noise
 
     def _inputs(self, lowered: Lowered, carry: list[Tensor], keywords: dict[str, Tensor], noise: Arrays) -> ScanInputs:

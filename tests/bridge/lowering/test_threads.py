@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tandemrl import LoweringError, jit
+from tandemrl import Collector, LoweringError, jit, make_vec
 from tandemrl.bridge.lowering.audit import Schedule
 
 
@@ -17,6 +17,16 @@ def test_threads_that_share_a_function_get_their_own_results_and_lose_no_update(
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, [1.0, 2.0, 3.0]))
     assert calls == 900
+
+
+def test_threads_that_share_a_collector_get_one_rollout_each():
+    def build():
+        return Collector(make_vec("Pendulum-v1", 1), lambda obs: torch.randn(1, 1), 2, seed=0, mode="fused")
+
+    shared, alone = build(), build()
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(lambda _: shared.collect()["obs"].tolist(), range(90)))
+    assert sorted(together) == sorted(alone.collect()["obs"].tolist() for _ in range(90))
 
 
 def test_a_recording_in_one_thread_is_never_seen_by_a_call_in_another(monkeypatch):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tandemrl import LoweringError, jit
+from tandemrl import Collector, LoweringError, jit, make_vec
 from tandemrl.bridge.interop import programs, trees
 from tandemrl.bridge.lowering import verify
 from tandemrl.bridge.lowering.capture import intercept, optimizers
@@ -111,6 +111,23 @@ def test_an_optimizer_whose_step_is_negated_or_a_little_long(monkeypatch, optimi
 def test_an_optimizer_whose_state_is_not_handed_over(monkeypatch):
     monkeypatch.setattr(optimizers.StepsTaken, "store", lambda steps: None)
     Regression().assert_refused("Adam's step for .* in only one of torch and JAX")
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("where", ["extra", "carry", "state"])
+def test_a_wrong_rule_anywhere_in_a_fused_policy(monkeypatch, where, steps):
+    state = torch.zeros(2, 4)
+
+    def policy(obs, carry):
+        values = {name: (obs + torch.rand(4)).tanh() if name == where else obs for name in ("extra", "carry", "state")}
+        state.add_(values.pop("state"))
+        return {"action": obs[:, 0] > 0, **values}
+
+    monkeypatch.setitem(RULES, "tanh", lambda out, x: 1.005 * jnp.tanh(x))
+    collector = Collector(make_vec("CartPole-v1", 2), policy, steps, mode="fused", carry=torch.zeros(2, 4))
+    with pytest.raises(LoweringError, match=DIFFERS):
+        collector.collect()
+    assert not state.any()
 
 
 def test_what_only_plain_torch_refuses_is_reported():
