@@ -321,7 +321,7 @@ class _Loop:
         for row in range(count if draws else 0):  # in the order of eager calls, so that a seed gives the same numbers
             for draw, rows in draws:
                 if draw.dtype is torch.float64:  # drawn in 32 bits, they would be other numbers
-                    rows[row].copy_(draw.fill(torch.empty_like(rows[row], dtype=torch.float64)))
+                    rows[row].copy_(draw.tensor())
                 else:
                     draw.fill(rows[row])
         outputs, packed = self._program(*self._arguments(lowered, count))

@@ -187,7 +187,7 @@ class FusedRollouts:
         def compiled() -> Any:
             buffers = self._noise_buffers(lowered)
             for draw, buffer in zip(lowered.recording.draws, buffers, strict=True):
-                buffer.tensor.copy_(draw.fill(torch.empty(draw.shape, dtype=draw.dtype, device=draw.device)))
+                buffer.tensor.copy_(draw.tensor())
             inputs = self._inputs(lowered, carry, keywords, [buffer.array() for buffer in buffers])
             results = programs.rollout(inputs)
             ended.copy_(export_array(results.entries["terminated"])[0] | export_array(results.entries["truncated"])[0])

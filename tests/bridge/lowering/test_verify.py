@@ -64,14 +64,14 @@ def test_a_rule_that_is_wrong_in_one_element_of_thousands(monkeypatch):
 
 
 def test_an_interceptor_that_computes_something_else(monkeypatch):
-    monkeypatch.setitem(intercept._REPLACEMENTS, F.one_hot, lambda x, n: (x[:, None] != torch.arange(n)).long())
+    monkeypatch.setattr(intercept, "_one_hot", lambda x, n: (x[:, None] != torch.arange(n)).long())
     Regression().assert_refused()
 
 
 @pytest.mark.parametrize("method", ["__call__", "scan"])
 def test_an_interceptor_that_loses_a_write(monkeypatch, method):
     memory = torch.zeros(3, 2)
-    monkeypatch.setitem(intercept._REPLACEMENTS, torch.Tensor.select, lambda x, *where: torch.select(x, *where).clone())
+    monkeypatch.setattr(intercept._Interceptor, "_select", lambda self, x, *where: x.select(*where).clone())
     with pytest.raises(LoweringError, match=f"`memory` {DIFFERS}"):
         getattr(jit(lambda x: memory.select(0, 1).copy_(x.sum())), method)(torch.ones(2))
     assert not memory.any()
