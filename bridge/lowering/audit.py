@@ -5,17 +5,21 @@ changes nothing, so what a run computes does not depend on when audits happen.
 """
 
 import threading
+import traceback
+import warnings
 
 import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.lowering.recording import Call, Recording, first_difference, generator_ids, record_again
+from tandemrl.bridge.lowering.source import failing_line, user_stacklevel
 
 _FIRST_CALL = 2
 _SPACING = 8  # audits come at calls 2, 16, 128 and so on
 _SHARE_OF_TIME = 0.01  # and in between, as long as they take no more of the function's own time than this
 
+_NO_ERRORS = "A compiled program cannot raise, and carries on with NaN or without the write."
 _ADVICE = (
     "A value has changed where no guard can see it, such as in a file, a C extension or a very large array, and recent "
     "calls have used the old one. Read that value outside the function, and pass it in as an argument."
@@ -80,8 +84,15 @@ def _find_fault(name: str, call: Call, inputs: list[Tensor], old: Recording) -> 
     except LoweringError as error:
         if threading.active_count() > 1 and "seeds its generator" in str(error):
             return None  # another thread has drawn a random number meanwhile
-        if error.__cause__ is not None and any(map(_has_diverged, [*inputs, *old.sources.values()])):
-            return None  # torch raises on NaN where a program cannot, and a diverged run has a report of its own
+        if error.__cause__ is not None and _came_from_an_op(error.__cause__):
+            # Such data comes and goes, so an error here would make the run depend on the schedule.
+            if not any(map(_has_diverged, [*inputs, *old.sources.values()])):  # that has a report of its own
+                line = failing_line(error.__cause__)
+                message = (
+                    f"On this call's data, {name} raises in plain torch at {line}: {error.__cause__}. {_NO_ERRORS}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
+            return None
         fault = StaleRecordingError(f"An audit could not record {name} again. {error}")
         fault.__cause__ = error
         return fault
@@ -95,6 +106,11 @@ def _find_fault(name: str, call: Call, inputs: list[Tensor], old: Recording) -> 
     if line is None:
         return None
     return StaleRecordingError(f"{name} no longer does what was compiled: it now runs differently at {line}. {_ADVICE}")
+
+
+def _came_from_an_op(error: BaseException) -> bool:
+    """Whether a torch op refused its data, as it does an index that is out of range."""
+    return any(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _has_diverged(tensor: Tensor) -> bool:

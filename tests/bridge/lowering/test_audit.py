@@ -76,6 +76,13 @@ def test_a_late_change_is_caught_by_the_next_fixed_audit():
             fast(ONE)
 
 
+def test_data_that_torch_refuses_gets_a_warning_and_does_not_stop_the_run():
+    fast = jit(lambda x, index: x.gather(0, index))
+    fast(ONE, torch.tensor([1]))
+    with pytest.warns(RuntimeWarning, match=r"raises in plain torch at .*test_audit.py:\d+.*out of bounds"):
+        assert fast(ONE, torch.tensor([2])).isnan().all()
+
+
 def test_a_collector_raises_and_does_not_fall_back(gain):
     collector = Collector(make_vec("CartPole-v1", 2), lambda obs: torch.full((2,), int(gain.read_text())), 2)
     collector.collect()
