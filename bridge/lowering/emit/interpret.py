@@ -69,6 +69,8 @@ def _apply(rule: Rule, node: Node, memory: Memory) -> None:
 def _conform(result: Any, ref: Ref) -> jax.Array:
     """Gives a rule's result the dtype and shape that torch's had."""
     dtype = jax_dtype(ref.dtype)
+    if dtype.kind in "iu" and dtype.itemsize < 4 and isinstance(result, jax.Array) and result.dtype.kind == "f":
+        result = result.astype(jnp.int32)  # a float that does not fit wraps in torch, where XLA would clip it
     if not isinstance(result, jax.Array) or result.dtype != dtype or result.weak_type:
         result = lax.convert_element_type(result, dtype)
     return result if result.shape == ref.shape else jnp.broadcast_to(result, ref.shape)

@@ -31,7 +31,9 @@ def _convolve(
             for n, s, p, span, e in zip(x.shape[2:], stride, padding, spans, extra, strict=True)
         ]
         image = jnp.zeros((len(x), weight.shape[1] * groups, *size), x.dtype)
-        _, pull_back = jax.vjp(lambda y: _convolve(y, weight, stride, padding, dilation, False, [0], groups), image)
+        seen, pull_back = jax.vjp(lambda y: _convolve(y, weight, stride, padding, dilation, False, [0], groups), image)
+        if seen.shape != x.shape:  # `extra` is a whole stride or more
+            x = jnp.pad(x, [(0, long - short) for long, short in zip(seen.shape, x.shape, strict=True)])
         return pull_back(x)[0]
 
     def native(x: Array, weight: Array) -> Array:

@@ -103,6 +103,11 @@ def _index_reduce(out: Out, x: Array, dim: int, index: Array, source: Array, red
     return _scatter_reduce(out, x, dim, index, source, reduce, **options)
 
 
+@rule("take")
+def _take(out: Out, x: Array, index: Array) -> Array:
+    return jnp.take(x, index, mode="fill")
+
+
 @rule("put")
 def _put(out: Out, x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     return _index_put(out, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)

@@ -47,6 +47,10 @@ def _power(x: Any, y: Any) -> Array:
     return jnp.power(x, y)
 
 
+def _sign(x: Array) -> Array:
+    return x if x.dtype == jnp.bool_ else jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
 def _round(x: Array, decimals: int = 0) -> Array:
     scale = 10.0 ** abs(decimals)
     if decimals == 0:
@@ -82,13 +86,16 @@ def _softplus_backward(grad: Array, x: Array, beta: float, threshold: float) -> 
 _NAMED_ALIKE = (
     "abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil copysign cos cosh "
     "exp exp2 expm1 floor floor_divide fmax fmin fmod hypot log log10 log1p log2 logaddexp maximum minimum nextafter "
-    "reciprocal remainder sign sin sinh sqrt tan tanh trunc"
+    "reciprocal remainder sin sinh sqrt tan tanh trunc"
 )
 _ARITHMETIC: dict[str, Rule] = {
     **{name: getattr(jnp, name) for name in _NAMED_ALIKE.split()},
     "neg": lax.neg,
     "rsqrt": lax.rsqrt,
-    "sgn": jnp.sign,
+    "sign": _sign,
+    "sgn": _sign,
+    "bitwise_left_shift": jnp.left_shift,
+    "bitwise_right_shift": jnp.right_shift,
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: y - _scaled(x, alpha),

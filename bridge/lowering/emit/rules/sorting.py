@@ -9,8 +9,8 @@ from jax import lax
 from tandemrl.bridge.lowering.emit.rules.pointwise import exact_quotient
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, rule
 
-# Up to this many boundaries, comparing with all of them is faster than a binary search, which is a loop.
-_FEW_BOUNDARIES = 128
+# Up to this many values, comparing with all of them is faster than sorting and searching them.
+_FEW_VALUES = 128
 
 
 @rule("sort")
@@ -78,11 +78,15 @@ def _searchsorted(
 ) -> Array:
     if sorter is not None:
         boundaries = jnp.take_along_axis(boundaries, sorter, -1)
-    method = "compare_all" if boundaries.shape[-1] <= _FEW_BOUNDARIES else "scan_unrolled"
-    search = functools.partial(jnp.searchsorted, side="right" if right or side == "right" else "left", method=method)
-    if boundaries.ndim == 1:
-        return search(boundaries, values)
-    return jnp.vectorize(search, signature="(n),(m)->(m)")(boundaries, values)
+    count = boundaries.shape[-1]
+    low, high = jnp.zeros(out.shape, jnp.int32), jnp.full(out.shape, count)
+    for _ in range(count.bit_length()):  # a binary search, which unlike JAX's own places NaN as torch does
+        middle = (low + high) // 2
+        probe = boundaries[middle] if boundaries.ndim == 1 else jnp.take_along_axis(boundaries, middle, -1, mode="clip")
+        beyond = probe > values if right or side == "right" else probe >= values
+        low = jnp.where(beyond | (low == high), low, middle + 1)
+        high = jnp.where(beyond, middle, high)
+    return low
 
 
 @rule("bucketize")
@@ -93,10 +97,10 @@ def _bucketize(out: Out, values: Any, boundaries: Array, **options: bool) -> Arr
 @rule("isin")
 def _isin(out: Out, elements: Any, tests: Any, assume_unique: bool = False, invert: bool = False) -> Array:
     tests = jnp.ravel(tests)
-    if tests.size <= _FEW_BOUNDARIES:
+    if tests.size <= _FEW_VALUES:
         return (jnp.asarray(elements)[..., None] == tests).any(-1) != invert
     tests = jnp.sort(tests)
-    return (jnp.take(tests, _searchsorted(out, tests, elements), mode="clip") == elements) != invert
+    return (jnp.take(tests, jnp.searchsorted(tests, elements), mode="clip") == elements) != invert
 
 
 @rule("histc")

@@ -1,12 +1,14 @@
 """Special functions: those of the normal and gamma distributions, Bessel's, and orthogonal polynomials."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
+from numpy.polynomial import Polynomial
 
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Rule, promoting
 
@@ -28,7 +30,16 @@ def _digamma(x: Array) -> Array:
 
 
 def _polygamma(order: int, x: Array) -> Array:
-    return _digamma(x) if order == 0 else lax.polygamma(jnp.asarray(order, x.dtype), x)
+    """A derivative of digamma. Below 0, where XLA's is wrong, it uses ψ(x) = ψ(1 - x) - π·cot(πx)."""
+    if order == 0:
+        return _digamma(x)
+    derivative = Polynomial([0, 1])  # of cot(πx), as a polynomial in cot(πx)
+    for _ in range(order):
+        derivative = derivative.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    cotangent = 1 / jnp.tan(math.pi * (x - jnp.round(x)))
+    pole = functools.reduce(lambda total, term: total * cotangent + term, reversed(derivative.coef.tolist()))
+    value = lax.polygamma(jnp.asarray(order, x.dtype), jnp.where(x < 0, 1 - x, x))
+    return jnp.where(x < 0, (-1) ** order * value - math.pi * pole, value)
 
 
 def _on_equal_shapes(function: Rule) -> Rule:
@@ -37,7 +48,8 @@ def _on_equal_shapes(function: Rule) -> Rule:
 
 def _polynomial(first: Callable[[Array], Array], following: Callable[..., Array], x: Any, degree: Any) -> Array:
     """P(degree), given P(0) = 1, P(1) = `first(x)` and P(k + 1) = `following(x, k, P(k), P(k - 1))`."""
-    x, degree = jnp.broadcast_arrays(jnp.asarray(x, jnp.float32), jnp.asarray(degree).astype(jnp.int32))
+    degree = jnp.where(jnp.isfinite(degree), degree, -1).astype(jnp.int32)  # as in torch, the result is then 0
+    x, degree = jnp.broadcast_arrays(jnp.asarray(x, jnp.float32), degree)
 
     def raise_degree(k: Array, last_two: tuple[Array, Array]) -> tuple[Array, Array]:
         current, previous = last_two
@@ -73,8 +85,8 @@ _FUNCTIONS: dict[str, Rule] = {
     "lgamma": lax.lgamma,
     "digamma": _digamma,
     "polygamma": _polygamma,
-    "igamma": _on_equal_shapes(lax.igamma),
-    "igammac": _on_equal_shapes(lax.igammac),
+    "igamma": _on_equal_shapes(lambda a, x: jnp.where((a == 0) & (x > 0), 1, lax.igamma(a, x))),
+    "igammac": _on_equal_shapes(lambda a, x: jnp.where((a == 0) & (x > 0), 0, lax.igammac(a, x))),
     "special_zeta": _on_equal_shapes(lax.zeta),
     **dict.fromkeys(("i0", "special_modified_bessel_i0"), special.i0),
     **dict.fromkeys(("special_i1", "special_modified_bessel_i1"), special.i1),
