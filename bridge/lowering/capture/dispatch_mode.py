@@ -20,8 +20,6 @@ from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.graph import Constant, Graph, Layout, Node, Ref
 from tandemrl.bridge.lowering.source import user_line
 
-identity = generator_id
-
 READS_VALUE = (
     "it hands a tensor's value to Python (as .item(), float(), `if tensor:` and .numpy() do), which a compiled "
     "program cannot do. Keep the value in a tensor, and choose with torch.where. To branch in Python, decide outside "
