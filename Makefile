@@ -18,7 +18,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
-.PHONY: demo setup test lint docs tables test-slow test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
+.PHONY: demo setup test lint docs tables test-slow test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -52,6 +52,9 @@ test-extras: $(SETUP)
 
 test-slow: $(SETUP)
 	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow
+
+test-ops: $(SETUP)
+	$(NO_GPU) $(PYTHON) tests/bridge/lowering/emit/sweep.py
 
 test-services: $(SETUP)
 	$(call with_overlay,services) tests/services

@@ -22,6 +22,7 @@ nav:
   - Your own learner:
       - bridge.md
       - jit.md
+      - jit-operations.md
       - porting.md
   - Environments:
       - Built-in environments: environments.md
