@@ -25,6 +25,17 @@ TIMES = {"train": "Running, s", "compile": "Compile, s", "wall": "Whole process,
 WORK_HEADER = ["Envs × rollout", "Steps", "Updates", "Peak MB"]
 THROUGHPUT_SIDES = {"sync": "Gym sync", "async": "Gym async", "step": "Step API", "fused": "Fused", "scan": "JAX scan"}
 COMPILED_SIDES = ("step", "fused", "scan")
+CALLS = {
+    "update": "CleanRL's DQN update",
+    "collect": "`collect`, 256 envs",
+    "rollout": "64 steps of 256 envs",
+    "step": "`step`, one env",
+}
+SMALL_RATE = 0.1
+WORKED_BACK = "‡"
+WORKED_BACK_NOTE = (
+    f"{WORKED_BACK} This median was recorded with one digit, so it is worked back from its ratio in the summary."
+)
 OUTDATED = "†"
 OUTDATED_NOTE = (
     f"{OUTDATED} One side has since been measured again without the other. The ratio is that of the earlier runs, "
@@ -73,7 +84,12 @@ def summary(records: Records, tables: Sequence[str]) -> str:
 def versions(records: Records, tables: Sequence[str]) -> str:
     """The packages behind these tables, and a warning if any run left work untimed."""
     entries = [entry for name in tables for entry in records.find(name)]
-    listed = sorted({entry.versions for entry in entries if entry.versions}, key=str.lower)
+    sides: dict[str, list[str]] = {}  # Tables name different packages of one side, which share a line.
+    for entry in entries:
+        for line in entry.versions.split("; ") if entry.versions else []:
+            packages = line.split(", ")
+            sides.setdefault(packages[0], []).extend(packages)
+    listed = sorted((", ".join(dict.fromkeys(packages)) for packages in sides.values()), key=str.lower)
     lingered = max((run.get("lingered", 0) for entry in entries for run in entry.runs), default=0)
     warning = f"Helper processes ran for up to {lingered:.1f} s after their command had exited and been timed."
     return paragraphs("\n".join(f"- {line}" for line in listed), warning if lingered > 0.5 else "")
@@ -110,6 +126,24 @@ def solved(records: Records) -> str:
     return measured_table(["Env", "Side", "Seconds to solved", "Seeds solved", *WORK_HEADER, "Returns"], rows)
 
 
+def rate_cell(records: Records, entry: Entry, digits: int) -> str:
+    """A rate, with enough digits that dividing two cells gives about their ratio.
+
+    If a small rate was recorded with too few, it is worked back from its ratio, which was recorded with more.
+    """
+    rate = entry.figures["rate"]
+    if rate["median"] >= SMALL_RATE:
+        return with_range(rate, digits)
+    if not entry.summary_only:
+        return with_range(rate, 4)
+    env_id = entry.row["env"]
+    for ratio in records.find("ratios", table=entry.table, env=env_id, against=entry.row["side"]):
+        if records.is_current(ratio):
+            ours = records.one(entry.table, env=env_id, side=STEPPING).figures["rate"]["median"]
+            return f"{ours / ratio.figures['times']:.4f} {WORKED_BACK}"
+    return with_range(rate, digits)
+
+
 def env_steps(records: Records, name: str, digits: int) -> str:
     """Millions of steps a second, with a row for each env and a column for each library."""
     entries = records.find(name)
@@ -118,12 +152,13 @@ def env_steps(records: Records, name: str, digits: int) -> str:
     rows = []
     for env_id in dict.fromkeys(entry.row["env"] for entry in entries):
         by_side = {entry.row["side"]: entry for entry in records.find(name, env=env_id)}
-        rates = {side: with_range(one.figures["rate"], digits) + origins.mark(one) for side, one in by_side.items()}
+        rates = {side: rate_cell(records, one, digits) + origins.mark(one) for side, one in by_side.items()}
         compiles = [
             number(by_side[side].figures["compile"], 2) if side in by_side else NOTHING for side in (STEPPING, "gymnax")
         ]
         rows.append([env_id, *(rates.get(side, NOTHING) for side in sides), " / ".join(compiles)])
-    return paragraphs(table(["Env", *sides, "Compile s, tandemrl / gymnax"], rows), origins.note())
+    text = table(["Env", *sides, "Compile s, tandemrl / gymnax"], rows)
+    return paragraphs(text, WORKED_BACK_NOTE if WORKED_BACK in text else "", origins.note())
 
 
 def scaling(records: Records) -> str:
@@ -177,6 +212,20 @@ def throughput_ratios(records: Records) -> str:
         f"{times('120-84 policy', 'fused', 'scan'):.2f} times that of the scan written by hand. With no policy, the "
         f"step API runs at {times('no policy', 'step', 'sync'):.0f} times the speed of the sync envs."
     )
+
+
+def calls(records: Records, name: str) -> str:
+    """The time of single calls, each beside the first side of its work."""
+    entries = [entry for work in CALLS for entry in records.find(name, work=work)]
+    rows = []
+    for entry in entries:
+        figures = entry.figures
+        times = figures["times"]
+        ratio = f"{1 / times:.1%} of the time" if entry.row["work"] == "collect" else f"{times:.2f}× as fast"
+        compiling = NOTHING if figures["compile"] is None else number(figures["compile"])
+        cells = [entry.row["side"], with_range(figures["microseconds"], 0), NOTHING if times == 1 else ratio, compiling]
+        rows.append((entry, [CALLS[entry.row["work"]], *cells]))
+    return measured_table(["Work", "Side", "Time, µs", "Against the first side", "Compile, s"], rows)
 
 
 def gpu_profile(records: Records) -> str:

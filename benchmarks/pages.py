@@ -7,6 +7,7 @@ from string import ascii_uppercase
 from records import Entry, Spread
 
 NOTHING = "–"
+NOT_MEASURED = "This has not been measured."
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -74,6 +75,8 @@ def _origin(entry: Entry) -> str:
 
 def measured_table(header: Sequence[str], rows: Sequence[tuple[Entry, Sequence[str]]]) -> str:
     """A table with one row for each entry, and under it the machines that they were measured on."""
+    if not rows:
+        return NOT_MEASURED
     origins = Origins(entry for entry, _ in rows)
     marked = [[cells[0] + origins.mark(entry), *cells[1:]] for entry, cells in rows]
     return paragraphs(table(header, marked), origins.note())

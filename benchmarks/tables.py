@@ -19,7 +19,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
         "README.md": {"speed": headline.speed(records), "highlights": headline.highlights(records)},
         "docs/benchmarks.md": {
             "summary": comparison.summary(records, comparison.CPU_TABLES),
-            "versions": comparison.versions(records, [*comparison.CPU_TABLES, "scaling", "throughput"]),
+            "versions": comparison.versions(records, [*comparison.CPU_TABLES, "scaling", "throughput", "calls"]),
             "dqn": comparison.same_work(records, "dqn", ["wall"]),
             "rejax": comparison.same_work(records, "rejax", ["train", "compile"]),
             "sac": comparison.same_work(records, "sac", ["wall"]),
@@ -27,6 +27,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "envs": comparison.env_steps(records, "envs", digits=1),
             "minatar": comparison.env_steps(records, "minatar", digits=2),
             "scaling": comparison.scaling(records),
+            "calls": comparison.calls(records, "calls"),
             "throughput-ratios": comparison.throughput_ratios(records),
             "throughput": comparison.throughput(records, "throughput"),
         },

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import comparison_tables
 import pages
 import pytest
 import tables
@@ -49,3 +50,17 @@ def test_a_figure_cannot_be_worked_out_from_two_machines():
 def test_a_page_without_the_region_is_an_error():
     with pytest.raises(LookupError, match="<!-- speed -->"):
         pages.fill("<!-- speed -->\n", "speed", "text")
+
+
+def test_the_rates_shown_give_back_the_ratios_shown():
+    records = Records()
+    for ratio in records.find("ratios", figure="rate"):
+        row = ratio.row
+        sides = (records.one(row["table"], env=row["env"], side=row[key]) for key in ("side", "against"))
+        ours, theirs = (float(comparison_tables.rate_cell(records, side, 2).split()[0]) for side in sides)
+        assert not records.is_current(ratio) or ours / theirs == pytest.approx(ratio.figures["times"], rel=0.05)
+
+
+def test_each_side_has_one_line_of_versions():
+    lines = tables.regions(Records())["docs/benchmarks.md"]["versions"].splitlines()
+    assert len([line for line in lines if line.startswith("- tandemrl")]) == 1
