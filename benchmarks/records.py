@@ -106,7 +106,7 @@ class Records:
                 entry = Entry(table=path.stem, **json.loads(line))
                 self._entries[entry.key] = entry
 
-    def find(self, table: str, **labels: str) -> list[Entry]:
+    def find(self, table: str, /, **labels: str) -> list[Entry]:
         """The table's entries that have these labels, in the order of its file."""
         return [
             entry for entry in self._entries.values() if entry.table == table and labels.items() <= entry.row.items()
