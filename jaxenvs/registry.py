@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from tandemrl._errors import InputError, unknown
+from tandemrl._errors import InputError, refuse_file_as_module, unknown
 
 if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Env
@@ -55,6 +55,7 @@ def canonical_id(id: str) -> str:
     source, _, name = str(id).partition(":")
     if name and source.lower() in _SOURCES:
         return f"{source.lower()}:{name}"
+    refuse_file_as_module(str(id))
     if re.fullmatch(r"[\w.]+:[\w.]+", str(id)):
         return id
     if name:
@@ -66,7 +67,10 @@ def canonical_id(id: str) -> str:
     if found := _find(id, list(gymnasium.registry)):
         warnings.warn(f"{found} has no JAX version here, so it runs as gymnasium:{found}, on the host.", stacklevel=2)
         return f"gymnasium:{found}"
-    raise unknown("environment", id, env_ids())
+    raise InputError(
+        f"{unknown('environment', id, env_ids())} Or name your own as module:Class: "
+        "an id from tandemrl.register is known only in the process that called it."
+    )
 
 
 def gymnasium_id(id: str) -> str:

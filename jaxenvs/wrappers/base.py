@@ -1,5 +1,7 @@
 """The base class of envs that are made from another env."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +31,11 @@ class Wrapper(Env):
 
     # Unlike a plain property, a cached one gives way to an attribute of the instance as well as of a subclass.
     @cached_property
+    def env(self) -> Env:
+        """The wrapped env, which `__init__` sets."""
+        raise InputError(f"{type(self).__name__} has no env to wrap. Call super().__init__(env) first in its __init__.")
+
+    @cached_property
     def observation_space(self) -> gymnasium.Space:  # type: ignore[override]
         """The wrapped env's observation space."""
         return self.env.observation_space
@@ -49,11 +56,14 @@ class Wrapper(Env):
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
         """Steps the wrapped env."""
-        return self.env.step(key, state, action)
+        with self._explaining_state(state, "Override step too, and pass self.env.step only its own part."):
+            return self.env.step(key, state, action)
 
     def render(self, state: Any) -> np.ndarray:
         """The wrapped env's picture of its part of `state`."""
-        return self.env.render(self.inner_state(state))
+        inner = self.inner_state(state)
+        with self._explaining_state(inner, "Override inner_state(state) to return the wrapped env's part."):
+            return self.env.render(inner)
 
     def inner_state(self, state: Any) -> Any:
         """The wrapped env's part of this env's state. By default, that is all of it."""
@@ -66,6 +76,19 @@ class Wrapper(Env):
             return replace(hints, observe=None)
         return replace(hints, observe=lambda state: observe(self.inner_state(state)))
 
+    @contextmanager
+    def _explaining_state(self, state: Any, advice: str) -> Iterator[None]:
+        """Adds `advice` to an error of the wrapped env, if the `state` that it got is not of its own form."""
+        try:
+            yield
+        except Exception as error:
+            own, _ = jax.eval_shape(self.env.reset, jax.random.key(0))
+            if _form(own) == _form(state):
+                raise
+            name = type(self).__name__
+            problem = f"{name} keeps a state of its own, which {type(self.env).__name__} cannot read"
+            raise InputError(f"{problem} ({type(error).__name__}: {error}). {advice}") from error
+
     def _keeps_observations(self) -> bool:
         """Whether this env is known to return the wrapped env's observations unchanged."""
         return not overrides(self, Wrapper, "reset", "step")
@@ -76,3 +99,9 @@ def can_render(env: Env) -> bool:
     if isinstance(env, Wrapper) and not overrides(env, Wrapper, "render"):
         return can_render(env.env)
     return overrides(env, Env, "render")
+
+
+def _form(state: Any) -> tuple[object, list[tuple[int, ...]]]:
+    """A state's structure, and the shapes of its leaves."""
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [np.shape(leaf) for leaf in leaves]

@@ -1,7 +1,8 @@
-"""The exceptions that every layer shares, and the wording of "did you mean"."""
+"""The exceptions that every layer shares, and the wording that their messages share."""
 
 import difflib
 from collections.abc import Iterable
+from pathlib import PurePath
 
 
 class InputError(ValueError):
@@ -20,6 +21,10 @@ class RunError(RuntimeError):
     """A run or study has begun and cannot go on. The command line prints the message and exits with 1."""
 
 
+class LateInputError(RunError, ValueError):
+    """A mistake of the user's, such as an invalid action, that showed only after the run had written its folder."""
+
+
 class DivergedError(RunError):
     """A run has diverged: a loss, reward, observation or weight is NaN or infinite."""
 
@@ -34,3 +39,20 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     if by_lower and (not near or len(by_lower) <= 8):
         message += f" Choose from: {', '.join(by_lower.values())}."
     return InputError(message)
+
+
+def refuse_file_as_module(reference: str) -> None:
+    """Raises if a `module:Class` reference names a .py file in place of its module."""
+    file, _, name = reference.partition(":")
+    if not file.endswith(".py"):
+        return
+    path = PurePath(file).with_suffix("")
+    importable = all(part.isidentifier() for part in path.parts)
+    module = ".".join(path.parts) if importable else path.name
+    where = "" if importable else f", with {path.parent} on PYTHONPATH"
+    raise InputError(f"{reference} names a file. Name its module instead: {module}:{name or 'Class'}{where}.")
+
+
+def counted(number: int, noun: str) -> str:
+    """The number with its noun, as in "1 trial" or "2,000 steps"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -86,3 +86,37 @@ def test_rendering_reaches_through_wrappers_and_survives_pickling():
 def test_only_an_env_can_be_wrapped():
     with pytest.raises(ValueError, match=r"Wrapper wraps an instance of tandemrl\.Env, not 'CartPole-v1'"):
         Wrapper("CartPole-v1")
+
+
+def test_a_wrapper_that_skips_the_base_constructor_is_told_so():
+    class Forgetful(Wrapper):
+        def __init__(self, env):
+            self.wrapped = env
+
+    for use in (tandemrl.check_env, play):
+        with pytest.raises(ValueError, match=r"Forgetful has no env to wrap. Call super\(\).__init__\(env\)"):
+            use(Forgetful(Counter(3)))
+
+
+class Timed(Wrapper):
+    def reset(self, key):
+        state, obs = self.env.reset(key)
+        return {"inner": state, "time": 0}, obs
+
+
+def test_a_wrapper_with_its_own_state_is_told_what_else_to_override():
+    wrapper = Timed(tandemrl.make("CartPole-v1"))
+    with pytest.raises(ValueError, match=r"Timed keeps a state of its own.*Override step too"):
+        play(wrapper)
+    with pytest.raises(ValueError, match=r"^Timed keeps a state of its own.*Override inner_state"):
+        Wrapper(wrapper).render(wrapper.reset(jax.random.key(0))[0])
+
+
+def test_the_wrapped_envs_own_error_is_not_blamed_on_the_wrapper():
+    class Broken(Counter):
+        def render(self, state):
+            raise KeyError("colour")
+
+    wrapper = tandemrl.StickyActions(Broken(3), 0.0)
+    with pytest.raises(KeyError, match="colour"):
+        wrapper.render(wrapper.reset(jax.random.key(0))[0])
