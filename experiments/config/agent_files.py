@@ -18,6 +18,8 @@ from tandemrl.experiments.config.options import Option, options_in_class, option
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_imports_from
 
+AGENT_COPY = "agent.py"
+"""The name of the user's agent file in a run's folder."""
 _REQUIRED_OPTIONS = "seed", "total_timesteps", "num_envs"
 
 
@@ -43,10 +45,19 @@ class AgentFile:
         return self.name if self.builtin else self.origin or str(self.path)
 
     @cached_property
+    def source(self) -> bytes:
+        """The file's contents. They are read once, so a run's copy is the code that ran, whatever is edited later."""
+        return self.path.read_bytes()
+
+    def differs_from(self, other: Path) -> bool:
+        """Whether `other` is a file with other code than this one."""
+        return other.is_file() and other.read_bytes().splitlines() != self.source.splitlines()
+
+    @cached_property
     def options(self) -> dict[str, Option]:
         """The fields of the file's `Config`. They are read from the source if possible, which keeps `--help` quick."""
         try:
-            options = options_in_source(self.path.read_bytes())
+            options = options_in_source(self.source)
         except SyntaxError as error:
             raise InputError(f"{self.path}, line {error.lineno}: {error.msg}.") from None
         options = options or options_in_class(self.module.Config)
@@ -64,7 +75,7 @@ class AgentFile:
     @cached_property
     def module(self) -> ModuleType:
         """The file as a module. Asking for it runs the file, which imports torch."""
-        module = importlib.import_module(f"tandemrl.agents.{self.name}") if self.builtin else _run_file(self.path)
+        module = importlib.import_module(f"tandemrl.agents.{self.name}") if self.builtin else _run_file(self)
         if not (dataclasses.is_dataclass(getattr(module, "Config", None)) and hasattr(module, "train")):
             raise InputError(f"{self.path} must define a dataclass Config and train(config, envs, state=None).")
         return module
@@ -77,6 +88,8 @@ def find_agent(reference: str | os.PathLike[str]) -> AgentFile:
     if name in BUILTIN_AGENTS:
         return AgentFile(name, Path(tandemrl.agents.__file__).with_name(f"{name}.py"), builtin=True)
     if not text.endswith(".py"):
+        if os.path.isfile(os.path.expanduser(f"{text}.py")):
+            raise InputError(f"Unknown agent {text!r}. Did you mean the file {text}.py?")
         raise InputError(f"{unknown('agent', text, BUILTIN_AGENTS)} Or give the path of a .py file.")
     path = Path(text).expanduser().absolute()
     if not path.is_file():
@@ -84,12 +97,13 @@ def find_agent(reference: str | os.PathLike[str]) -> AgentFile:
     return AgentFile(path.stem, path, builtin=False)
 
 
-def _run_file(path: Path) -> ModuleType:
+def _run_file(agent: AgentFile) -> ModuleType:
+    path = agent.path
     name = f"_tandemrl_agent_{zlib.crc32(os.fsencode(path)):08x}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     allow_imports_from(path.parent)
     # Cached bytecode is matched by whole seconds and size, so it can hide an edit to one digit.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    exec(compile(agent.source, path, "exec"), module.__dict__)
     return module

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from tandemrl._errors import InputError, unknown
+from tandemrl._errors import InputError, refuse_file_as_module, unknown
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
@@ -72,6 +72,14 @@ class Option:
             raise unknown(self.name, value, map(str, self.choices))
         if self.name == "network" and callable(value):
             return value
+        if self.name in ("network", "sampler") and isinstance(value, str):
+            refuse_file_as_module(value)
+        if self.name == "env_id" and (callable(value) or hasattr(value, "step")):
+            raise InputError(
+                "env_id takes a name, not the env itself, since the run's config.toml has to record it. Give "
+                "'module:name' of a class or function that returns the env. Or call tandemrl.register('Mine-v0', ...) "
+                "with that class or function, and give 'Mine-v0'."
+            )
         try:
             return _as_kind(self.kind, value)
         except (ValueError, InvalidOperation, OverflowError):

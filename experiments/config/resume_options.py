@@ -22,7 +22,7 @@ class ResumeOptions:
     device: str | None = None
     """Where to go on: cpu, cuda or cuda:N (default: as before)."""
     trust_code: bool = False
-    """Allow the agent file, network or env that the run's config names to be run."""
+    """Run the code that the folder names: its agent file, network or env."""
 
     def applied_to(self, saved: Settings) -> Settings:
         """The settings that the run goes on with."""

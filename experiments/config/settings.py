@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+import warnings
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +12,7 @@ import tomli_w
 from gymnasium.spaces import Box
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.experiments.config.agent_files import AgentFile
+from tandemrl.experiments.config.agent_files import AGENT_COPY, AgentFile
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
@@ -200,13 +201,22 @@ def as_saved(env_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> dict[str, Any]:
-    values = read_toml(path / "config.toml" if path.is_dir() else path)
+    path = path / "config.toml" if path.is_dir() else path
+    values = read_toml(path)
+    of_users_agent = "agent" in values and values["agent"] not in BUILTIN_AGENTS
     written_for = str(values.pop("agent", agent.name)).lower()
     if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
         raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
     chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
     if chosen.keys() >= agent.options.keys() and chosen.get("preset") not in agent.presets:
         chosen["preset"] = None  # The file pins every value, so it outlives its preset.
+    copy = path.with_name(AGENT_COPY)
+    if of_users_agent and path.name == "config.toml" and agent.differs_from(copy):
+        warnings.warn(
+            f"This trains {agent.reference} as it is now, which differs from the code of the run in {path.parent}. "
+            f"To repeat that run, name {copy} as the agent.",
+            stacklevel=4,
+        )
     return chosen
 
 

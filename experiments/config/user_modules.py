@@ -1,7 +1,8 @@
-"""The user's own Python code: making it importable, telling it from libraries, and finding it in a run's config."""
+"""The user's own code: making it importable, telling it from libraries, and finding it in a config or traceback."""
 
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,29 @@ def allow_imports_from(folder: Path) -> None:
 
 def is_users_file(path: str | None) -> bool:
     """Whether a module's file is the user's own, and not Python's, tandemrl's or an installed package's."""
-    if not path or {"site-packages", "dist-packages"} & set(Path(path).parts):
+    if not path or path.startswith("<") or {"site-packages", "dist-packages"} & set(Path(path).parts):
         return False
     root = Path(tandemrl.agents.__file__).parents[1]  # the checkout, in an editable install
     libraries = [Path(sysconfig.get_path("stdlib")), Path(tandemrl.__file__).parent]
     libraries += [root / name for name in _OUR_FOLDERS]
     return not any(Path(path).is_relative_to(folder) for folder in libraries)
+
+
+def users_traceback(error: BaseException) -> str | None:
+    """The error's traceback without the library frames that lead to the user's code, or None if it has no such code."""
+    report = traceback.TracebackException.from_exception(error)
+    found = False
+    link: traceback.TracebackException | None = report
+    while link is not None:
+        users = [index for index, frame in enumerate(link.stack) if is_users_file(frame.filename)]
+        if is_users_file(getattr(link, "filename", None)):  # A SyntaxError shows its own line.
+            link.stack.clear()
+            found = True
+        elif users:
+            link.stack[: users[-1]] = [link.stack[index] for index in users[:-1]]
+            found = True
+        link = link.__cause__ or link.__context__
+    return "".join(report.format()).rstrip() if found else None
 
 
 def code_named(config: dict[str, Any]) -> str | None:

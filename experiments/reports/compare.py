@@ -109,7 +109,7 @@ def _score(folder: Path, metric: str) -> float:
 
 
 def _notes(group: Group) -> list[str]:
-    notes = []
+    notes = [f"{group.name}: {group.note}"] if group.note else []
     if len(group.runs) < statistics.FEWEST_SEEDS:
         notes.append(
             f"{group.name}: too few seeds ({len(group.runs)}) for an interval, or to trust a comparison. "

@@ -1,5 +1,6 @@
 """Finding run folders, and sorting them into groups that differ only in their seed. No code of theirs is run."""
 
+import hashlib
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
 from tandemrl.experiments.storage.run_folder import read_config
@@ -21,15 +23,24 @@ _MOST_OPTIONS_IN_NAME = 3
 
 @dataclass
 class Group:
-    """The runs that share one config, apart from their seeds."""
+    """The runs that share one config and one agent's code, apart from their seeds."""
 
     config: dict[str, Any]
+    """Their options and, under "agent.py", a digest of that file if they have one."""
     name: str = ""
     runs: dict[int, Path] = field(default_factory=dict)
     """The folders of the finished runs, by seed."""
     unfinished: list[Path] = field(default_factory=list)
     repeats: list[Path] = field(default_factory=list)
     """Finished runs on a seed that another run of the group has already."""
+
+    note: str = ""
+    """What a reader needs to know to tell the group from the others."""
+
+    @property
+    def first(self) -> Path:
+        """The folder of one of its runs."""
+        return [*self.runs.values(), *self.unfinished][0]
 
     @property
     def env(self) -> str:
@@ -45,6 +56,8 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
         saved = read_config(folder)
         config = {name: value for name, value in saved.items() if name not in _WITHOUT_EFFECT}
+        if (code := folder / run_folder.AGENT).is_file() and saved["agent"] not in BUILTIN_AGENTS:
+            config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.read_bytes().splitlines())).hexdigest()[:8]
         group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))
         result = versioned.read_json(folder / run_folder.RESULT)
         if result is None:
@@ -75,10 +88,7 @@ def _search(path: Path) -> list[Path]:
     if (path / run_folder.CONFIG).is_file() and (path / run_folder.METRICS).is_file():
         return [path]
     if (path / study_folder.DEFINITION).is_file():
-        summary = versioned.read_json(path / study_folder.SUMMARY) or {"held_out": []}
-        runs = summary["held_out"]
-        folders = (study_folder.run_of(path, study_folder.HELD_OUT, summary["winner"], run["seed"]) for run in runs)
-        return [folder for folder in folders if folder.is_dir()]
+        return study_folder.held_out_runs(path)
     inside = (sub for sub in sorted(path.iterdir()) if sub.is_dir() and not sub.is_symlink() and sub.name[0] != ".")
     return [folder for sub in inside for folder in _search(sub)]
 
@@ -95,8 +105,10 @@ def _name(rivals: list[Group]) -> None:
         apart = [
             f"{key}={value}" for key, value in group.config.items() if any(c.get(key) != value for c in same_agent)
         ]
+        first = group.first
+        if any(option.startswith(f"{run_folder.AGENT}=") for option in apart):
+            group.note = f"its code differs from another group's, and is in {shown(first / run_folder.AGENT)}."
         if len(apart) > _MOST_OPTIONS_IN_NAME:
-            first = [*group.runs.values(), *group.unfinished][0]
             apart = [f"({shown(first.parent if first.name.startswith('seed-') else first)})"]
         group.name = " ".join([agent(group), *apart])
     for number, group in enumerate(rivals, 1):

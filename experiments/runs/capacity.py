@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import torch
 
-from tandemrl._errors import InputError
+from tandemrl._errors import InputError, counted
 from tandemrl.agents.spec import Sizes
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_structs
@@ -47,7 +47,8 @@ def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int) -> None:
         warnings.warn(f"{message} Lower --learning-starts, or raise --total-timesteps.", stacklevel=2)
     elif total_steps < _FEWEST_ROLLOUTS * sizes.rollout:
         rollouts = math.ceil(total_steps / sizes.rollout)
-        message = f"{total_steps:,} steps are only {rollouts} rollouts of {num_envs:,} envs, too few to learn from."
+        size = f"{counted(rollouts, 'rollout')} of {counted(num_envs, 'env')}"
+        message = f"{total_steps:,} steps are only {size}, too few to learn from."
         warnings.warn(f"{message} Lower --num-envs, or raise --total-timesteps.", stacklevel=2)
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tandemrl._errors import counted
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.config.user_modules import code_named
 from tandemrl.experiments.runs import torchrun
+from tandemrl.jaxenvs.registry import registered
 
 _TEXT_WIDTH = 68
 """The columns that the bar leaves for the text beside it."""
@@ -69,10 +71,11 @@ class ProgressBar:
 def describe_scores(summary: dict[str, Any]) -> str:
     """One line on an evaluation, from the "eval" entry of result.json."""
     epsilon = summary["epsilon"]
-    episodes = {0: "greedy episodes", 1: "episodes of random play"}.get(epsilon, f"episodes at epsilon {epsilon:g}")
+    episodes = counted(summary["episodes"], "episode" if epsilon else "greedy episode")
+    episodes += {0: "", 1: " of random play"}.get(epsilon, f" at epsilon {epsilon:g}")
     capped = f"; {summary['capped']} cut off at {summary['max_steps']:,} steps" if summary["capped"] else ""
     return (
-        f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {summary['episodes']} {episodes} "
+        f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {episodes} "
         f"(mean length {summary['mean_length']:.1f}, {summary['terminated']:.0%} terminated{capped})"
     )
 
@@ -83,7 +86,7 @@ def describe_result(result: dict[str, Any], folder: Path) -> str:
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timing.items())
     lines = [
         f"Evaluation  {describe_scores(result['eval'])}",
-        f"Work        {result['steps']:,} steps, {result['updates']:,} updates",
+        f"Work        {counted(result['steps'], 'step')}, {counted(result['updates'], 'update')}",
         f"Time        {result['seconds']:.1f} s: {parts}",
         f"Run folder  {shown(folder)}",
         *mlflow_lines(result["mlflow_run_id"]),
@@ -97,8 +100,11 @@ def mlflow_lines(run_id: str | None) -> list[str]:
 
 
 def resume_command(folder: Path, settings: Settings) -> str:
-    """The shell command that continues the run in `folder`."""
-    trust = " --trust-code" if code_named(settings.record()) else ""
+    """The shell command that continues the run in `folder`, or the Python call if a shell would not know its env."""
+    names_code = code_named(settings.record())
+    if registered(settings.run.env_id):
+        return f"tandemrl.resume({shown(folder)!r}{', trust_code=True' if names_code else ''})"
+    trust = " --trust-code" if names_code else ""
     size = torchrun.world_size()
     program = f"torchrun --nproc-per-node {size} -m tandemrl" if size > 1 else "tandemrl"
     return f"{program} resume {shlex.quote(shown(folder))}{trust}"

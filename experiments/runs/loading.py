@@ -16,7 +16,7 @@ from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.agent_specs import spec_of
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.run import evaluation_seed
-from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.registry import make
@@ -54,6 +54,10 @@ def load(
 
 def open_run(folder: Path, device: str | torch.device | None, trust_code: bool) -> SavedRun:
     """`load`, with the run's env and settings."""
+    if (folder / study_folder.DEFINITION).is_file():
+        runs = study_folder.held_out_runs(folder)
+        advice = f"Name a held-out run of its winner, such as {runs[0]}." if runs else "It has no winner yet."
+        raise InputError(f"{folder} is a study, not a run folder. {advice}")
     settings = run_folder.read_settings(folder, trust_code)
     checkpoint = read_checkpoint(folder)
     env = make(settings.run.env_id, **settings.run.scored_on)

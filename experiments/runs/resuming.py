@@ -1,6 +1,7 @@
 """Deciding how a saved run goes on."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,4 +31,9 @@ def reopened(folder: Path, options: ResumeOptions, lock: bool = True) -> Iterato
             raise InputError(f"{folder} belongs to a study, which saves only the policy. Train from its config.toml.")
         if result and planned < (options.total_timesteps or 0) <= result["steps"]:
             raise InputError(f"The run's last rollout ended at step {result['steps']:,}. Extend it to more than that.")
+        agent = saved.agent
+        if agent.origin and agent.differs_from(Path(agent.origin)):
+            warnings.warn(
+                f"This resumes with the run's own copy, {agent.path}, which differs from {agent.origin}.", stacklevel=4
+            )
         yield options.applied_to(saved)

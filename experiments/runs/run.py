@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shutil
 import time
 import warnings
 import zlib
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tandemrl._errors import InputError, LateInputError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.progress import Progress
@@ -45,6 +45,15 @@ def evaluation_seed(seed: int) -> int:
     """The seed of a run's evaluations: fixed by the training seed, and never equal to it."""
     derived = zlib.crc32(f"evaluation {seed}".encode()) >> 1
     return derived + 1 if derived == seed else derived
+
+
+@contextlib.contextmanager
+def _as_run_error() -> Iterator[None]:
+    """An `InputError` promises that nothing was written. This converts one that comes later than that."""
+    try:
+        yield
+    except InputError as error:
+        raise LateInputError(str(error)) from error
 
 
 class Run(contextlib.ExitStack):
@@ -108,7 +117,7 @@ class Run(contextlib.ExitStack):
         folder = run_folder.create(requested, name, settings.to_toml())
         self.enter_context(atomic.locked(folder))
         if not settings.agent.builtin:
-            shutil.copyfile(settings.agent.path, folder / run_folder.AGENT)
+            (folder / run_folder.AGENT).write_bytes(settings.agent.source)
         self._open(folder)
         self._record()
 
@@ -125,6 +134,7 @@ class Run(contextlib.ExitStack):
         atomic.write_text(folder / run_folder.CONFIG, self.settings.to_toml())
         (folder / run_folder.RESULT).unlink(missing_ok=True)
 
+    @_as_run_error()
     def advance(self, until: float = math.inf, on_progress: Callable[[Progress], None] = lambda _: None) -> None:
         """Trains up to step `until`, or to the end of the agent's loop.
 
@@ -164,6 +174,7 @@ class Run(contextlib.ExitStack):
         now = time.perf_counter()
         self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVE * (now - began))
 
+    @_as_run_error()
     def evaluate(self, *, film: bool = False) -> tuple[Scores, Summary]:
         """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
         divergence.check_weights(self.progress.step, self.progress.policy)
@@ -171,6 +182,7 @@ class Run(contextlib.ExitStack):
         scores = self.evaluator.run(self.progress.policy, seed, film=film)
         return scores, self.evaluator.summarize(scores, seed)
 
+    @_as_run_error()
     def finish(self, *, gif: bool = True, on_logged: Callable[[], None] = lambda: None) -> tuple[Scores, Summary]:
         """Evaluates the trained policy, and writes result.json.
 

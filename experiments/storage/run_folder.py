@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.agent_files import AGENT_COPY, find_agent
 from tandemrl.experiments.config.settings import Settings, restore
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_imports_from, code_named
 from tandemrl.jaxenvs.registry import canonical_id
 
-AGENT = "agent.py"
+AGENT = AGENT_COPY
 CHECKPOINT = "checkpoint.pt"
 CONFIG = "config.toml"
 CURVE = "curve.png"
@@ -58,6 +58,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The run's config.toml, as plain data. Nothing that it names is run."""
     path = folder / CONFIG
     if not path.is_file():
+        if inside := min(folder.glob(f"*/{CONFIG}"), default=None):
+            raise InputError(f"{folder} is not a run folder, but it holds some. Name one, such as {inside.parent}.")
         raise InputError(f"{folder} is not a run folder: it has no {CONFIG}.")
     config = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
     if missing := [name for name in ("agent", "env_id") if name not in config]:
@@ -86,7 +88,8 @@ def _known_env(env_id: str) -> str:
         return canonical_id(env_id)
     except InputError:
         raise InputError(
-            f"The run's environment {env_id!r} is not built in. Call tandemrl.register for it, then load the run."
+            f"The run's environment {env_id!r} is not built in, so only Python can open the run. "
+            "Call tandemrl.register for it, and then tandemrl.load or tandemrl.resume."
         ) from None
 
 

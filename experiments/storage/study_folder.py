@@ -35,6 +35,13 @@ def run_of(folder: Path, stage: str, trial: int, seed: int) -> Path:
     return trial_folder(folder, stage, trial) / f"seed-{seed:d}"
 
 
+def held_out_runs(folder: Path) -> list[Path]:
+    """The folders of the winner's held-out runs. A study that is not finished has none."""
+    summary = versioned.read_json(folder / SUMMARY) or {"held_out": []}
+    runs = (run_of(folder, HELD_OUT, summary["winner"], run["seed"]) for run in summary["held_out"])
+    return [run for run in runs if run.is_dir()]
+
+
 def trial_records(folder: Path) -> list[Path]:
     """Every trial's trial.json, in order."""
     return sorted((folder / TRIALS).glob(f"*/{TRIAL}"))
@@ -67,17 +74,24 @@ def existing_definition(folder: Path, command: dict[str, Any]) -> dict[str, Any]
         return None
     definition = read_definition(folder)
     if changes := differences(definition["command"], command):
-        raise InputError(f"{folder} holds a study with {changes}. Repeat its command, or choose another --study-dir.")
+        raise InputError(f"{folder} holds another study. {changes} Repeat its command, or choose another --study-dir.")
     return definition
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Words for how two `tune` commands differ. They are empty if the commands are the same."""
+    """Sentences on how two `tune` commands differ. They are empty if the commands are the same."""
     names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
-    return ", ".join(
-        "another space" if name == "space" else f"{name} {old.get(name, 'unset')} (now {new.get(name, 'unset')})"
+    return " ".join(
+        "Its search space is a different one."
+        if name == "space"
+        else f"Its command had {_as_typed(old, name)}, and this one has {_as_typed(new, name)}."
         for name in names
     )
+
+
+def _as_typed(command: dict[str, Any], name: str) -> str:
+    flag = "the agent" if name == "agent" else f"--{name.replace('_', '-')}"
+    return f"{flag} {command[name]}" if name in command else f"no {flag}"
 
 
 def write_definition(folder: Path, **contents: Any) -> None:

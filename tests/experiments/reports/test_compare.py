@@ -64,3 +64,19 @@ def test_runs_are_grouped_compared_and_accounted_for(tmp_path, monkeypatch, caps
     out, page = capsys.readouterr().out, (tmp_path / "mine.html").read_text()
     assert all(text in out for text in ("<i>lone</i>: too few seeds (1)", "runs/slow/stopped", "runs/slow/twice"))
     assert "<i>lone" not in page and "&lt;i&gt;lone" in page and page.count('class="plotly-graph-div"') == 4
+
+
+def test_runs_of_an_edited_agent_file_are_another_group(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed, code in enumerate([b"x = 1\n", b"x = 1\r\n", b"x = 2\n"]):
+        write_run(tmp_path / f"run{seed}", seed, seed, agent="mine.py")
+        (tmp_path / f"run{seed}" / "agent.py").write_bytes(code)
+    cli.dispatch(["report", ".", "--json"])
+    report = json.loads(capsys.readouterr().out)["CartPole-v1"]
+    edited, original = report["groups"]
+    assert (edited["scores"], original["scores"]) == ([2], [0, 1])
+    for group, folder in ((edited, "run2"), (original, "run0")):
+        assert group["name"].startswith("mine agent.py=") and "#" not in group["name"]
+        assert any(note.startswith(group["name"]) and f"{folder}/agent.py" in note for note in report["notes"])
+    cli.dispatch(["report", "run0", "run1", "--json"])
+    assert json.loads(capsys.readouterr().out)["CartPole-v1"]["groups"][0]["name"] == "mine"
