@@ -11,7 +11,7 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 
 def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, dict[str, Any]]:
-    """Finds the agent among the arguments, adds its options as flags, and returns it with the flags that are given."""
+    """Takes the agent out of `arguments`, adds its options as flags, and returns it with the flags that are given."""
     choices = f"{', '.join(BUILTIN_AGENTS)} or a .py file"
     parser.usage = "%(prog)s AGENT --env-id ID [flags]"
     parser.epilog = f"AGENT is {choices}. `%(prog)s AGENT --help` also lists that agent's own flags."

@@ -12,7 +12,7 @@ from tandemrl._errors import InputError, LoweringError, RunError, unknown
 from tandemrl._version import __version__
 from tandemrl.experiments.cli import bench, doctor, envs, evaluate, report, resume, sync, train, tune, ui
 from tandemrl.experiments.cli.parser import Parser
-from tandemrl.experiments.config.user_modules import allow_imports_from
+from tandemrl.experiments.config.user_modules import allow_imports_from, users_traceback
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
     "train": train.run,
@@ -44,6 +44,11 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(getattr(interrupt, "exit_status", 130)) from None
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        raise SystemExit(1) from None
+    except Exception as error:
+        if not (report := users_traceback(error)):
+            raise
+        print(report, file=sys.stderr)
         raise SystemExit(1) from None
     finally:
         if "triton" in sys.modules:  # It comes with torch's CUDA build, and would report frozen objects as leaks.

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.options import Option
+from tandemrl.experiments.config.resume_options import RESUME_OPTIONS
 from tandemrl.experiments.config.settings import RUN_OPTIONS, RunOptions, as_saved, convert
 from tandemrl.experiments.runs.console import describe_scores
 from tandemrl.jaxenvs import registry
@@ -19,7 +21,10 @@ _OPTIONS = [
     Option(name="max_steps", kind="int", help="Cut episodes off at this length (default: the env's limit, or 10,000)."),
     RUN_OPTIONS["device"],
 ]
-_ENV_OPTIONS = [RUN_OPTIONS["env_id"], RUN_OPTIONS["env_kwargs"]]
+_ENV_OPTIONS = [
+    replace(RUN_OPTIONS["env_id"], help="The environment for --random or a CleanRL model to play."),
+    RUN_OPTIONS["env_kwargs"],
+]
 
 
 def run(parser: Parser, arguments: list[str]) -> None:
@@ -29,7 +34,7 @@ def run(parser: Parser, arguments: list[str]) -> None:
     add("--random", action="store_true", help="Play random actions, on the run's env or on --env-id.")
     add("--gif", metavar="FILE", type=Path, help="Save the first episode as an animation.")
     add("--json", action="store_true", help="Print the scores as one JSON object.")
-    add("--trust-code", action="store_true", help="Allow the agent file, network or env that the run names to be run.")
+    add("--trust-code", action="store_true", help=RESUME_OPTIONS["trust_code"].help)
     add("--agent", metavar="NAME", help="The CleanRL script that saved the model file: dqn, ddpg or td3.")
     parser.add_options("evaluation", _OPTIONS)
     parser.add_options("without a run folder", _ENV_OPTIONS)
@@ -91,6 +96,8 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
         raise InputError("--agent goes with a .cleanrl_model file. A run folder names its own agent.")
     if args.run_dir and not model and given.keys() & {"env_id", "env_kwargs"}:
         raise InputError("A run is scored on its own env. --env-id and --env-kwargs are for --random without a run.")
+    if args.run_dir and not args.run_dir.exists() and registry.is_builtin(args.run_dir.as_posix()):
+        raise InputError(f"{args.run_dir} is an environment. To play it at random: --random --env-id {args.run_dir}.")
     if not args.run_dir and not (args.random and given.get("env_id")):
         raise InputError("Name a run folder, or ask for a baseline, as in --random --env-id CartPole-v1.")
     if args.random and "epsilon" in given:

@@ -41,7 +41,25 @@ class Parser(argparse.ArgumentParser):
                 if (meant := _OTHER_NAMES.get(name)) in flags:
                     raise InputError(f"Unknown flag {name!r}. Did you mean {meant!r}?")
                 raise replaced_option(name[2:].replace("-", "_")) or unknown("flag", name, flags)
-        return self.parse_args(_switches(tokens, flags))
+        tokens = _switches(tokens, flags)
+        parsed, extra = self.parse_known_args(tokens)
+        if extra:
+            self.error(self._describe_extra(extra, tokens, flags))
+        return parsed
+
+    def _describe_extra(self, extra: list[str], tokens: list[str], flags: list[str]) -> str:
+        """What is wrong with arguments that no flag takes, and what was probably meant."""
+        words = " ".join(extra)
+        given = [token.partition("=")[0] for token in tokens]
+        if "--env-id" in flags and "--env-id" not in given and len(extra) == 1 and extra[0][:1].isalpha():
+            return f"unexpected argument {words!r}. To name the environment, write --env-id {words}"
+        single = {flag for action in self._actions if action.nargs is None for flag in action.option_strings}
+        for index, flag in enumerate(tokens):
+            if flag in single and tokens[index + 2 : index + 2 + len(extra)] == extra:
+                values = f"{tokens[index + 1]} {words}"
+                several = f". For several, write {flag}s {values}" if f"{flag}s" in flags else ""
+                return f"{flag} takes one value, not {values}{several}"
+        return f"unrecognized arguments: {words}"
 
     def add_options(self, title: str, options: Iterable[Option], description: str | None = None) -> None:
         """Adds a flag for each option. Values stay as text, and a flag that is not given stays out of the result."""

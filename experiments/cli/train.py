@@ -1,10 +1,13 @@
 """`tandemrl train`."""
 
+import shlex
+
 from tandemrl.experiments import api
 from tandemrl.experiments.cli.agent_flags import read_with_agent
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.settings import RUN_OPTIONS, resolve
 from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.workers import seeds
 
 
@@ -18,4 +21,18 @@ def run(parser: Parser, arguments: list[str]) -> None:
         api.run_command(resolve(agent, given))
     else:
         torchrun.refuse("--seeds")
-        seeds.run_all(resolve(agent, given), many, policies=False)
+        name = agent.name if agent.builtin else shown(agent.path)
+        command = shlex.join(["tandemrl", "train", name, *_without(arguments, "--seeds", "--run-dir")])
+        seeds.run_all(resolve(agent, given), many, command=command)
+
+
+def _without(arguments: list[str], *flags: str) -> list[str]:
+    """`arguments` without these flags and their values."""
+    kept = []
+    dropping = False
+    for word in arguments:
+        if word.startswith("--"):
+            dropping = word.partition("=")[0].replace("_", "-") in flags
+        if not dropping:
+            kept.append(word)
+    return kept

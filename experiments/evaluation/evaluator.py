@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tandemrl._errors import InputError, LoweringError
+from tandemrl._errors import InputError, LoweringError, counted
 from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
@@ -105,6 +106,10 @@ def evaluate(
         env_kwargs: The env's parameters, if `env_id` is an id.
         device: Where observations arrive. By default, the device of the policy's weights.
     """
+    if not callable(policy):
+        is_path = isinstance(policy, str | os.PathLike)
+        hint = f" For a saved run, pass tandemrl.load({str(policy)!r})." if is_path else ""
+        raise InputError(f"evaluate takes a policy that can be called, not a {type(policy).__name__}.{hint}")
     env = as_env(env_id, env_kwargs)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
@@ -112,7 +117,8 @@ def evaluate(
     scores = evaluator.run(policy, seed, epsilon)
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
-        message = f"{cut} episodes were cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
+        subject = f"{counted(cut, 'episode')} {'was' if cut == 1 else 'were'}"
+        message = f"{subject} cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
         warnings.warn(message, stacklevel=2)
     return scores
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 
 from tandemrl._errors import InputError, LoweringError, RunError
+from tandemrl.experiments.config.user_modules import users_traceback
 
 RUN_FAILURES = RunError, InputError, LoweringError
 """The errors that a failed run reaches the driver as."""
@@ -39,6 +40,6 @@ def as_bad_options() -> Iterator[None]:
 def _described(error: Exception, kind: type[Exception]) -> Exception:
     """An error of this kind with the traceback as a note. Unlike the original, it can always be pickled."""
     described = kind(f"{type(error).__name__}: {error}")
-    described.add_note("".join(traceback.format_exception(error)).rstrip())
+    described.add_note(users_traceback(error) or "".join(traceback.format_exception(error)).rstrip())
     traceback.clear_frames(error.__traceback__)  # Or the failed run's replay memory would live as long as its error.
     return described

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
+from tandemrl._errors import counted
 from tandemrl.experiments.runs.gpus import visible_gpus
 from tandemrl.experiments.workers.failures import WorkerLostError
 from tandemrl.experiments.workers.remote import RemoteWorker, TrainerServer, thread_limits
@@ -30,7 +31,8 @@ def start(code: UserCode, count: int, use_gpus: bool) -> list[Worker]:
     """Starts `count` workers, or one for each core if that is fewer. It does not wait for their imports."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
     if count > len(cores):
-        warnings.warn(f"{count} workers would crowd {len(cores)} cores, so {len(cores)} are started.", stacklevel=2)
+        crowded = counted(len(cores), "core")
+        warnings.warn(f"{count} workers would crowd {crowded}, so one is started for each core.", stacklevel=2)
     gpus = visible_gpus() if use_gpus else []
     return [ProcessWorker(code, own_cores, gpu) for own_cores, gpu in share_out(count, cores, gpus)]
 

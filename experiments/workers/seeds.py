@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tandemrl._errors import InputError, LoweringError, RunError
+from tandemrl._errors import InputError, LoweringError, RunError, counted
 from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
 from tandemrl.experiments.runs.console import describe_result, describe_scores, resume_command, shown, spread
@@ -61,21 +61,22 @@ def split(given: dict[str, Any]) -> tuple[SeedOptions | None, dict[str, Any]]:
     return options, rest
 
 
-def run_all(settings: Settings, options: SeedOptions, *, policies: bool = True) -> list[Callable[[], Result]]:
+def run_all(settings: Settings, options: SeedOptions, *, command: str | None = None) -> list[Callable[[], Result]]:
     """Trains `settings` on each seed. A seed that fails does so alone, and is raised once the others have finished.
 
     Args:
-        policies: Whether the caller wants the results. Loading those of other processes imports torch in this one.
+        command: The shell command that asked for this, without --seeds and --run-dir, for advice on how to go on.
 
     Returns:
-        For each seed, a function that gives its result. The list is empty without `policies`.
+        For each seed, a function that gives its result. For a `command` the list is empty, which spares
+        this process the import of torch.
     """
     parent = _parent_folder(settings)
-    jobs = _jobs(settings, options, parent, policies)
+    jobs = _jobs(settings, options, parent, policies=command is None)
     sidecar = Sidecar(track=settings.run.track, draw=False)
     try:
         with sidecar, _pool(settings, options, len(jobs)) as pool:
-            runs = _SeedRuns(jobs, pool, sidecar)
+            runs = _SeedRuns(jobs, pool, sidecar, command)
             runs.train()
     finally:
         for folder, run_id in sidecar.run_ids.items():
@@ -84,13 +85,14 @@ def run_all(settings: Settings, options: SeedOptions, *, policies: bool = True) 
     finished = [runs.results[job.folder] for job in jobs if job.folder in runs.results]
     if finished:
         means = [result.evaluations[-1].summary["mean"] for result in finished]
-        print(f"Seeds       return {spread(means)} over {len(means)} of {len(jobs)} seeds")
+        print(f"Seeds       return {spread(means)} over {len(means)} of {counted(len(jobs), 'seed')}")
         if sidecar.run_ids:
             print("MLflow      one run for each seed (see them with `tandemrl ui`)")
         print(f"Compare     tandemrl report {shlex.quote(shown(parent))}", flush=True)
     if runs.errors:
         errors = {job.folder.name: runs.errors[job.folder] for job in jobs if job.folder in runs.errors}
-        raise _combined(errors, len(jobs))
+        failed = [job for job in jobs if job.folder in runs.errors]
+        raise _combined(errors, len(jobs), _advice_on_failure(failed, command))
     return [result.load for result in finished if result.load is not None]
 
 
@@ -134,12 +136,13 @@ def _pool(settings: Settings, options: SeedOptions, seeds: int) -> AbstractConte
 class _SeedRuns:
     """The runs of one command. It tells the user and MLflow as each begins and ends."""
 
-    def __init__(self, jobs: list[Job], pool: Pool, sidecar: Sidecar) -> None:
+    def __init__(self, jobs: list[Job], pool: Pool, sidecar: Sidecar, command: str | None) -> None:
         self.results: dict[Path, JobResult] = {}
         self.errors: dict[Path, Exception] = {}
         self._jobs = jobs
         self._pool = pool
         self._sidecar = sidecar
+        self._command = command
         self._announced = False
         self._printing = threading.Lock()
 
@@ -148,13 +151,16 @@ class _SeedRuns:
             self._pool.run(WholeRun(job, self._succeeded, self._failed, self._begun) for job in self._jobs)
         except KeyboardInterrupt as interrupt:
             number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
-            raise Interrupted(number, str(interrupt) or self._advice()) from None  # A foreground run gives its own.
+            advice = [str(interrupt) or self._advice_on_stopped()]  # A foreground run gives its own.
+            if waiting := [job for job in self._jobs if not _has_folder(job)]:
+                advice.append(f"To train the seeds that have no folder yet: {_training(waiting, self._command)}")
+            raise Interrupted(number, "\n".join(filter(None, advice))) from None
 
     def _begun(self, job: Job) -> None:
         with self._printing:
             if not (self._announced or job.foreground):
                 self._announced = True
-                sizes = f"{len(self._jobs)} seeds, {len(self._pool.workers)} workers"
+                sizes = f"{counted(len(self._jobs), 'seed')}, {counted(len(self._pool.workers), 'worker')}"
                 print(f"Training {job.settings.agent.name} on {job.settings.run.env_id}: {sizes}", flush=True)
         if _has_folder(job):
             self._sidecar.watch(job.folder)
@@ -175,7 +181,7 @@ class _SeedRuns:
             self._sidecar.watch(job.folder, "FAILED")
             self._print(f"{job.folder.name}  failed: {error}")
 
-    def _advice(self) -> str:
+    def _advice_on_stopped(self) -> str:
         ended = self.results.keys() | self.errors.keys()
         stopped = [job for job in self._jobs if job.folder not in ended and _has_folder(job)]
         commands = [resume_command(job.folder, job.settings) for job in stopped]
@@ -191,15 +197,41 @@ def _has_folder(job: Job) -> bool:
     return (job.folder / run_folder.CONFIG).exists()
 
 
-def _combined(errors: dict[str, Exception], seeds: int) -> Exception:
+def _training(jobs: list[Job], command: str | None) -> str:
+    """The command that trains these seeds beside the others, or else words for the call."""
+    seeds = [job.settings.seed for job in jobs]
+    parent = shown(jobs[0].folder.parent)
+    if command is None:
+        return f"the same call, with seeds={seeds} and run_dir={parent!r}"
+    return f"{command} --seeds {' '.join(map(str, seeds))} --run-dir {shlex.quote(parent)}"
+
+
+def _advice_on_failure(failed: list[Job], command: str | None) -> str:
+    """How to go on with the seeds that failed, once their fault is mended."""
+    begun = [job for job in failed if _has_folder(job)]
+    removal = f"delete {', '.join(shown(job.folder) for job in begun)}, and then run" if begun else "run"
+    lines = [f"To start again after a fix, {removal}: {_training(failed, command)}"]
+    if begun:
+        lines.append(f"Or, to go on: {'; '.join(resume_command(job.folder, job.settings) for job in begun)}")
+        if not begun[0].settings.agent.builtin:
+            lines.append(
+                f"Resuming runs the folder's own copy of your agent, {run_folder.AGENT}, so make the fix there."
+            )
+    return "\n".join(lines)
+
+
+def _combined(errors: dict[str, Exception], seeds: int, advice: str) -> Exception:
     """The error to raise for the seeds that failed, with their tracebacks as notes."""
     first = next(iter(errors.values()))
     alike = len(errors) == seeds and all(type(error) is type(first) for error in errors.values())
     if alike and isinstance(first, InputError | LoweringError):  # The fault is the command's, and no seed's.
         return first
     reasons = " ".join(f"{name}: {error}" for name, error in errors.items())
-    combined = RunError(f"{len(errors)} of {seeds} seeds failed. {reasons}")
+    combined = RunError(f"{len(errors)} of {counted(seeds, 'seed')} failed. {reasons}\n{advice}")
+    sufferers: dict[str, list[str]] = {}
     for name, error in errors.items():
         for note in getattr(error, "__notes__", ()):
-            combined.add_note(f"{name}: {note}")
+            sufferers.setdefault(note, []).append(name)
+    for note, names in sufferers.items():
+        combined.add_note(f"{', '.join(names)}: {note}")
     return combined

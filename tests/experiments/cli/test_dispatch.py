@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -60,6 +61,17 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id Doors-v0 --env-kwargs size", "NAME=VALUE"),
         ("train dqn --env-id Pendulum-v1", "ppo, ddpg, td3, sac"),
         ("train sac --env-id CartPole-v1", "dqn"),
+        ("train dqn CartPole-v1", "write --env-id CartPole-v1"),
+        ("tune dqn --seed 1 CartPole-v1 --jit", "write --env-id CartPole-v1"),
+        ("train dqn --env-id CartPole-v1 --seed 1 2 3", "For several, write --seeds 1 2 3"),
+        ("train dqn --gamma 0.9 0.99 --env-id CartPole-v1", "--gamma takes one value, not 0.9 0.99. See"),
+        ("resume one two", "Unrecognized arguments: two"),
+        ("train dqn --env-id myenv.py:Chase", "Name its module instead: myenv:Chase."),
+        ("train dqn --env-id ./envs/myenv.py", "Name its module instead: envs.myenv:Class."),
+        ("train dqn --env-id CartPole-v1 --network ../nets/net.py:Net", "net:Net, with ../nets on PYTHONPATH"),
+        ("tune dqn --env-id CartPole-v1 --sampler mine.py:Sampler", "instead: mine:Sampler"),
+        ("train dqn --env-id Chase-v0", "tandemrl.register is known only in the process that called it"),
+        ("eval --random CartPole-v1", "--random --env-id CartPole-v1"),
         ("eval nowhere", "not a run folder"),
         ("eval", "Name a run folder"),
         ("eval --random", "--env-id"),
@@ -94,6 +106,47 @@ def test_bad_input_gets_one_message_and_leaves_nothing(command, message, tmp_pat
     assert exit.value.code == 2
     assert message in err and err.count("\n") == 1 and not out
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train mine", "Did you mean the file mine.py?"),
+        ("eval seeds", "Name one, such as seeds/seed-1."),
+        ("resume seeds", "seeds/seed-1."),
+        ("eval seeds/seed-1", "only Python can open the run"),
+    ],
+)
+def test_a_near_miss_is_pointed_to_what_is_there(command, message, tmp_path, capsys):
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "seeds" / "seed-1").mkdir(parents=True)
+    (tmp_path / "seeds" / "seed-1" / "config.toml").write_text('agent = "dqn"\nenv_id = "Unregistered-v0"')
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(command.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source", "files", "last_line"),
+    [
+        ("import json\ndef Env():\n    json.loads('')", ["faulty.py", "__init__.py", "decoder.py"], "JSONDecodeError"),
+        ("def Env(:", ["faulty.py"], "SyntaxError"),
+    ],
+)
+def test_a_traceback_begins_in_the_users_code(source, files, last_line, tmp_path, capsys):
+    (tmp_path / "faulty.py").write_text(source)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["eval", "--random", "--env-id", "faulty:Env"])
+    sys.modules.pop("faulty", None)
+    err = capsys.readouterr().err
+    shown = [os.path.basename(path) for path in re.findall(r'File "(.*)"', err.split("During handling")[-1])]
+    assert list(dict.fromkeys(shown)) == files and last_line in err.splitlines()[-1]
+
+
+def test_a_fault_of_our_own_keeps_its_whole_traceback(monkeypatch):
+    monkeypatch.setitem(cli.COMMANDS, "envs", divmod)
+    with pytest.raises(TypeError, match="divmod"):
+        cli.main(["envs"])
 
 
 def test_envs_lists_the_agents_that_fit(capsys):

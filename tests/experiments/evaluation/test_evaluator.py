@@ -104,6 +104,7 @@ def test_the_seed_decides_the_scores_and_the_callers_state_is_kept():
         (lambda obs: zeros(obs) + 7, {}, r"action 7 is not in the action space Discrete\(2\)"),
         (lambda obs: zeros(obs) + 0.5, {}, "action 0.5"),
         (lambda obs: obs, {}, r"shape \(100, 1\)"),
+        ("runs/first", {}, r"pass tandemrl.load\('runs/first'\)"),
         (zeros, {"episodes": 0}, "episodes"),
         (zeros, {"epsilon": 2}, "epsilon"),
         (zeros, {"max_steps": 0}, "max_steps"),

@@ -3,6 +3,9 @@
 import gc
 import json
 import os
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -60,6 +63,29 @@ def test_a_seed_whose_agent_raises_fails_alone_and_shows_its_traceback(bad_step,
     output = capsys.readouterr()
     assert "over 2 of 3 seeds" in output.out
     assert 'toy_agent.py", line' in output.err and "1 of 3 seeds failed. seed-1: KeyError" in output.err
+    assert "trainer.py" not in output.err and "--seeds 1 --run-dir runs" in output.err
+    assert ("resume runs/seed-1 --trust-code\nResuming runs the folder's own copy" in output.err) == (bad_step > 0)
+
+
+@pytest.mark.filterwarnings("ignore:This resumes with the run's own copy")
+def test_both_kinds_of_advice_for_a_failed_seed_work_when_followed(tmp_path, capsys, no_pictures):
+    source = Path(TOY).read_text()
+    mended = source.replace('raise KeyError("a bug in the toy")', "pass").replace("signal.raise_signal", "int")
+    Path("mine.py").write_text(source)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["train", "mine.py", *TRAIN[2:], "--seeds", "1", "2", "--bad-seed=1"])
+    advice = capsys.readouterr().err
+
+    Path("runs/seed-1/agent.py").write_text(mended)
+    cli.main(shlex.split(re.search("Or, to go on: tandemrl (.*)", advice)[1]))
+    assert finished(tmp_path) == ["seed-1", "seed-2"]
+
+    Path("mine.py").write_text(mended)
+    folder, restart = re.search("delete (.*), and then run: tandemrl (.*)", advice).groups()
+    shutil.rmtree(folder)
+    assert finished(tmp_path) == ["seed-2"]
+    cli.main(shlex.split(restart))
+    assert finished(tmp_path) == ["seed-1", "seed-2"]
 
 
 @two_cores
@@ -106,8 +132,20 @@ def test_without_jobs_nothing_is_pickled_and_the_process_stays_as_it_was(tmp_pat
 def test_a_signal_stops_the_seeds_at_a_checkpoint(number, tmp_path, monkeypatch, capsys):
     status = exit_status(monkeypatch, "--seeds", "1", "2", "3", *flags(bad_seed=2, bad_signal=int(number)))
     assert status == 128 + number and finished(tmp_path) == ["seed-1"]
-    assert "step 30 is kept. To go on: tandemrl resume runs/seed-2 --trust-code" in capsys.readouterr().err
+    advice = capsys.readouterr().err
+    assert "step 30 is kept. To go on: tandemrl resume runs/seed-2 --trust-code" in advice
     assert read_checkpoint(tmp_path / "runs" / "seed-2")["step"] == 30 and not (tmp_path / "runs" / "seed-3").exists()
+    cli.main(shlex.split(advice.partition("no folder yet: tandemrl ")[2]))
+    assert finished(tmp_path) == ["seed-1", "seed-3"]
+    first, third = ((tmp_path / "runs" / name / "config.toml").read_text() for name in finished(tmp_path))
+    assert third == first.replace("\nseed = 1\n", "\nseed = 3\n")
+
+
+def test_advice_for_a_registered_env_is_in_python():
+    tandemrl.register("Paying-v0", Payer)
+    advice = r"tandemrl.resume\('runs/seed-1', trust_code=True\)\n.*seeds=\[2, 3\] and run_dir='runs'"
+    with pytest.raises(KeyboardInterrupt, match=advice):
+        train("Paying-v0", seeds=[1, 2, 3], bad_seed=1, bad_signal=int(signal.SIGINT))
 
 
 @pytest.mark.parametrize("jobs", [None, 2])
