@@ -5,6 +5,7 @@ from typing import Any
 
 from optuna.trial import FrozenTrial
 
+from tandemrl._errors import counted
 from tandemrl.experiments.runs.console import mlflow_lines, shown, spread
 from tandemrl.experiments.tuning.space import Values
 from tandemrl.experiments.tuning.trials import curve_of, state_of
@@ -31,16 +32,18 @@ def describe_search(summary: StudySummary) -> str:
     """The search's trials and steps, and what pruning saved."""
     states = ", ".join(f"{count} {state}" for state, count in sorted(summary["states"].items()))
     saved = summary["steps_saved"] / max(summary["steps"] + summary["steps_saved"], 1)
-    return f"{summary['trials']} trials ({states}), {summary['steps']:,} steps; pruning saved {saved:.0%} of the steps"
+    pruning = f"; pruning saved {saved:.0%} of the steps" if round(saved, 2) else ""
+    return f"{counted(summary['trials'], 'trial')} ({states}), {counted(summary['steps'], 'step')}{pruning}"
 
 
 def describe_winner(summary: StudySummary) -> str:
     """The winner's score on the held-out seeds, beside its score in the search."""
     scores = [run["score"] for run in summary["held_out"]]
+    seeds = counted(len(scores), "held-out seed")
     if None in scores:
-        held_out = f"no score, as {scores.count(None)} of {len(scores)} held-out seeds failed"
+        held_out = f"no score, as {scores.count(None)} of {seeds} failed"
     else:
-        held_out = f"{summary['metric']} {spread(scores)} on {len(scores)} held-out seeds"
+        held_out = f"{summary['metric']} {spread(scores)} on {seeds}"
     return f"{held_out} (its own trial scored {summary['search_score']:.4g})"
 
 

@@ -32,7 +32,7 @@ class TuneOptions:
     pruner: Literal["hyperband", "halving", "median", "none"] = "hyperband"
     """The rule that stops weak trials early."""
     evaluations: int = 9
-    """How often each run is evaluated, at even intervals. Each time but the last, its trial may be pruned."""
+    """How many times each run is evaluated, evenly spaced. A trial may be pruned after any evaluation but the last."""
     seeds_per_trial: int = 1
     """How many seeds each trial trains on. Its score is their mean."""
     finalists: int = 3

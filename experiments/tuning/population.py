@@ -39,6 +39,24 @@ def check_space(space: Space) -> None:
         raise InputError("--scheduler pbt mutates ranges of floats, such as a learning rate's, and the space has none.")
 
 
+def check_size(settings: StudySettings) -> None:
+    """Refuses a `--trials` that would drop members, or add some that could not compete with the others."""
+    folder = PopulationFolder(settings.folder)
+    size = folder.size()
+    selection_began = any(len(folder.schedule(member)) > 1 for member in range(size))
+    if settings.options.trials < size or (settings.options.trials > size and selection_began):
+        raise InputError(
+            f"The population in {settings.folder} has {size} members, and cannot change its size. "
+            f"Give --trials {size}, or choose another --study-dir for a population of {settings.options.trials}."
+        )
+
+
+def generations_done(settings: StudySettings) -> int:
+    """How many generations the whole population has behind it."""
+    folder = PopulationFolder(settings.folder)
+    return min(len(folder.schedule(member)) for member in range(settings.options.trials))
+
+
 def evolve(trials: Trials, pool: Pool) -> None:
     """Trains the population to its end, from wherever it stands, and then records each member as a trial."""
     settings = trials.settings
@@ -113,7 +131,7 @@ def _next_generation(
 ) -> list["_MemberTask"]:
     """The tasks of the members that are furthest behind. Selection waits until all are level.
 
-    Members are out of step only if `--trials` was raised, or if release 0.1 was stopped in the middle of a generation.
+    Members are out of step only if `--trials` was raised before any selection, or in a study that release 0.1 began.
     """
     completed = min(map(len, schedules.values()))
     members = [member for member, schedule in schedules.items() if len(schedule) == completed]

@@ -43,6 +43,11 @@ class PopulationFolder:
         self._move_into_place()
         self._recover_from_ray_tune()
 
+    def size(self) -> int:
+        """How many members there are, as far as their folders show. It is 0 before any has trained."""
+        folders = [*self._root.glob("[0-9]*"), *self._next.glob("[0-9]*")]
+        return max((int(folder.name) + 1 for folder in folders if folder.name.isdecimal()), default=0)
+
     def schedule(self, member: int) -> Schedule:
         """The member's generations so far."""
         stored = versioned.read_json(self._root / _name(member) / _SCHEDULE)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import optuna
 from optuna.storages import BaseStorage
 
-from tandemrl._errors import InputError
+from tandemrl._errors import InputError, counted
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.storage import atomic, study_folder
@@ -28,6 +28,8 @@ def run_stages(settings: StudySettings, pool: Pool, sidecar: Sidecar) -> tuple[o
         storage = _check(settings, pool)
         _make_folder(settings)
         with atomic.locked(settings.folder):
+            if settings.options.scheduler:
+                population.check_size(settings)
             trials = _open_trials(settings, storage)
             sidecar.watch(settings.folder)
             print_line(_headline(trials))
@@ -48,7 +50,9 @@ def _check(settings: StudySettings, pool: Pool) -> BaseStorage | None:
         stored = optuna.load_study(study_name=settings.name, storage=storage).user_attrs
         changes = study_folder.differences(stored.get("command", settings.command), settings.command)
         if changes:
-            raise InputError(f"The storage has a study {settings.name!r} with {changes}. Choose another --study-name.")
+            raise InputError(
+                f"The storage has another study named {settings.name!r}. {changes} Choose another --study-name."
+            )
     return storage
 
 
@@ -102,11 +106,14 @@ def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) 
 
 def _headline(trials: Trials) -> str:
     settings = trials.settings
-    method = settings.options.scheduler or f"{settings.options.sampler} with pruner {settings.options.pruner}"
-    return (
-        f"Tuning {settings.base.agent.name} on {settings.base.run.env_id}: "
-        f"{trials.budget} trials, {trials.spent()} of them done, {method}, in {settings.folder}"
-    )
+    options = settings.options
+    if options.scheduler:
+        done = population.generations_done(settings)
+        plan = f"{trials.budget} members, {done} of {options.evaluations} generations done, {options.scheduler}"
+    else:
+        method = f"{options.sampler} with pruner {options.pruner}"
+        plan = f"{trials.spent()} of {counted(trials.budget, 'trial')} done, {method}"
+    return f"Tuning {settings.base.agent.name} on {settings.base.run.env_id}: {plan}, in {settings.folder}"
 
 
 def _train(trials: Trials, pool: Pool) -> StudySummary:

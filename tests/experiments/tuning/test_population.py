@@ -19,6 +19,7 @@ import tandemrl
 from tandemrl._errors import InputError, RunError
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.experiments.tuning.population import exploit, explore
+from tandemrl.experiments.tuning.population_folder import PopulationFolder
 from tandemrl.experiments.tuning.space import Choice, Range, Space
 from tandemrl.experiments.tuning.trials import Trials
 
@@ -103,6 +104,29 @@ def test_members_that_fail_are_replaced(capsys):
     with pytest.raises(RunError, match=r"No trial ran to its end.*diverged"):
         evolve("hopeless", 2, diverges_above=-2)
     assert [record["state"] for record in trial_records("hopeless")] == ["FAIL"] * 4
+
+
+def test_a_population_keeps_its_size_and_says_how_far_it_is(monkeypatch, capsys):
+    commit = PopulationFolder.commit
+
+    def commit_and_die(folder):
+        commit(folder)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PopulationFolder, "commit", commit_and_die)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                evolve("s", 3, members=3)
+    for done in (2, 3):
+        before = schedules("s"), Path("s", "study.json").exists()
+        for members in (2, 4):
+            with pytest.raises(InputError, match=r"has 3 members.*Give --trials 3"):
+                evolve("s", 3, members=members)
+        assert (schedules("s"), Path("s", "study.json").exists()) == before
+        evolve("s", 3, members=3)
+        out = capsys.readouterr().out
+        assert f"3 members, {done} of 3 generations done" in out and "pruning" not in out
 
 
 def test_a_space_without_floats_is_refused(tmp_path):

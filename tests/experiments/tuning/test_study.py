@@ -111,10 +111,18 @@ def test_the_same_command_resumes_without_repeating_parameters(no_page, tmp_path
         after = [trial.params for trial in tune(trials=4, **options).optuna.trials]
         assert after[:2] == before and len({params["x"] for params in after}) == len(after) == 4
     assert list((tmp_path / "studies").iterdir()) == [first.study_dir]
-    with pytest.raises(InputError, match=r"luck unset \(now 1.0\), another space"):
+    with pytest.raises(InputError, match=r"had no --luck, and this one has --luck 1\.0\. Its search space is a diff"):
         tune(**options | {"study_dir": first.study_dir, "luck": 1, "space": {"x": [0]}})
     with atomic.locked(first.study_dir), pytest.raises(InputError, match="in use by another process"):
         tune(**options)
+
+
+def test_the_smallest_study_counts_in_the_singular_and_is_no_run(no_page, capsys):
+    tune(trials=1, evaluations=1)
+    out = capsys.readouterr().out
+    assert "0 of 1 trial done" in out and "on 1 held-out seed (" in out and "1 trial (1 complete), 90 steps\n" in out
+    with pytest.raises(InputError, match=r"s is a study.* such as s/held-out/0000/seed-102000\."):
+        tandemrl.load("s")
 
 
 def test_a_trial_that_diverges_fails_alone(no_page):
