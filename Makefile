@@ -16,7 +16,6 @@ endif
 HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
-JAX_VERSION := $(shell sed -n 's/^jax==//p' requirements.txt)
 
 .PHONY: demo setup test lint docs tables test-slow test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
 
@@ -89,13 +88,10 @@ bench-gpu: $(SETUP)
 	$(PYTHON) benchmarks/gpu.py
 
 .venv/installed: requirements.txt pyproject.toml
+	$(if $(filter Windows_NT,$(OS)),$(error On Windows, use WSL2: run `wsl --install`, and then make inside it))
 	@test -x .venv/bin/pip || $(BASE_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 	echo "tandemrl needs Python 3.11 or newer, which '$(BASE_PYTHON)' is not." \
 	"Name one that is: make $(or $(MAKECMDGOALS),demo) BASE_PYTHON=python3.11" >&2; exit 1; }
 	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
-	@echo "Installing the pinned dependencies in .venv. The first time, this takes a few minutes."
-	$(PYTHON) -m pip install --quiet $(PIP_FLAGS) -r requirements.txt
-	@if $(HAS_GPU); then echo "Found an NVIDIA GPU: adding jax[cuda13]."; \
-	$(PYTHON) -m pip install --quiet -r requirements.txt "jax[cuda13]==$(JAX_VERSION)"; fi
-	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(PYTHON) tools/install.py $(PIP_FLAGS)
 	@touch $@

@@ -7,6 +7,7 @@ import shutil
 from tandemrl._errors import InputError
 from tandemrl._version import __version__
 from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config.systems import WINDOWS_ADVICE, on_windows
 
 _PACKAGES = "torch", "jax", "jaxlib", "gymnasium", "tensordict", "numpy", "mlflow"
 
@@ -16,6 +17,8 @@ def run(parser: Parser, arguments: list[str]) -> None:
     parser.read(arguments)
     _show("tandemrl", __version__)
     _show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    if on_windows():
+        _show("note", WINDOWS_ADVICE)
     for name in _PACKAGES:
         try:
             _show(name, importlib.metadata.version(name))

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import resource
 import warnings
 from pathlib import Path
 
@@ -56,6 +55,8 @@ def free_memory(device: torch.device) -> float:
     """The bytes that this process can still take on `device`, or infinity where the system does not tell."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    import resource  # noqa: PLC0415  # Windows lacks it, and can still load and evaluate a run.
+
     free = [_proc_bytes("/proc/meminfo", "MemAvailable", math.inf)]
     for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         most = resource.getrlimit(limit)[0]

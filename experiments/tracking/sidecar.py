@@ -15,6 +15,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from tandemrl.experiments.config.systems import refuse_windows
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.tracking.store import client_environment
 
@@ -33,6 +34,7 @@ class Sidecar:
     """
 
     def __init__(self, *, track: bool, draw: bool = True, patience: float = 5.0) -> None:
+        refuse_windows()  # Every run and study begins here, before it writes anything.
         self.run_ids: dict[Path, str] = {}
         """The MLflow run of each folder, once the sidecar has ended."""
         self._folders: list[Path] = []
