@@ -22,7 +22,7 @@ _OPTIONS = [
     RUN_OPTIONS["device"],
 ]
 _ENV_OPTIONS = [
-    replace(RUN_OPTIONS["env_id"], help="The environment for --random or a CleanRL model to play."),
+    replace(RUN_OPTIONS["env_id"], help="The environment to play, with --random or a CleanRL model file."),
     RUN_OPTIONS["env_kwargs"],
 ]
 
