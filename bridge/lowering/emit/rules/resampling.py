@@ -12,6 +12,7 @@ import torch
 
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, rule
 from tandemrl.bridge.lowering.emit.rules.windows import Ints, mix_last_axes
+from tandemrl.jaxenvs.fusion import materialize
 
 _LINEAR, _NEAREST, _CUBIC = range(3)  # torch's codes for grid_sample's modes
 _ZEROS, _BORDER, _REFLECTION = range(3)  # and for its padding modes
@@ -86,6 +87,8 @@ def _into_image(position: Array, length: int, padding: int, align_corners: bool)
 def _taps(coordinate: Array, length: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Array, Any]]:
     """The pixels along one axis that a coordinate in [-1, 1] reads, each with its weight."""
     position = (coordinate + 1) * ((length - 1) / 2) if align_corners else (coordinate + 1) * (length / 2) - 0.5
+    # Computed twice, a position on a pixel's centre may round up for the index and down for the weight.
+    position = materialize(position)
     if mode == _CUBIC:
         left = jnp.floor(position)
         t = position - left
