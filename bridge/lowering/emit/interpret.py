@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.lowering.emit.divisions import decisive_divisions
 from tandemrl.bridge.lowering.emit.memory import Memory, jax_dtype
+from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.emit.rules.table import Rule
 from tandemrl.bridge.lowering.graph import Graph, Node, Ref
@@ -32,11 +32,11 @@ def interpret(
     for refs, values in ((graph.fixed, fixed), (graph.mutable, mutable), (graph.inputs, inputs), (graph.noise, noise)):
         for ref, value in zip(refs, values, strict=True):
             memory.write(ref, value)
-    exact = decisive_divisions(graph)
+    exact = exact_rules(graph)
     with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
         for index, node in enumerate(graph.nodes):
             try:
-                _apply(RULES["div_exact" if index in exact else rule_name(node)], node, memory)
+                _apply(RULES[exact.get(index) or rule_name(node)], node, memory)
             except Exception as error:
                 raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
     return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]

@@ -24,6 +24,14 @@ def exact_quotient(x: Any, y: Any) -> Array:
     return lax.optimization_barrier(x / y)
 
 
+def _exact_product(x: Array, y: Any) -> Array:
+    """`x * y`, rounded before anything is added to it."""
+    # The barriers keep constant factors apart. They are gone by the time that a multiply and an add would be made one
+    # instruction, so a choice that changes nothing stands between those two.
+    product = lax.optimization_barrier(x) * y
+    return lax.optimization_barrier(jnp.where(jnp.isnan(product), jnp.nan, product))
+
+
 def _divide_as_torch(x: Array, y: Any, rounding_mode: None = None) -> Array:
     if isinstance(y, Array):
         return exact_quotient(x, y)
@@ -100,6 +108,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha=1: y - _scaled(x, alpha),
     "mul": operator.mul,
+    "mul_exact": _exact_product,
     "div": _divide,
     "div_exact": _divide_as_torch,
     "round": _round,

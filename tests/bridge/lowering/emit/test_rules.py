@@ -11,8 +11,8 @@ from torch.distributions import Beta, Categorical, MultivariateNormal, Normal, k
 from tandemrl import jit
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
-from tandemrl.bridge.lowering.emit.divisions import decisive_divisions
 from tandemrl.bridge.lowering.emit.interpret import rule_name
+from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 
 aten = torch.ops.aten
@@ -309,7 +309,7 @@ def test_the_cases_reach_every_rule():
     with portable_ops(recorder), recorder:
         function(*inputs)
     graph = recorder.graph([])
-    reached = set(map(rule_name, graph.nodes)) | {"div_exact" for _ in decisive_divisions(graph)}
+    reached = set(map(rule_name, graph.nodes)) | set(exact_rules(graph).values())
     assert RULES.keys() - reached == {"_standard_gamma_grad", "_dirichlet_grad"}  # test_random_ops.py has those
 
 

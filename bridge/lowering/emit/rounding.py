@@ -1,8 +1,9 @@
-"""Finds the divisions whose last bit matters.
+"""Finds the quotients and products whose last bit matters.
 
-XLA turns `x / c` into `x * (1 / c)`, which is faster and can be off in the last bit. That is rounding like any other,
-until the quotient is cut to an integer or compared with a number: `(41.0 / 41).floor()` must be 1, not 0. Such
-divisions, as in C51's projection or in binning an observation, are computed exactly.
+XLA turns `x / c` into `x * (1 / c)`, and may round `x * y + z` once where torch rounds twice. That is rounding like any
+other, until the result is cut to an integer or compared with a number: `(41.0 / 41).floor()` must be 1, not 0. XLA may
+even compute one position in both ways, and so pair the index of one bin with the weight of the next. Such quotients and
+products, as in C51's projection or in binning an observation, are rounded as in torch.
 """
 
 from tandemrl.bridge.lowering.graph import Graph, Node, Ref
@@ -12,7 +13,7 @@ _CUTS = {
     *("searchsorted", "bucketize", "histc", "isin"),
 }
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-# Ops that take round numbers to round numbers, so that an exact quotient is still exact after them.
+# Ops that take round numbers to round numbers, so that an exact result is still exact after them.
 _KEEP_EXACT = {
     *("add", "sub", "rsub", "mul", "div", "neg", "abs", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"),
     *("relu", "where", "masked_fill", "assign", "clone", "_to_copy", "cat", "stack", "repeat", "flip"),
@@ -20,17 +21,17 @@ _KEEP_EXACT = {
 }
 
 
-def decisive_divisions(graph: Graph) -> set[int]:
-    """The positions in `graph.nodes` of the divisions whose results are cut or compared later on."""
+def exact_rules(graph: Graph) -> dict[int, str]:
+    """The rule for each quotient and product that is cut or compared later on, by its position in `graph.nodes`."""
     decisive: set[int] = set()  # buffers
-    divisions = set()
+    rules = {}
     for index, node in reversed(list(enumerate(graph.nodes))):
         passes_on = node.op in _KEEP_EXACT and any(ref and ref.buffer in decisive for ref in node.outputs)
         if passes_on or _decides(node):
             decisive.update(ref.buffer for ref in node.operands if ref.dtype.is_floating_point)
-        if passes_on and node.op == "div" and node.kwargs.get("rounding_mode") is None:
-            divisions.add(index)
-    return divisions
+        if passes_on and node.op in ("div", "mul") and node.kwargs.get("rounding_mode") is None:
+            rules[index] = f"{node.op}_exact"
+    return rules
 
 
 def _decides(node: Node) -> bool:
