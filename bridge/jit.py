@@ -109,6 +109,8 @@ class Jitted:
                     "An argument of a jitted function requires grad, but gradients cannot flow out of a compiled "
                     "program. Detach it, or compute it inside the function."
                 )
+            if tensor.layout != torch.strided:
+                raise LoweringError("Cannot lower a function with a sparse argument. Pass its to_dense().")
             check_fits(tensor)
         with self._lock:
             lowered, loop = self._cache.get(call.key(), call.on, call.first_row, call.statics(), _build, call.check)

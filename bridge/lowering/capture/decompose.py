@@ -112,7 +112,7 @@ def _sum_except(x: Tensor, dim: int) -> Tensor:
 
 
 def _shrink_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
-    return torch.where(x.abs() > threshold, grad, 0.0)
+    return torch.where(x.abs() <= threshold, 0.0, grad)
 
 
 _VIEWS = ("slice", "select", "diagonal")
@@ -121,6 +121,8 @@ _OWN: dict[str, Callable[..., Any]] = {
     **{f"{name}_backward": _view_backward(getattr(aten, name)) for name in _VIEWS},
     **determinants.DECOMPOSITIONS,
     "as_strided_scatter": _as_strided_scatter,
+    "__lshift__": torch.bitwise_left_shift,
+    "__rshift__": torch.bitwise_right_shift,
     "fill": lambda x, value: x.clone().fill_(value),
     "copy": lambda x, source, non_blocking=False: x.clone().copy_(source),
     "_weight_norm_interface": _weight_norm,

@@ -62,7 +62,6 @@ class Recorder(torch_compat.DispatchMode):
         self.error: LoweringError | None = None
         """The last refusal, kept in case the function swallows it."""
         self.dynamic_views = DynamicViews(self.refuse)
-        self.rebindings = Rebindings(inputs, self.refuse)
         self._buffers: dict[int, int] = {}  # by storage id
         self._owners: list[Tensor] = []  # kept alive, so that no later storage takes the same id
         self._sizes: list[int] = []
@@ -73,6 +72,7 @@ class Recorder(torch_compat.DispatchMode):
         self._decomposing: list[OpOverload] = []
         self._only_validating = False
         self._inputs = tuple(self._ref(tensor, made_here=True) for tensor in inputs)
+        self.rebindings = Rebindings(inputs, self.refuse)
 
     @property
     def rebound(self) -> list[Tensor]:

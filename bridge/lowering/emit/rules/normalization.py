@@ -1,4 +1,7 @@
-"""Softmax and layer norm. The other norms come from torch's decompositions."""
+"""Softmax and layer norm. The other norms come from torch's decompositions.
+
+Softmax subtracts the largest logit. Logits are `rounded` first, or a huge one minus itself may overflow `exp`.
+"""
 
 from typing import Any
 
@@ -6,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tandemrl.bridge.lowering.emit.rules.pointwise import rounded
 from tandemrl.bridge.lowering.emit.rules.table import Array, Out, rule
 from tandemrl.bridge.lowering.emit.rules.windows import Ints
 
 
 @rule("_softmax")
 def _softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(x.astype(out.dtype), dim if x.ndim else None)
+    return jax.nn.softmax(rounded(x.astype(out.dtype)), dim if x.ndim else None)
 
 
 @rule("_safe_softmax")
@@ -22,7 +26,7 @@ def _safe_softmax(out: Out, x: Array, dim: int, dtype: Any = None) -> Array:
 
 @rule("_log_softmax")
 def _log_softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(x.astype(out.dtype), dim if x.ndim else None)
+    return jax.nn.log_softmax(rounded(x.astype(out.dtype)), dim if x.ndim else None)
 
 
 @rule("native_layer_norm")

@@ -24,12 +24,15 @@ def exact_quotient(x: Any, y: Any) -> Array:
     return lax.optimization_barrier(x / y)
 
 
+def rounded(x: Array) -> Array:
+    """`x` unchanged. If it is a product, it cannot become part of a fused multiply-add, which would not round it."""
+    # A barrier would not do, since it is gone by the time that XLA picks instructions.
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
+
+
 def _exact_product(x: Array, y: Any) -> Array:
-    """`x * y`, rounded before anything is added to it."""
-    # The barriers keep constant factors apart. They are gone by the time that a multiply and an add would be made one
-    # instruction, so a choice that changes nothing stands between those two.
-    product = lax.optimization_barrier(x) * y
-    return lax.optimization_barrier(jnp.where(jnp.isnan(product), jnp.nan, product))
+    """`x * y`, correctly rounded. The barriers stop XLA from multiplying constant factors first."""
+    return lax.optimization_barrier(rounded(lax.optimization_barrier(x) * y))
 
 
 def _divide_as_torch(x: Array, y: Any, rounding_mode: None = None) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tandemrl.bridge.lowering.emit.rules.reductions import amax
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out
 from tandemrl.bridge.lowering.emit.rules.windows import Ints, mix_last_axes, per_axis, windows_of
 
@@ -20,7 +21,7 @@ def _places(x: Array, rank: int) -> Array:
 
 def _largest(values: Array, places: Array, area: int) -> tuple[Array, Array]:
     """The maximum along the first axis, and its place: the first of equal values, or the last NaN."""
-    largest = values.max(0)
+    largest = amax(values, 0)
     first = jnp.where(values == largest, places, area).min(0)
     return largest, jnp.where(jnp.isnan(largest), jnp.where(jnp.isnan(values), places, 0).max(0), first)
 

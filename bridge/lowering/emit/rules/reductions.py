@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tandemrl.bridge.lowering.emit.rules.pointwise import rounded
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, Rule, rule
 
 Dims = int | list[int] | None
@@ -26,8 +27,20 @@ def _reduction(function: Rule) -> Rule:
     return reduce
 
 
-RULES.update({name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "amax", "amin", "any", "all")})
-RULES["logsumexp"] = _reduction(jax.nn.logsumexp)
+def _keeping_nan(extreme: Rule) -> Rule:
+    """On a CPU, XLA's `max` and `min` of a few thousand elements or more skip NaN, where torch's return it."""
+
+    def reduce(x: Array, axis: int | tuple[int, ...] | None) -> Array:
+        values = extreme(x, axis=axis)
+        return jnp.where(jnp.isnan(x).any(axis), jnp.nan, values) if jnp.issubdtype(x.dtype, jnp.floating) else values
+
+    return reduce
+
+
+amax, amin = _keeping_nan(jnp.max), _keeping_nan(jnp.min)
+RULES.update({name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "any", "all")})
+RULES["amax"], RULES["amin"] = _reduction(amax), _reduction(amin)
+RULES["logsumexp"] = _reduction(lambda x, axis: jax.nn.logsumexp(rounded(x), axis))
 
 
 def _extreme(value: Rule, position: Rule, pairwise: Rule) -> tuple[Rule, Rule]:
@@ -45,8 +58,8 @@ def _extreme(value: Rule, position: Rule, pairwise: Rule) -> tuple[Rule, Rule]:
     return extreme, arg
 
 
-RULES["max"], RULES["argmax"] = _extreme(jnp.max, jnp.argmax, jnp.maximum)
-RULES["min"], RULES["argmin"] = _extreme(jnp.min, jnp.argmin, jnp.minimum)
+RULES["max"], RULES["argmax"] = _extreme(amax, jnp.argmax, jnp.maximum)
+RULES["min"], RULES["argmin"] = _extreme(amin, jnp.argmin, jnp.minimum)
 
 
 @rule("var")
@@ -69,7 +82,7 @@ def vector_norm(x: Array, order: float, axes: int | tuple[int, ...] | None) -> A
     if order == 2:
         return jnp.sqrt(jnp.square(x).sum(axes))
     if math.isinf(order):
-        return abs(x).max(axes) if order > 0 else abs(x).min(axes)
+        return (amax if order > 0 else amin)(abs(x), axes)
     if order == 0:
         return (x != 0).sum(axes)
     return (abs(x) ** order).sum(axes) ** (1 / order)

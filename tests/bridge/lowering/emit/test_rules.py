@@ -109,6 +109,7 @@ GROUPS = {
         **binary("nextafter floor_divide", torch.detach),
         "scaled add": lambda x, y: torch.add(x, y, alpha=3) + (2 - x),
         "shifts": lambda x, y: (whole(x) << index(y, 5)) + (whole(y) >> 1),
+        "shifts in place": lambda x, y: whole(x).__ilshift__(index(y, 5)).__irshift__(1),
         "integer division": lambda x, y: whole(x) / 3,
         "floor division": lambda x, y: whole(x).div(3, rounding_mode="floor"),
         "trunc division": lambda x, y: whole(x).div(3, rounding_mode="trunc"),

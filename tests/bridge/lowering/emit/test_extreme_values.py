@@ -1,0 +1,37 @@
+"""Values and tensors that a program was not recorded on: huge numbers, NaN in large tensors, and sparse layouts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tandemrl import LoweringError, jit
+
+
+def assert_like_eager(function, ordinary, extreme):
+    fast = jit(function)
+    fast(ordinary)
+    torch.testing.assert_close(fast(extreme), function(extreme), equal_nan=True)
+
+
+def test_the_extremes_of_a_large_tensor_keep_its_nan(device):
+    def extremes(x):
+        pools = F.max_pool2d(x[None], 2), F.adaptive_max_pool2d(x[None], 5)
+        return x.max(), x.min(), x.amax(0), x.amin(1), *x.max(1), *x.min(0), x.norm(torch.inf, 1), x.logsumexp(1), pools
+
+    x = torch.randn(64, 128, device=device)
+    spoiled = x.clone()
+    spoiled[1, 2] = torch.nan
+    assert_like_eager(extremes, x, spoiled)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_huge_scaled_logits_do_not_overflow(device, name):
+    x = torch.randn(5, 8, device=device, generator=torch.Generator(device).manual_seed(0))
+    assert_like_eager(lambda x: getattr(x * 0.577, name)(1), x, x * 1e10)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_argument_is_refused(layout):
+    with pytest.raises(LoweringError, match="to_dense"):
+        jit(lambda x: x @ torch.ones(3, 3))(torch.eye(3).to_sparse(layout=layout))
