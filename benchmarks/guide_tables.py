@@ -81,6 +81,18 @@ def porting(records: Records) -> str:
     return measured_table(header, rows)
 
 
+def ported(records: Records) -> str:
+    """CleanRL's DQN and SAC beside the last rung of each."""
+    rows = []
+    for entry in records.find("ported"):
+        figures = entry.figures
+        seconds = [with_range(figures["whole"]), with_range(figures.get("compile")), f"{figures['whole_speed']:.2f}×"]
+        cells = [entry.row["work"], entry.row["side"], *seconds, str(len(entry.runs)), with_range(figures["return"], 0)]
+        rows.append((entry, cells))
+    header = ["Script, steps", "Side", "Whole process, s", "Of that compiling, s", "Times faster", "Runs", "Return"]
+    return measured_table(header, rows)
+
+
 def searches(records: Records) -> str:
     """The default search beside random search."""
     rows = []

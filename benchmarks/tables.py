@@ -7,6 +7,7 @@ import comparison_tables as comparison
 import guide_tables as guides
 import headline
 import plots
+import rung_diffs
 from pages import fill
 from records import Records
 from venvs import ROOT
@@ -36,7 +37,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "comparison": comparison.gpu_comparison(records),
         },
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
-        "docs/porting.md": {"speed": guides.porting(records)},
+        "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
         "docs/tuning.md": {"searches": guides.searches(records), "workers": guides.workers(records)},
         "docs/other-environments.md": {"speed": guides.brax(records)},
         **{f"docs/algorithms/{agent}.md": {"scores": guides.scores(records, agent)} for agent in agents},

@@ -128,7 +128,7 @@ def test_the_snippets_run(name, short):
         elif language == "toml":
             Path("space.toml").write_text(text)
             assert read_space(find_agent("dqn"), read_toml(Path("space.toml")), "space.toml").dimensions
-        elif language != "text":
+        elif language not in ("text", "diff"):
             assert language == "sh"
             for line in text.splitlines():
                 run_command(line)

@@ -88,6 +88,36 @@ def test_one_ported_script_is_timed(run, checkout, monkeypatch):
     assert "`make_cleanrl_vec` | 4.0 | 2.00× | 3.0 | 1.00× |" in (checkout / "docs" / "porting.md").read_text()
 
 
+def test_the_ported_sac_is_timed_beside_cleanrls(checkout, monkeypatch):
+    (checkout / "cleanrl").mkdir()
+    (checkout / "cleanrl" / "sac_continuous_action.py").write_text("theirs")
+    monkeypatch.setattr(porting, "overlay", lambda name: name)
+    monkeypatch.setattr(porting, "origin", lambda: ORIGIN)
+
+    def run_script(command, cwd, env, log):
+        assert command[2:] == ["--env-id", "Pendulum-v1", "--total-timesteps", "10000", "--seed", "101"]
+        theirs = (cwd / "script.py").read_text() == "theirs"
+        episodes = "global_step=1, episodic_return=[-900.5]\n" + 10 * "global_step=2, episodic_return=[-150.]\n"
+        log.write_text(f"{episodes}SPS: 100\n" if theirs else "episodic_return=-160.0\nSPS: 500\nCompiling: 7.5\n")
+        return porting.process.Usage(wall=90.0 if theirs else 30.0, lingered=0, peak_mb=1)
+
+    monkeypatch.setattr(porting.process, "run", run_script)
+    records = Records(checkout / "results")
+    records.put(porting.compare(porting.WORKS["ported-sac"], checkout, rounds=1))
+    tables.write_pages(records, checkout)
+    page = (checkout / "docs" / "porting.md").read_text()
+    assert "| CleanRL on Gymnasium | 90.0 | – | 1.00× | 1 | -150 |" in page
+    assert "| `sac3_jit.py` | 30.0 | 7.5 | 3.00× | 1 | -160 |" in page
+
+
+@pytest.mark.slow
+def test_a_ported_script_reports_its_compiling():
+    source = (porting.EXAMPLES / "dqn3_jit.py").read_text() + porting.PRINT_COMPILE_TIME
+    figures = porting.run(source, [porting.EXAMPLES], porting.WORKS["ported-dqn"].tiny(), seed=1)
+    assert 0 < figures["compile"] < figures["whole"]
+    assert figures["return"] >= 8  # CartPole's shortest episode
+
+
 @pytest.mark.parametrize(
     ("part", "replaced", "text"), [("workers", 1, "| 60 | 30 | 2.00× |"), ("searches", 2, "Pruning saved 25%")]
 )
