@@ -112,7 +112,7 @@ def _sum_except(x: Tensor, dim: int) -> Tensor:
 
 
 def _shrink_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
-    return torch.where(x.abs() <= threshold, 0.0, grad)
+    return torch.where(x.abs() > threshold, grad, 0.0)
 
 
 _VIEWS = ("slice", "select", "diagonal")

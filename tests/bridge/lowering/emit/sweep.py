@@ -11,7 +11,6 @@ This is a script, because importing torch's test suite changes settings of the w
 
 import argparse
 import collections
-import copy
 import faulthandler
 import fnmatch
 import functools
@@ -156,7 +155,7 @@ def choose(cases, count):
 
 
 def record(function, example):
-    inputs, structure = pytree.tree_flatten(copy.deepcopy(example))
+    inputs, structure = pytree.tree_flatten(example)
     inputs = [tensor.clone() for tensor in inputs]
     recorder = Recorder(inputs, [])
     with portable_ops(recorder), recorder:
