@@ -66,6 +66,8 @@ def epsilon_greedy(
         substitutes = random(obs)  # first, since the policy may write into `obs`
         chosen = policy(obs).to(substitutes.device)
         actions.check_shape(chosen.shape)
+        if epsilon == 1:  # Drawing no more numbers keeps these the same episodes as those of `random` alone.
+            return substitutes
         explores = random.uniform((len(chosen), *[1] * (chosen.ndim - 1))) < epsilon
         return torch.where(explores, substitutes, chosen if chosen.is_floating_point() else chosen.long())
 
