@@ -1,36 +1,22 @@
 """`jit`: an ordinary torch update, run as a compiled JAX loop."""
 
 import functools
-import math
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
-from jax import lax
 from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.interop.dlpack import check_fits, export_array
-from tandemrl.bridge.interop.programs import IN_PLACE, IN_SEQUENCE, compile_for
-from tandemrl.bridge.interop.transport import Staging
 from tandemrl.bridge.lowering.arguments import Containers, overlap, overlaps_itself
-from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
-from tandemrl.bridge.lowering.emit.memory import jax_dtype
 from tandemrl.bridge.lowering.function import Cache, Lowered, is_enabled
-from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.packing import Packing
+from tandemrl.bridge.lowering.loop import Loop, SingleCall
 from tandemrl.bridge.lowering.recording import is_recording
 
-_MOST_ROWS = 1024
-_STAGING_BYTES = 32 << 20
-_OUTPUT_BYTES = 256 << 10  # outputs are allocated at full capacity on every call
-_SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
+_Program = TypeVar("_Program", SingleCall, Loop)
 
 _ADVICE = (
     "Keep shapes fixed. If the function computes with a number or NumPy array that changes, pass that as a tensor. If "
@@ -60,7 +46,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._cache: Cache[_Loop] = Cache(function, _ADVICE)
+        self._cache: Cache[Any] = Cache(function, _ADVICE)
         self._lock = threading.RLock()
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -86,7 +72,7 @@ class Jitted:
             return self._function(*args, **kwargs)
         if not is_enabled():
             return trees.map_tensors(Tensor.detach, self._function(*args, **kwargs))
-        return self._run(_SingleCall(self._function, args, kwargs))
+        return self._run(_PlainCall(self._function, args, kwargs))
 
     def scan(self, *args: Any, **kwargs: Any) -> Any:
         """One call for each row of the tensors' leading axis, in order, with the results stacked."""
@@ -102,7 +88,7 @@ class Jitted:
         with self._lock:
             return self._cache.explain()
 
-    def _run(self, call: "_Call") -> Any:
+    def _run(self, call: "_Call[Any]") -> Any:
         for tensor in call.tensors:
             if tensor.requires_grad:
                 raise InputError(
@@ -111,15 +97,18 @@ class Jitted:
                 )
             if tensor.layout != torch.strided:
                 raise LoweringError("Cannot lower a function with a sparse argument. Pass its to_dense().")
-            check_fits(tensor)
         with self._lock:
-            lowered, loop = self._cache.get(call.key(), call.on, call.first_row, call.statics(), _build, call.check)
+            lowered, program = self._cache.get(
+                call.key(), call.on, call.first_row, call.statics(), call.build, call.check, kind=type(call)
+            )
             with lowered.running():
-                return call.run(lowered, loop)
+                return call.run(lowered, program)
 
 
-class _Call:
+class _Call(Generic[_Program]):
     """The arguments of one call or scan, and how a program runs on them."""
+
+    program_type: Callable[[Lowered], _Program]
 
     def __init__(self, function: Callable[..., Any], tensors: list[Tensor], spec: trees.TreeSpec) -> None:
         self.tensors = tensors
@@ -147,11 +136,22 @@ class _Call:
         """Calls the function with `inputs` in place of the tensors. This is what is recorded."""
         raise NotImplementedError
 
-    def run(self, lowered: Lowered, loop: "_Loop") -> Any:
+    def build(self, lowered: Lowered) -> _Program:
+        """Compiles a recording."""
+        try:
+            return self.program_type(lowered)
+        except (LoweringError, InputError):
+            raise
+        except Exception as error:
+            raise LoweringError(
+                f"JAX could not compile the recorded function: {error}. TANDEMRL_JIT=0 runs it in plain torch."
+            ) from error
+
+    def run(self, lowered: Lowered, program: _Program) -> Any:
         """Runs the program, and returns the function's result."""
         raise NotImplementedError
 
-    def check(self, lowered: Lowered, loop: "_Loop") -> None:
+    def check(self, lowered: Lowered, program: _Program) -> None:
         """Compares the program with the function itself, on the first row."""
         raise NotImplementedError
 
@@ -161,15 +161,8 @@ class _Call:
     def _rebuilt(self, inputs: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return trees.unflatten(self._spec, [inputs[place] for place in self._places])
 
-    def _run_rows(self, lowered: Lowered, loop: "_Loop", tensors: list[Tensor], rows: int) -> list[Tensor]:
-        """The stacked outputs for tensors that have `rows` rows, which also receive what is written to them."""
-        self._refuse_overlaps(lowered, tensors)
-        chunks = []
-        for start in range(0, rows, loop.capacity):
-            count = min(loop.capacity, rows - start)
-            chunks.append(loop.run(lowered, [tensor[start : start + count] for tensor in tensors], count))
-        columns = zip(zip(*chunks, strict=True), lowered.graph.outputs, strict=True)
-        outputs = [torch.cat(parts).to(ref.dtype) for parts, ref in columns]
+    def _write_back(self, lowered: Lowered, tensors: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """The graph's last outputs are the arguments that it wrote to. Copies them there, and returns the others."""
         for index in reversed(lowered.recording.written_inputs):
             tensors[index].copy_(outputs.pop())
         return outputs
@@ -188,8 +181,10 @@ class _Call:
                 )
 
 
-class _SingleCall(_Call):
+class _PlainCall(_Call[SingleCall]):
     """A plain call. What the function assigns in its arguments' containers reaches the caller's."""
+
+    program_type = SingleCall
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = args, kwargs
@@ -204,14 +199,15 @@ class _SingleCall(_Call):
         result = self._function(*args, **kwargs)
         return result, containers.edits()
 
-    def run(self, lowered: Lowered, loop: "_Loop") -> Any:
-        outputs = self._run_rows(lowered, loop, [tensor[None] for tensor in self.tensors], 1)
-        result, edits = trees.unflatten(lowered.recording.spec, [output[0] for output in outputs])
+    def run(self, lowered: Lowered, program: SingleCall) -> Any:
+        self._refuse_overlaps(lowered, self.tensors)
+        outputs = self._write_back(lowered, self.tensors, program.run(lowered, self.tensors))
+        result, edits = trees.unflatten(lowered.recording.spec, outputs)
         if edits:
             Containers(self._arguments, self._spec).apply(edits)
         return result
 
-    def check(self, lowered: Lowered, loop: "_Loop") -> None:
+    def check(self, lowered: Lowered, program: SingleCall) -> None:
         args, kwargs = self._arguments
 
         def with_arguments_after(function: Callable[[], Any]) -> Any:
@@ -221,7 +217,7 @@ class _SingleCall(_Call):
 
         lowered.check(
             self.tensors,
-            compiled=lambda: with_arguments_after(lambda: self.run(lowered, loop)),
+            compiled=lambda: with_arguments_after(lambda: self.run(lowered, program)),
             untouched=lambda: with_arguments_after(lambda: self._function(*args, **kwargs)),
         )
 
@@ -229,8 +225,10 @@ class _SingleCall(_Call):
         return tensor.shape
 
 
-class _Scan(_Call):
+class _Scan(_Call[Loop]):
     """A call for each row. Each row has containers of its own, which are dropped afterwards."""
+
+    program_type = Loop
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(function, *trees.flatten((args, kwargs), drop_dims=1))
@@ -247,8 +245,8 @@ class _Scan(_Call):
         args, kwargs = self._rebuilt(inputs)
         return self._function(*args, **kwargs)
 
-    def run(self, lowered: Lowered, loop: "_Loop") -> Any:
-        outputs = self._run_rows(lowered, loop, self.tensors, self._rows)
+    def run(self, lowered: Lowered, program: Loop) -> Any:
+        outputs = self._run_rows(lowered, program, self.tensors, self._rows)
         return trees.unflatten(lowered.recording.spec, outputs, lead=(self._rows,))
 
     def run_eagerly(self, keep: Callable[[Tensor], Tensor]) -> Any:
@@ -259,7 +257,7 @@ class _Scan(_Call):
             results.append([keep(tensor) for tensor in tensors])
         return trees.unflatten(spec, map(torch.stack, zip(*results, strict=True)), lead=(self._rows,))
 
-    def check(self, lowered: Lowered, loop: "_Loop") -> None:
+    def check(self, lowered: Lowered, program: Loop) -> None:
         row = self.first_row()
         # The caller made no rows to compare with, but a row that was rebuilt faithfully comes apart as it went in.
         tensors, spec = trees.flatten(trees.unflatten(self._spec, row))
@@ -269,91 +267,14 @@ class _Scan(_Call):
             raise LoweringError("Cannot take a row of these arguments. Pass tensors in a dict or a TensorDict.")
 
         def compiled() -> Any:
-            outputs = self._run_rows(lowered, loop, [tensor[:1] for tensor in self.tensors], 1)
+            outputs = self._run_rows(lowered, program, [tensor[:1] for tensor in self.tensors], 1)
             return trees.unflatten(lowered.recording.spec, [output[0] for output in outputs])
 
         lowered.check(row, compiled, untouched=lambda: self.on(row))
 
+    def _run_rows(self, lowered: Lowered, program: Loop, tensors: list[Tensor], rows: int) -> list[Tensor]:
+        self._refuse_overlaps(lowered, tensors)
+        return self._write_back(lowered, tensors, program.run(lowered, tensors, rows))
+
     def _row_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape[1:]
-
-
-def _build(lowered: Lowered) -> "_Loop":
-    try:
-        return _Loop(lowered)
-    except (LoweringError, InputError):
-        raise
-    except Exception as error:
-        raise LoweringError(
-            f"JAX could not compile the recorded function: {error}. TANDEMRL_JIT=0 runs it in plain torch."
-        ) from error
-
-
-def _row_bytes(refs: Sequence[Ref]) -> int:
-    return max(1, sum(math.prod(ref.shape) * jax_dtype(ref.dtype).itemsize for ref in refs))
-
-
-class _Loop:
-    """A graph compiled as a loop over the first `count` rows of staging buffers.
-
-    The count is an argument, so single calls and scans of every length share one compilation.
-    """
-
-    def __init__(self, lowered: Lowered) -> None:
-        graph = lowered.graph
-        rows_in = _STAGING_BYTES // _row_bytes(graph.inputs + graph.noise)
-        rows_out = _OUTPUT_BYTES // _row_bytes(graph.outputs)
-        self.capacity = max(1, min(_MOST_ROWS, rows_in, rows_out))
-
-        staging = Staging(lowered.device)
-        self._inputs = [staging.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in graph.inputs]
-        self._noise = [staging.reserve(ref.buffer, (self.capacity, *ref.shape), ref.dtype) for ref in graph.noise]
-        with torch.inference_mode(False):
-            self._noise_rows = [buffer.tensor.unbind() for buffer in self._noise]
-        loop = functools.partial(_repeat, graph, self.capacity)
-        options = IN_PLACE | IN_SEQUENCE if max(graph.sizes, default=0) <= _SMALL_TENSOR else IN_PLACE
-        arguments = self._arguments(lowered, 1)
-        self._program = compile_for(lowered.device, loop, *arguments, cpu_options=options, work=graph.signature)
-
-    def run(self, lowered: Lowered, inputs: list[Tensor], count: int) -> list[Tensor]:
-        """Runs `count` rows, stores the new state, and returns the stacked outputs."""
-        for buffer, tensor in zip(self._inputs, inputs, strict=True):
-            buffer.tensor[:count].copy_(tensor)
-        draws = list(zip(lowered.recording.draws, self._noise_rows, strict=True))
-        for row in range(count if draws else 0):  # in the order of eager calls, so that a seed gives the same numbers
-            for draw, rows in draws:
-                if draw.dtype is torch.float64:  # drawn in 32 bits, they would be other numbers
-                    rows[row].copy_(draw.tensor())
-                else:
-                    draw.fill(rows[row])
-        outputs, packed = self._program(*self._arguments(lowered, count))
-        lowered.store(packed)
-        return [export_array(array)[:count] for array in outputs]
-
-    def _arguments(self, lowered: Lowered, count: int) -> tuple[Any, ...]:
-        fixed, mutable = lowered.load()
-        inputs = [buffer.array() for buffer in self._inputs]
-        noise = [buffer.array() for buffer in self._noise]
-        return np.int32(count), fixed, mutable, inputs, noise
-
-
-def _repeat(
-    graph: Graph, capacity: int, count: jax.Array, fixed: Arrays, mutable: Arrays, inputs: Arrays, noise: Arrays
-) -> tuple[Arrays, Arrays]:
-    """Runs the graph on each of the first `count` rows. Returns the stacked outputs and the packed state."""
-
-    def body(row: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-        stacked, state = carried
-        taken = (
-            [lax.dynamic_index_in_dim(x, row, keepdims=False, allow_negative_indices=False) for x in group]
-            for group in (inputs, noise)
-        )
-        outputs, state = interpret(graph, fixed, state, *taken)
-        return [
-            lax.dynamic_update_index_in_dim(x, y, row, 0, allow_negative_indices=False)
-            for x, y in zip(stacked, outputs, strict=True)
-        ], state
-
-    stacked = [jnp.zeros((capacity, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
-    stacked, mutable = lax.fori_loop(0, count, body, (stacked, list(mutable)))
-    return stacked, Packing(graph).pack(mutable)

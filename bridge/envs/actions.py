@@ -1,5 +1,6 @@
 """Takes actions in any form that users have them, and finds those that the env must not get."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -10,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.interop.transport import Staging
+from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 
 
@@ -51,15 +52,6 @@ class Actions:
                 f"Got actions of shape {tuple(shape)}, but {self.shape[0]} envs of {self._space} need {self.shape}."
             )
 
-    def to_device(self, actions: Any, staging: Staging) -> jax.Array:
-        """A 32-bit copy in JAX, so that the caller may overwrite `actions` at once. Only its shape is checked."""
-        actions = as_tensor(actions)
-        self.check_shape(actions.shape)
-        if actions.dtype == torch.int64:  # narrowing must not wrap an invalid action into a valid one
-            actions = actions.clamp(-(2**31), 2**31 - 1)
-        dtype = torch.int32 if self.discrete and not actions.is_floating_point() else torch.float32
-        return staging.put("actions", actions, dtype)
-
     def to_numpy(self, actions: Any) -> np.ndarray:
         """A NumPy copy in the env's dtype, once it is known to be valid."""
         try:
@@ -96,8 +88,42 @@ class Actions:
         values = jnp.where(valid, 0, jnp.where(actions == 0, np.finfo(np.float32).tiny, actions.astype(jnp.float32)))
         return jnp.where(values.max() == 0, values.min(), values.max())
 
-    def raise_if_invalid(self, found: jax.Array) -> None:
-        """Raises for the action that `find_invalid` found, if any. On a GPU, this waits for the device."""
-        value = float(np.asarray(found))
-        if value != 0:
-            raise InputError(f"The action {round(value, 6):.10g} is not in the action space {self._space}.")
+    def raise_if_invalid(self, found: float) -> None:
+        """Raises for the action that `find_invalid` found, if any."""
+        if found != 0:
+            raise InputError(f"The action {round(found, 6):.10g} is not in the action space {self._space}.")
+
+
+class StagedActions:
+    """The buffer in which a compiled step gets a batch of actions, so that the caller may overwrite its own at once.
+
+    Args:
+        shape: The shape of a batch.
+        whole: Whether the actions are integers. Those travel with all 64 bits, as pairs of words, since narrowing
+            could wrap an invalid action into a valid one. Any others travel as float32.
+        device: Where the step runs.
+    """
+
+    def __init__(self, shape: tuple[int, ...], whole: bool, device: torch.device) -> None:
+        self._whole = whole
+        self._staging = Staging(
+            device, actions=[Slot((*shape, 2), torch.int32) if whole else Slot(shape, torch.float32)]
+        )
+        [tensor] = self._staging.tensors["actions"]
+        with torch.inference_mode(False):
+            self._tensor = tensor.view(torch.int64).view(shape) if whole else tensor
+        self.structs = self._staging.structs
+
+    def send(self, actions: torch.Tensor) -> list[jax.Array]:
+        """A copy of `actions`, as the argument of one call."""
+        self._tensor.copy_(actions.detach() if actions.requires_grad else actions)
+        return self._staging.send()
+
+    def read(self, sent: Sequence[jax.Array]) -> jax.Array:
+        """Inside the program, the actions. An integer beyond 32 bits becomes the nearest one within them."""
+        [actions] = self._staging.read(sent, "actions")
+        if not self._whole:
+            return actions
+        low, high = actions[..., 0], actions[..., 1]
+        limits = jnp.iinfo(jnp.int32)
+        return jnp.where(high == low >> 31, low, jnp.where(high < 0, limits.min, limits.max))

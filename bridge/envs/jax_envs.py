@@ -1,68 +1,87 @@
 """JAX environments behind Gymnasium's vector API, with torch tensors in and out."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
+from torch import Tensor
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.envs.actions import StagedActions, as_tensor
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
 from tandemrl.bridge.envs.program import EnvProgram, ProgramState
-from tandemrl.bridge.interop.devices import jax_device
-from tandemrl.bridge.interop.dlpack import export_array, export_tree, to_jax, to_torch
-from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
-from tandemrl.bridge.interop.transport import Staging
+from tandemrl.bridge.interop import clock, devices, reads
+from tandemrl.bridge.interop.dlpack import export_tree, jax_dtype, to_jax
+from tandemrl.bridge.interop.packing import TreePacking
+from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for
+from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
+
+Packed = Sequence[jax.Array]
+
+
+class _Step(NamedTuple):
+    """A compiled step, with the buffer for its actions and the layout of its results."""
+
+    program: Program
+    actions: StagedActions
+    results: TreePacking
 
 
 class JaxVectorEnv(VectorEnv):
     """A vector env that holds the state of an `EnvProgram`, and runs that program a step at a time.
 
-    A fused rollout takes `state`, runs `program` on it for many steps, and hands the result to `commit`.
+    A fused rollout takes `packed_state`, runs `program` on it for many steps, and hands the result to `commit`.
     """
 
     def __init__(self, program: EnvProgram, device: torch.device, hooks: Hooks | None = None) -> None:
         batched = program.batched
         super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device, hooks=hooks)
         self.program = program
-        self._state: ProgramState | None = None
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
-        self._staging = Staging(device)
+        self._packed: Packed | None = None
+        self._steps: dict[bool, _Step] = {}  # for integer actions, and for any others
+        self._asynchronous = devices.is_asynchronous(device)
         self._unchecked_steps = 0
-        self._check_every = 1 if device.type == "cpu" else _GPU_STEPS_BETWEEN_CHECKS
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
         begin_reset(self, seed, options)
-        stream: np.ndarray | jax.Array
-        if seed is None and self._state is not None:
-            stream = self._state.batched.stream
-        else:
-            stream = seed_data(random_seed() if seed is None else seed)
-        counts = self._no_episodes() if self._state is None else self._state.episode_counts
         self.check_actions()
-        self._state, obs = self._run("reset", self._reset, stream, counts)
+        program, staging = self._reset
+        stream, counts = staging.tensors["start"]
+        if seed is None and self.started:
+            stream.copy_(self._tensors().batched.stream)
+        else:
+            stream.copy_(torch.from_numpy(seed_data(random_seed() if seed is None else seed)))
+        if self.started:
+            counts.copy_(self._tensors().episode_counts)
+        else:
+            counts.zero_()
+        self._packed, obs = program(staging.send())
         return export_tree(obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
-        state = self.state
-        array = self.actions.to_device(actions, self._staging)
-        state, results, info = self._run(array.dtype, self._step, state, array)
-        obs, final_obs, floats, flags, lengths = map(export_tree, results)
-        reward, returns = floats.unbind()
-        terminated, truncated, ended = flags.unbind()
-        info = jax.tree.map(export_array, info) if info else {}
-        self._unchecked_steps += 1
-        if self._unchecked_steps >= self._check_every:
-            self._report_invalid_action(state)
-        self._state = state
+        state = self.packed_state
+        actions = as_tensor(actions)
+        self.actions.check_shape(actions.shape)
+        step = self._step_for(self.actions.discrete and not actions.is_floating_point())
+        state, carriers = step.program(state, step.actions.send(actions))
+        results = step.results.export_tree(carriers, self.device)
+        obs, final_obs, reward, returns, lengths, terminated, truncated, ended, invalid, info = results
+        if self._asynchronous:
+            self._unchecked_steps += 1
+            if self._unchecked_steps >= _GPU_STEPS_BETWEEN_CHECKS:
+                self._check(invalid)
+        else:
+            self._report(invalid.item())
+        self._packed = state
         info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
         return obs, reward, terminated, truncated, info
 
@@ -72,87 +91,117 @@ class JaxVectorEnv(VectorEnv):
 
     def env_states(self, indices: Iterable[int]) -> list[Any]:
         """Copies of some envs' own states, as `Env.render` takes them."""
-        return self.program.batched.env_states(self.state.batched, indices)
+        return self.program.batched.env_states(self._arrays().batched, indices)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of every env's state and of their random stream."""
-        self.check_actions()
-        return {"arrays": to_torch(jax.tree.leaves(self._state), copy=True)}
+        with reads.at_once():
+            self.check_actions()
+        return {"arrays": [tensor.clone() for tensor in jax.tree.leaves(self._tensors())] if self.started else []}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continues from a `state_dict` of the same number of the same env."""
         if not state["arrays"]:
-            self._state = None
+            self._packed = None
             return
-        expected, structure = jax.tree.flatten(jax.eval_shape(self.program.reset, seed_data(0), self._no_episodes()))
-        arrays = to_jax([tensor.to(self.device) for tensor in state["arrays"]], copy=True)
-        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in expected]:
+        expected, structure = jax.tree.flatten(self.program.state_structs)
+        if [(x.shape, jax_dtype(x.dtype)) for x in state["arrays"]] != [(x.shape, x.dtype) for x in expected]:
             raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        # Later states lie in JAX's memory, so this one must too. `SharedTensor` gives the reason.
-        owned = jax.device_put(arrays, jax_device(self.device), may_alias=False)
-        self._state = jax.tree.unflatten(structure, jax.block_until_ready(owned))
+        arrays = [np.asarray(to_jax(tensor.cpu(), copy=True)) for tensor in state["arrays"]]
+        self._upload(jax.tree.unflatten(structure, arrays))
 
     def close_extras(self, **kwargs: Any) -> None:
         self.check_actions()
 
     def compile(self) -> None:
-        """Compiles `reset` and `step` ahead of their first use. It changes no state, and runs nothing in torch."""
-        state, _ = self._run("reset", self._reset, seed_data(0), self._no_episodes())
-        actions = np.zeros(self.actions.shape, np.int32 if self.actions.discrete else np.float32)
-        self._run(actions.dtype, self._step, state, actions)
+        """Compiles `reset` and `step` ahead of their first use. It runs neither."""
+        _ = self._reset, self._step_for(self.actions.discrete)
 
     @property
-    def state(self) -> ProgramState:
-        """The program's current state. Its arrays must never reach torch, where a user could write into them."""
-        if self._state is None:
+    def packed_state(self) -> Packed:
+        """The program's current state, as `program.packing` lays it out."""
+        if self._packed is None:
             raise gymnasium.error.ResetNeeded("Call envs.reset() first.")
-        return self._state
+        return self._packed
 
-    def commit(self, state: ProgramState) -> None:
-        """Moves on to `state`. If an invalid action led to it, raises and stays where it was."""
-        self._report_invalid_action(state)
-        self._state = state
+    def commit(self, state: Packed, invalid_action: Tensor) -> None:
+        """Moves on to `state`. If an invalid action led to it, raises: at once and where it was, or with the round."""
+        self._check(invalid_action)
+        self._packed = state
 
     @property
     def started(self) -> bool:
-        return self._state is not None
+        return self._packed is not None
 
     def observation(self) -> Any:
-        return to_torch(self.state.obs, copy=True)
+        return jax.tree.map(torch.clone, self._tensors().obs)
 
-    def episode_counts(self) -> torch.Tensor:
-        return export_array(self.state.episode_counts).clone()
+    def episode_counts(self) -> Tensor:
+        return self._tensors().episode_counts.clone()
 
     def check_actions(self) -> None:
-        if self._state is not None:
-            self._report_invalid_action(self._state)
+        if self._unchecked_steps:
+            self._check(self._tensors().invalid_action)
 
-    def _report_invalid_action(self, state: ProgramState) -> None:
+    def _check(self, invalid_action: Tensor) -> None:
         self._unchecked_steps = 0
-        try:
-            self.actions.raise_if_invalid(state.invalid_action)
-        except InputError:
-            if self._state is not None:  # report it once
-                self._state = self._state._replace(invalid_action=jnp.zeros_like(self._state.invalid_action))
-            raise
+        reads.check([invalid_action], self._report)
 
-    def _no_episodes(self) -> np.ndarray:
-        return np.zeros(self.num_envs, np.int32)
+    def _report(self, invalid_action: float) -> None:
+        if invalid_action != 0 and self.started:  # the state notes it too, and must not report it again
+            self._upload(self._arrays()._replace(invalid_action=np.zeros((), np.float32)))
+        self.actions.raise_if_invalid(invalid_action)
 
-    def _reset(self, stream: jax.Array, episode_counts: jax.Array) -> tuple[ProgramState, Any]:
-        state = self.program.reset(stream, episode_counts)
-        return state, state.obs  # as a result of its own, it gets a buffer that can be handed out
+    def _tensors(self) -> Any:
+        """The state as tensors on its own memory. They must never reach a user, who could write into them."""
+        return self.program.packing.export_tree(self.packed_state, self.device)
 
-    def _step(self, state: ProgramState, actions: jax.Array) -> tuple[ProgramState, tuple[Any, ...], dict[str, Any]]:
-        state, step = self.program.step(state, actions)
-        # Each array costs one hand-over, so the small ones travel together.
-        floats = jnp.stack([step.reward, step.episode_return])
-        flags = jnp.stack([step.terminated, step.truncated, step.ended])
-        return state, (step.obs, step.final_obs, floats, flags, step.episode_length), step.info
+    def _arrays(self) -> Any:
+        """The state as NumPy arrays."""
+        return self.program.packing.unpack_tree(jax.device_get(self.packed_state))
 
-    def _run(self, key: Hashable, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls `function`, which is compiled once for each `key`."""
-        if key not in self._compiled:
-            work = (self.program.identity, key)
-            self._compiled[key] = compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=work)
-        return self._compiled[key](*args)
+    def _upload(self, state: ProgramState) -> None:
+        """Takes on a state of NumPy arrays. It goes into JAX's own memory, where all later states will lie."""
+        devices.wait_for_torch(self.device)
+        carriers = self.program.packing.pack_tree(state)
+        self._packed = jax.block_until_ready(jax.device_put(carriers, devices.jax_device(self.device), may_alias=False))
+
+    @functools.cached_property
+    def _reset(self) -> tuple[Program, Staging]:
+        start = [Slot((2,), torch.uint32, on_host=True), Slot((self.num_envs,), torch.int32)]
+        staging = Staging(self.device, start=start)
+
+        def reset(sent: Packed) -> tuple[Packed, Any]:
+            state = self.program.reset(*staging.read(sent, "start"))
+            return self.program.packing.pack_tree(state), state.obs  # a buffer of its own, which can be handed out
+
+        return self._compile("reset", reset, staging.structs), staging
+
+    def _step_for(self, whole_actions: bool) -> _Step:
+        if whole_actions not in self._steps:
+            self._steps[whole_actions] = self._compile_step(whole_actions)
+        return self._steps[whole_actions]
+
+    def _compile_step(self, whole_actions: bool) -> _Step:
+        packing = self.program.packing
+        actions = StagedActions(self.actions.shape, whole_actions, self.device)
+
+        @functools.partial(jax.jit, inline=True)  # traced once, for its shapes and for the program
+        def step(packed: Packed, sent: Packed) -> tuple[Packed, tuple[Any, ...]]:
+            state, new = self.program.step(packing.unpack_tree(packed), actions.read(sent))
+            numbers = new.reward, new.episode_return, new.episode_length
+            flags = new.terminated, new.truncated, new.ended
+            return packing.pack_tree(state), (new.obs, new.final_obs, *numbers, *flags, state.invalid_action, new.info)
+
+        with clock.section("compile"):
+            results = TreePacking(step.eval_shape(packing.carriers, actions.structs)[1], aligned=True)
+
+        def packed_step(packed: Packed, sent: Packed) -> tuple[Packed, Packed]:
+            packed, tree = step(packed, sent)
+            return packed, results.pack_tree(tree)
+
+        program = self._compile(("step", whole_actions), packed_step, packing.carriers, actions.structs)
+        return _Step(program, actions, results)
+
+    def _compile(self, name: object, function: Program, *args: Any) -> Program:
+        return compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=(self.program.identity, name))

@@ -1,7 +1,7 @@
 """Batches of envs with NumPy in and out, which reset only on request. The Gymnasium and CleanRL envs sit on them."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -12,16 +12,17 @@ import torch
 from gymnasium import spaces
 
 from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.interop.devices import wait_for_torch
+from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 from tandemrl.jaxenvs.parameters import integer, step_limit
-from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 _CPU = torch.device("cpu")
 
-Packed = dict[str, jax.Array]
-"""The leaves of a pytree, laid end to end in one array for each dtype."""
+Packed = Sequence[jax.Array]
 
 
 class NumpyStep(NamedTuple):
@@ -108,12 +109,12 @@ class JaxBatch(NumpyBatch):
         self._batched = Batched(env, num_envs, limit, use_env_limit=False)
         self._device = device
         self._compiled: dict[str, Callable[..., Any]] = {}
-        self._layout = jax.eval_shape(self._batched.reset, seed_data(0))
-        self._packed: Packed = {}  # the batch's state and its latest observations
+        self._packing = TreePacking(jax.eval_shape(self._batched.reset, seed_data(0)))
+        self._packed: Packed = []  # the batch's state and its latest observations
 
     def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
         self._check_started()
-        state, _ = self._unpack(jax.device_get(self._packed))
+        state, _ = self._packing.unpack_tree(jax.device_get(self._packed))
         return tuple(map(self.env.render, self._batched.env_states(state, indices)))
 
     def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
@@ -145,43 +146,26 @@ class JaxBatch(NumpyBatch):
         name = function.__name__
         if name not in self._compiled:
             self._compiled[name] = compile_for(self._device, function, *args, cpu_options=IN_SEQUENCE)
+        wait_for_torch(self._device)  # the results may take the memory of a batch that torch is still reading
         return self._compiled[name](*args)
 
     def _start(self, stream: jax.Array) -> tuple[Packed, Any]:
         state, obs = self._batched.reset(stream)
-        return _pack((state, obs)), obs
+        return self._packing.pack_tree((state, obs)), obs
 
     def _restart(self, packed: Packed, mask: jax.Array, stream: jax.Array, reseed: jax.Array) -> tuple[Packed, Any]:
-        state, obs = self._unpack(packed)
+        state, obs = self._packing.unpack_tree(packed)
         state = state._replace(stream=jnp.where(reseed, stream, state.stream))
         state, obs = self._batched.restart(state, obs, mask)
-        return _pack((state, obs)), obs
+        return self._packing.pack_tree((state, obs)), obs
 
     def _advance(self, packed: Packed, actions: jax.Array) -> tuple[Packed, Any, jax.Array, dict[str, jax.Array]]:
-        state, _ = self._unpack(packed)
+        state, _ = self._packing.unpack_tree(packed)
         state, step = self._batched.advance(state, actions)
         # The five vectors travel as the rows of one int32 table, the floats as their bits.
         float_bits = [step.reward.view(jnp.int32), step.episode_return.view(jnp.int32)]
         table = jnp.stack([*float_bits, step.terminated, step.truncated, step.episode_length], dtype=jnp.int32)
-        return _pack((state, step.obs)), step.obs, table, step.info
-
-    def _unpack(self, packed: Packed) -> tuple[BatchedState, Any]:
-        offsets = dict.fromkeys(packed, 0)
-
-        def take(like: jax.ShapeDtypeStruct) -> jax.Array:
-            name = like.dtype.name
-            start = offsets[name]
-            offsets[name] += like.size
-            return packed[name][start : offsets[name]].reshape(like.shape)
-
-        return jax.tree.map(take, self._layout)
-
-
-def _pack(tree: Any) -> Packed:
-    groups: dict[str, list[jax.Array]] = {}
-    for leaf in jax.tree.leaves(tree):
-        groups.setdefault(leaf.dtype.name, []).append(leaf.ravel())
-    return {name: jnp.concatenate(group) for name, group in groups.items()}
+        return self._packing.pack_tree((state, step.obs)), step.obs, table, step.info
 
 
 def _to_numpy(obs: Any, space: gymnasium.Space) -> Any:

@@ -1,12 +1,15 @@
 """The env program: the pure functions that a vector env, a fused rollout and an evaluation compile."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
 
 
@@ -36,6 +39,17 @@ class EnvProgram:
         self.batched = batched
         self.actions = Actions(batched.env.action_space, batched.num_envs)
         self.identity: Hashable = (_ByIdentity(batched.env), batched.num_envs, batched.max_episode_steps)
+        self._reset = jax.jit(batched.reset, inline=True)  # traced once, for its shapes and for its program
+
+    @functools.cached_property
+    def state_structs(self) -> ProgramState:
+        """The shape and dtype of each array in the state."""
+        return jax.eval_shape(self.reset, np.zeros(2, np.uint32), np.zeros(self.batched.num_envs, np.int32))
+
+    @functools.cached_property
+    def packing(self) -> TreePacking:
+        """How the state lies in the few arrays that are kept between calls."""
+        return TreePacking(self.state_structs)
 
     def reset(self, stream: jax.Array, episode_counts: jax.Array) -> ProgramState:
         """Starts a new episode in every env.
@@ -44,7 +58,7 @@ class EnvProgram:
             stream: The random stream, uint32 of shape `[2]`.
             episode_counts: How many episodes each env had begun before, int32 of shape `[num_envs]`.
         """
-        batched, obs = self.batched.reset(stream)
+        batched, obs = self._reset(stream)
         return ProgramState(batched, obs, episode_counts + 1, jnp.zeros((), jnp.float32))
 
     def step(self, state: ProgramState, actions: jax.Array) -> tuple[ProgramState, Transition]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 import zlib
 from pathlib import Path
 
@@ -18,18 +19,28 @@ def _jax_gpus() -> list[jax.Device]:
         return []
 
 
-def _missing_jax_cuda(device: torch.device) -> InputError:
+def _missing_jax_cuda(device: torch.device | str) -> str:
     major = (torch.version.cuda or "13").split(".")[0]
-    return InputError(
+    return (
         f"torch can use {device} but JAX cannot. Install JAX for the same CUDA version with "
         f'`pip install "jax[cuda{major}]=={jax.__version__}"`, or choose the device "cpu".'
     )
 
 
+@functools.cache
+def _default_device_type() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    if _jax_gpus():
+        return "cuda"
+    warnings.warn(f"Running on the CPU: {_missing_jax_cuda('the GPU')}", RuntimeWarning, stacklevel=4)
+    return "cpu"
+
+
 def resolve_device(device: str | torch.device | None) -> torch.device:
-    """The device that both libraries will use. `None` takes the current GPU if torch has one, else the CPU."""
+    """The device that both libraries will use. `None` takes the current GPU if both can use it, else the CPU."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = _default_device_type()
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError):
@@ -42,12 +53,32 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
                 f"torch {torch.__version__} cannot use {device}. On a machine with an NVIDIA GPU, install a CUDA build "
                 'of both libraries with `pip install --force-reinstall torch "jax[cuda13]"`; otherwise choose "cpu".'
             )
-        if device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = with_index(device)
         if device.index >= torch.cuda.device_count():
             raise InputError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPU(s).")
     jax_device(device)
     return device
+
+
+def with_index(device: torch.device) -> torch.device:
+    """The device as its tensors name it. `cuda` means the current GPU, but does not compare equal to `cuda:0`."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the host queues work for the device and goes on, as for a GPU.
+
+    All that the bridge does differently there hangs on this answer, so a test can run that path on a CPU.
+    """
+    return device.type != "cpu"
+
+
+def wait_for_torch(device: torch.device) -> None:
+    """Waits for the work that torch has queued. It goes before any work of JAX's that imports nothing."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 @functools.cache
@@ -61,7 +92,7 @@ def jax_device(device: torch.device) -> jax.Device:
     for gpu in _jax_gpus():
         if gpu.local_hardware_id == device.index:
             return gpu
-    raise _missing_jax_cuda(device)
+    raise InputError(_missing_jax_cuda(device))
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -3,16 +3,18 @@
 Neither library's `copy=` flag is reliable, so copies are made here and sharing is checked by pointer.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
 from tandemrl._errors import InputError
-from tandemrl.bridge.interop.devices import jax_device, resolve_device
+from tandemrl.bridge.interop import devices, reads
 
 NARROWED = {
     torch.int64: torch.int32,
@@ -21,7 +23,8 @@ NARROWED = {
     torch.complex128: torch.complex64,
 }
 """The dtype in which JAX holds each of torch's 64-bit dtypes."""
-_ALIGNMENT = 64  # XLA copies (CPU) or refuses (CUDA) a buffer that starts anywhere else
+ALIGNMENT = 64
+"""XLA copies (CPU) or refuses (CUDA) a buffer that does not start at a multiple of this many bytes."""
 
 
 def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
@@ -49,7 +52,9 @@ def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
             raise InputError("to_torch got an array that spans several devices. Move it to one with jax.device_put.")
         device = leaf.device
         if device.platform != "cpu":
-            resolve_device(f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}")
+            devices.resolve_device(
+                f"{'cuda' if device.platform == 'gpu' else device.platform}:{device.local_hardware_id}"
+            )
         tensor = torch.from_dlpack(leaf)
         if copy is False and not shares_memory(tensor, leaf):
             raise InputError(f"copy=False, but torch copied the {leaf.dtype} array of shape {leaf.shape}.")
@@ -63,7 +68,7 @@ def to_jax(tree: Any, *, copy: bool | None = None) -> Any:
 
     `copy=None` shares memory where it can, `True` always copies, and `False` shares or raises. 64-bit values are
     narrowed by a copy, and an integer that does not fit raises. JAX runs asynchronously: do not write into a shared
-    tensor until the results computed from it are ready.
+    tensor until the results computed from it are ready. On a GPU, do not drop it before then either.
     """
 
     def convert(leaf: Any) -> Any:
@@ -78,7 +83,7 @@ def to_jax(tree: Any, *, copy: bool | None = None) -> Any:
         obstacle = sharing_obstacle(leaf)
         if obstacle and copy is False:
             raise InputError(f"copy=False, but the tensor of shape {tuple(leaf.shape)} {obstacle}.")
-        array = import_tensor(fresh(leaf) if obstacle or copy else leaf.detach())
+        array = import_copy(leaf) if obstacle or copy else import_tensor(leaf.detach())
         if copy is False and not shares_memory(leaf, array):
             raise InputError(f"copy=False, but JAX copied the tensor of shape {tuple(leaf.shape)}.")
         return array
@@ -106,8 +111,8 @@ def sharing_obstacle(tensor: torch.Tensor) -> str | None:
     """Why JAX cannot use the tensor's memory as it is, or `None` if it can."""
     if tensor.dtype in NARROWED:
         return f"is {tensor.dtype}, which JAX narrows to 32 bits"
-    if tensor.numel() and tensor.data_ptr() % _ALIGNMENT:
-        return f"does not start on a {_ALIGNMENT}-byte boundary"
+    if tensor.numel() and tensor.data_ptr() % ALIGNMENT:
+        return f"does not start on a {ALIGNMENT}-byte boundary"
     if not tensor.is_contiguous():
         by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         if not tensor.permute(by_stride).is_contiguous():
@@ -115,13 +120,27 @@ def sharing_obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def jax_dtype(dtype: torch.dtype) -> np.dtype:
+    """The dtype in which JAX holds one of torch's."""
+    return jnp.dtype(str(NARROWED.get(dtype, dtype)).removeprefix("torch."))
+
+
 def check_fits(tensor: torch.Tensor) -> None:
-    """Raises if narrowing would change one of the tensor's integers."""
-    if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel():
-        limits = torch.iinfo(NARROWED[tensor.dtype])
-        for extreme in torch.aminmax(tensor.view(torch.int64)):
-            if not limits.min <= int(extreme) <= limits.max:
-                raise InputError(f"The integer {int(extreme)} does not fit in JAX's {limits.dtype}.")
+    """Raises if narrowing would change one of the tensor's integers. Inside `reads.one_round`, it raises later."""
+    if tensor.dtype is torch.int64 and tensor.numel():
+        reads.check(torch.aminmax(tensor), _check_signed)
+    elif tensor.dtype is torch.uint64 and tensor.numel():
+        reads.check(torch.aminmax(tensor.view(torch.int64)), _check_unsigned)
+
+
+def _check_range(limits: torch.iinfo, lowest: float, highest: float) -> None:
+    if lowest < limits.min or highest > limits.max:
+        extreme = lowest if lowest < limits.min else highest
+        raise InputError(f"The integer {int(extreme)} does not fit in JAX's {limits.dtype}.")
+
+
+_check_signed = functools.partial(_check_range, torch.iinfo(torch.int32))
+_check_unsigned = functools.partial(_check_range, torch.iinfo(torch.uint32))
 
 
 def fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,9 +157,21 @@ def import_tensor(tensor: torch.Tensor) -> jax.Array:
     """
     if tensor.is_cpu:
         return jax.dlpack.from_dlpack(tensor)
-    jax_device(tensor.device)
+    devices.jax_device(tensor.device)
     with torch.cuda.device(tensor.device):  # torch exports from the current device only
         return jax.dlpack.from_dlpack(tensor)
+
+
+def import_copy(tensor: torch.Tensor) -> jax.Array:
+    """A JAX array with the tensor's present values. The tensor may be overwritten or dropped at once."""
+    temporary = fresh(tensor)
+    if not devices.is_asynchronous(tensor.device):
+        return import_tensor(temporary)
+    # On a GPU, XLA lets go of imported memory without waiting for the reads that it has queued. So the values move into
+    # JAX's own memory, and the export keeps torch from using the temporary's again before they have.
+    array = import_tensor(temporary).copy()
+    export_array(array)
+    return array
 
 
 def export_array(array: jax.Array) -> torch.Tensor:

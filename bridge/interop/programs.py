@@ -1,23 +1,22 @@
 """Compiles the bridge's programs ahead of their first call, so that the time is booked as compiling."""
 
-import contextlib
+import functools
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from tandemrl.bridge.interop import clock
-from tandemrl.bridge.interop.devices import jax_device
+from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
 IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
 """XLA's CPU option to update a loop's weights in place. Without it, each turn first copies them."""
-
-# Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
-_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 Program = Callable[..., Any]
 
@@ -35,6 +34,21 @@ def keep_programs() -> None:
         _kept = OrderedDict()
 
 
+def must_be_deterministic() -> bool:
+    """Whether torch has been told to keep to deterministic algorithms. XLA's programs then do so too."""
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def gpu_options() -> dict[str, Any]:
+    """XLA's options for a program that is compiled for a GPU now."""
+    # Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
+    options = {"xla_gpu_enable_triton_gemm": False}
+    if must_be_deterministic():
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+        options["xla_gpu_enable_scatter_determinism_expander"] = True  # or a scatter takes a turn for each element
+    return options
+
+
 def compile_for(
     device: torch.device,
     function: Program,
@@ -42,37 +56,54 @@ def compile_for(
     cpu_options: dict[str, Any] | None = None,
     work: Hashable | None = None,
 ) -> Program:
-    """`function`, compiled for arguments shaped like `args`. Its results lie on `device`.
+    """`function`, compiled for arguments shaped like `args`. It runs on `device`.
 
     Args:
         device: Where the program runs.
         function: A pure JAX function.
-        *args: Example arguments.
+        *args: Example arguments, or their shapes and dtypes.
         cpu_options: XLA's compiler options, which apply on a CPU only.
         work: A key that tells what `function` computes from every other computation. After `keep_programs`, a
             program with the same key and shapes is used again.
     """
+    options = (cpu_options or {}) if device.type == "cpu" else gpu_options()
     if _kept is None or work is None:
-        return _compile(device, function, args, cpu_options)
+        return _compile(device, function, args, options)
     leaves, structure = jax.tree.flatten(args)
-    key = work, device, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    key = work, device, tuple(options.items()), structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     program = _kept.pop(key, None)
     if program is None:
-        program = _compile(device, function, args, cpu_options)
+        program = _compile(device, function, args, options)
     _kept[key] = program  # last, as the most recently used
     if len(_kept) > _MOST_KEPT:
         _kept.popitem(last=False)
     return program
 
 
-def _compile(
-    device: torch.device, function: Program, args: tuple[Any, ...], cpu_options: dict[str, Any] | None
-) -> Program:
+def _compile(device: torch.device, function: Program, args: tuple[Any, ...], options: dict[str, Any]) -> Program:
     target = jax_device(device)
+    there = jax.sharding.SingleDeviceSharding(target)
+    wait_for_torch(device)  # XLA tries kernels out, in memory that may have held a batch which torch is still reading
     with clock.section("compile"), jax.default_device(target):
-        lowered = jax.jit(function, out_shardings=jax.sharding.SingleDeviceSharding(target)).lower(*args)
-        options = cpu_options if device.type == "cpu" else _GPU_OPTIONS
-        if options:
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA's options change between releases
-                return lowered.compile(options)
-        return lowered.compile()
+        # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
+        lowered = jax.jit(function, in_shardings=there, out_shardings=there, keep_unused=True).lower(*args)
+        try:
+            return lowered.compile(options)
+        except jax.errors.JaxRuntimeError:
+            accepted = {name: value for name, value in options.items() if _accepts(target, name, value)}
+            if accepted == options:
+                raise
+            return lowered.compile(accepted)
+
+
+@functools.cache
+def _accepts(device: jax.Device, option: str, value: Any) -> bool:
+    """Whether this XLA knows an option. They change between its releases."""
+    try:
+        with jax.default_device(device):
+            jax.jit(lambda x: x).lower(jax.ShapeDtypeStruct((), np.float32)).compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        message = f"JAX {jax.__version__} rejects the XLA option {option}={value}, so tandemrl compiles without it."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return False
+    return True

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.interop import clock
-from tandemrl.bridge.interop.transport import SharedTensor
+from tandemrl.bridge.interop import clock, reads
+from tandemrl.bridge.interop.dlpack import jax_dtype
+from tandemrl.bridge.interop.programs import must_be_deterministic
+from tandemrl.bridge.interop.transport import Slot
 from tandemrl.bridge.lowering import explain, locks
 from tandemrl.bridge.lowering.audit import Schedule, StaleRecordingError, audit
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.packing import Packing
 from tandemrl.bridge.lowering.recording import Call, Recording, is_recording, record
 from tandemrl.bridge.lowering.source import user_stacklevel
+from tandemrl.bridge.lowering.state import State
 from tandemrl.bridge.lowering.verify import verify
 
 Program = TypeVar("Program")
@@ -36,19 +38,28 @@ def is_enabled() -> bool:
     return os.environ.get("TANDEMRL_JIT", "").lower() not in ("0", "false", "no", "off")
 
 
-def _torch_modes() -> tuple[Hashable, ...]:
-    """The settings of torch that decide which ops a function runs."""
+def _torch_modes(device: torch.device) -> tuple[Hashable, ...]:
+    """The settings of torch that decide which ops a function runs, and how they are compiled."""
     return (
         torch_compat.matmul_precision(),
         torch.get_default_dtype(),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        device.type == "cuda" and must_be_deterministic(),
     )
 
 
 class Lowered:
-    """One recording, bound to the tensors and Python values that it was made with."""
+    """One recording, bound to the tensors and Python values that it was made with.
+
+    Attributes:
+        device: Where its program runs: on the GPU if any of its tensors lies there.
+        input_slots: The room that one call's arguments need.
+        noise_slots: The room that one call's random draws need.
+        output_types: The device and dtype of each of the graph's outputs.
+        signature: Is equal for two recordings that can share a program.
+    """
 
     def __init__(self, name: str, recording: Recording, inputs: list[Tensor]) -> None:
         self.recording = recording
@@ -62,17 +73,22 @@ class Lowered:
             raise LoweringError(f"Cannot lower {name}: its tensors are on {found}. Move them to one device.")
         self.device = devices.pop() if devices else torch.device("cpu")
         self._name = name
-        self._modes = _torch_modes()
-        self._fixed = [SharedTensor(tensor, self.device) for tensor in recording.fixed]
-        self._mutable = [SharedTensor(tensor, self.device) for tensor in recording.mutable]
+        self._modes = _torch_modes(self.device)
         self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
-        self._packing = Packing(self.graph)
-        self._targets = self._packing.targets(recording.mutable)
+        self.state = State(recording, self.device)
+        self.input_slots = tuple(Slot(tuple(x.shape), x.dtype, x.device != self.device) for x in inputs)
+        self.noise_slots = tuple(Slot(x.shape, x.dtype, x.device != self.device) for x in recording.draws)
+        self.output_types = list(zip(recording.output_devices, (ref.dtype for ref in self.graph.outputs), strict=True))
+        self.signature: Hashable = (
+            (self.graph.signature, len(recording.written_inputs)),
+            (self.device, self.device.type == "cuda" and must_be_deterministic()),
+            (self.state.layout, self.input_slots, self.noise_slots),
+        )
 
     def outdated_by(self) -> str | None:
         """What has changed since the recording, if anything."""
-        if _torch_modes() != self._modes:
-            return "torch's grad mode, autocast, precision or default dtype"
+        if _torch_modes(self.device) != self._modes:
+            return "torch's grad mode, autocast, precision, determinism or default dtype"
         path = self.recording.search.guards.changed()
         if path is not None:
             return f"`{path}`"
@@ -90,17 +106,21 @@ class Lowered:
             yield
         self.schedule.working_seconds += time.perf_counter() - start
 
-    def load(self) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The graph's fixed and mutable state, as torch has it now."""
+    def shared_structs(self) -> list[jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of what `load` returns."""
+        refs = self.graph.fixed + self.graph.mutable
+        return [jax.ShapeDtypeStruct(refs[i].shape, jax_dtype(refs[i].dtype)) for i in self.state.layout.shared]
+
+    def load(self, targets: Sequence[Tensor]) -> list[jax.Array]:
+        """Stages the state as torch has it now in the tensors of `state.layout.slots`, and returns what is shared."""
         self.recording.steps.load()
         self.recording.gradients.load()
-        return [shared.array() for shared in self._fixed], [shared.array() for shared in self._mutable]
+        return self.state.load(targets)
 
-    def store(self, packed: Sequence[jax.Array]) -> None:
-        """Writes a program's new state into torch's own tensors."""
+    def store(self, joined: Sequence[Tensor], calls: int) -> None:
+        """Writes the new state that a program returned, after so many calls, into torch's own tensors."""
         recording = self.recording
-        if packed:
-            torch_compat.foreach_copy_(self._targets, self._packing.unpack(packed))
+        self.state.store(joined, calls)
         recording.gradients.store()
         adds_optimizer_state = bool(recording.steps.created)
         recording.steps.store()
@@ -139,6 +159,7 @@ class Cache(Generic[Program]):
         statics: Iterable[Any],
         build: Callable[[Lowered], Program],
         check: Callable[[Lowered, Program], None],
+        kind: Hashable = None,
     ) -> tuple[Lowered, Program]:
         """A recording of the function that is still true, and its program. Call it once for each run.
 
@@ -149,6 +170,7 @@ class Cache(Generic[Program]):
             statics: Its other arguments, which are guarded too.
             build: Compiles a program. It is not called again for a recording that has the same graph.
             check: Calls `Lowered.check` on a new recording.
+            kind: Tells apart the programs that `build` makes of one graph.
         """
         cause = _OTHER_ARGUMENTS
         entries = self._recordings.get(key, [])
@@ -165,9 +187,9 @@ class Cache(Generic[Program]):
                 cause = changed
 
         start = time.perf_counter()
-        with clock.section("compile"):
+        with reads.at_once(), clock.section("compile"):
             lowered = self._record(call, inputs(), statics)
-            program = self._compile(lowered, build)
+            program = self._compile(lowered, build, kind)
             with locks.recording():
                 check(lowered, program)
         lowered.schedule.count_call()
@@ -196,15 +218,14 @@ class Cache(Generic[Program]):
         with locks.recording():
             return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
 
-    def _compile(self, lowered: Lowered, build: Callable[[Lowered], Program]) -> Program:
-        signature = lowered.graph.signature, lowered.device, len(lowered.recording.written_inputs)
-        program = self._programs.pop(signature, None)
+    def _compile(self, lowered: Lowered, build: Callable[[Lowered], Program], kind: Hashable) -> Program:
+        program = self._programs.pop((kind, lowered.signature), None)
         if program is None:
             warning = explain.slow_compile_warning(self._name, lowered.recording)
             if warning:
                 warnings.warn(warning, RuntimeWarning, stacklevel=user_stacklevel())
             program = build(lowered)
-        self._programs[signature] = program
+        self._programs[kind, lowered.signature] = program
         if len(self._programs) > _KEPT_PROGRAMS:
             self._programs.popitem(last=False)
         return program
@@ -219,7 +240,7 @@ class Cache(Generic[Program]):
         """Audits the first entry. One that is stale is dropped, so that the next call records the function anew."""
         lowered, program = entries[0]
         start = time.perf_counter()
-        with locks.recording():
+        with reads.at_once(), locks.recording():
             try:
                 audit(self._name, call, inputs, lowered.recording)
             except StaleRecordingError:

@@ -54,6 +54,8 @@ class Recording:
     """How the function's result is made of the graph's outputs."""
     written_inputs: list[int]
     """The inputs that it changes in place. Their new values are the graph's last outputs."""
+    output_devices: list[torch.device]
+    """Where each of the graph's outputs lay, which need not be where the program runs."""
     fixed: list[Tensor]
     mutable: list[Tensor]
     sources: dict[int, Tensor]
@@ -241,7 +243,8 @@ def _record_once(
             _refuse_side_effects(name, search)
         outputs, spec = trees.flatten(result)
         written = [index for index, tensor in enumerate(inputs) if recorder.buffer_of(tensor) in recorder.written]
-        graph = recorder.graph(outputs + [inputs[index] for index in written])
+        outputs += [inputs[index] for index in written]
+        graph = recorder.graph(outputs)
     except (LoweringError, InputError):
         raise
     except Exception as error:
@@ -258,6 +261,7 @@ def _record_once(
         body=body,
         spec=spec,
         written_inputs=written,
+        output_devices=[tensor.device for tensor in outputs],
         fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
         mutable=[recorder.outside[buffer] for buffer in recorder.originals],
         sources=sources,

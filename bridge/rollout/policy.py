@@ -15,6 +15,7 @@ from tandemrl.bridge.interop import trees
 
 ENV_ENTRIES = ("obs", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length", "info")
 """The entries of a batch that come from the envs. A policy's extras need other names."""
+_HOST = torch.device("cpu")
 
 
 class Rollout(NamedTuple):
@@ -41,7 +42,7 @@ class Policy:
         self._actions = actions
         self._device = device
         self._rows = actions.shape[0]
-        self._dtypes: dict[str, torch.dtype] = {}
+        self._floats: set[str] = set()  # keywords
         tensors, self._carry_spec = trees.flatten(carry)
         self.initial_carry = [tensor.detach().to(device, copy=True) for tensor in tensors]
         if carry is not None and (
@@ -52,22 +53,27 @@ class Policy:
             )
 
     def keywords(self, values: dict[str, Any]) -> dict[str, Tensor]:
-        """Numbers as 0-d tensors. A keyword that has been a float stays one, so `epsilon=0` compiles nothing."""
+        """Numbers as 0-d tensors on the host. A keyword that was a float stays one, so `epsilon=0` compiles nothing."""
         tensors = {}
         for name, value in sorted(values.items()):
             if name == "carry":
                 raise InputError("Give the carry's initial value to the Collector, not to collect().")
             if isinstance(value, Tensor):
-                tensors[name] = value.detach().to(self._device)
+                tensors[name] = value.detach() if value.is_cpu else value.detach().to(self._device)
             elif isinstance(value, bool | np.bool_):
-                tensors[name] = torch.tensor(bool(value), device=self._device)
-            elif isinstance(value, numbers.Real):
-                if not isinstance(value, numbers.Integral):
-                    self._dtypes[name] = torch.float32
-                tensors[name] = torch.tensor(value, dtype=self._dtypes.get(name, torch.int64), device=self._device)
+                tensors[name] = torch.scalar_tensor(bool(value), dtype=torch.bool, device=_HOST)
+            elif isinstance(value, int | np.integer) and name not in self._floats:
+                tensors[name] = torch.scalar_tensor(int(value), dtype=torch.int64, device=_HOST)
+            elif isinstance(value, float | numbers.Real):
+                self._floats.add(name)
+                tensors[name] = torch.scalar_tensor(float(value), dtype=torch.float32, device=_HOST)
             else:
                 raise InputError(f"collect({name}=...) takes a number or a tensor, not {type(value).__name__}.")
         return tensors
+
+    def on_device(self, keywords: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The keywords as the policy gets them, beside its observations."""
+        return {name: tensor.to(self._device) for name, tensor in keywords.items()}
 
     def __call__(
         self, obs: Any, carry: list[Tensor], keywords: dict[str, Tensor]

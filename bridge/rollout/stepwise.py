@@ -65,7 +65,7 @@ class StepwiseRollouts:
         rows: list[Any] = []
         try:
             with _as_default(generator, envs.device):
-                steps = play(envs, self._policy, carry, keywords)
+                steps = play(envs, self._policy, carry, self._policy.on_device(keywords))
                 for _ in range(self._steps):
                     row, carry = next(steps)
                     row["action"] = row["action"].to(envs.device, envs.actions.dtype)

@@ -6,13 +6,13 @@ from tensordict import TensorDict
 from torch import nn
 
 from tandemrl import jit
-from tandemrl.bridge import jit as jit_module
+from tandemrl.bridge.lowering import loop
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, real = [], jit_module.compile_for
-    monkeypatch.setattr(jit_module, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    calls, real = [], loop.compile_for
+    monkeypatch.setattr(loop, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     return calls
 
 
@@ -20,7 +20,7 @@ def test_a_scan_runs_its_rows_in_order_and_every_length_shares_one_program(devic
     total = torch.zeros((), device=device)
     fast = jit(lambda x: total.add_(x).clone())
     values = torch.arange(3000.0, device=device) % 7
-    results = [fast(values[0])[None], fast.scan(values[1:10]), fast.scan(values[10:])]
+    results = [fast.scan(values[:1]), fast.scan(values[1:10]), fast.scan(values[10:])]
     assert torch.equal(torch.cat(results), values.cumsum(0))
     assert total == values.sum()
     assert len(compilations) == 1

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 
 Grads = dict[Tensor, Tensor | None]
@@ -58,12 +59,14 @@ class Gradients:
 
     def load(self) -> None:
         """Before a call, brings the present gradients into the lasting tensors."""
-        for parameter, tensor, _ in self._slots:
-            grad = parameter.grad
-            if grad is None:
-                tensor.zero_()
-            elif grad is not tensor:
-                tensor.copy_(grad.detach())
+        elsewhere = [(tensor, grad) for parameter, tensor, _ in self._slots if (grad := parameter.grad) is not tensor]
+        if not elsewhere:
+            return
+        if absent := [tensor for tensor, grad in elsewhere if grad is None]:
+            torch_compat.foreach_zero_(absent)
+        if present := [(tensor, grad) for tensor, grad in elsewhere if grad is not None]:
+            with torch.no_grad():
+                torch_compat.foreach_copy_(*zip(*present, strict=True))
 
     def store(self) -> None:
         """After a call, binds each `.grad` as the function would have."""

@@ -45,7 +45,10 @@ def structure(group: Group) -> tuple[Any, ...]:
 
 
 class Hyperparameters:
-    """The numbers of one parameter group, in a tensor that the recorded step reads."""
+    """The numbers of one parameter group, in a tensor that the recorded step reads.
+
+    That tensor lies on the host, so it reaches a GPU with the call's other host values, and without a wait.
+    """
 
     def __init__(self, optimizer: Optimizer, group: Group) -> None:
         rule = update_rule(optimizer)
@@ -54,11 +57,12 @@ class Hyperparameters:
         self.rule = rule
         self._group = group
         self._numbers = self._current()
-        self._tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device=group["params"][0].device)
+        self._tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device="cpu")
 
     def tensors(self) -> Tensors:
         """Each number as a 0-d tensor. A learning rate that is a tensor already is read where it lies."""
-        return {"lr": self._group["lr"], **dict(zip(self._numbers, self._tensor.unbind(), strict=True))}
+        numbers = self._tensor.to(self._group["params"][0].device).unbind()
+        return {"lr": self._group["lr"], **dict(zip(self._numbers, numbers, strict=True))}
 
     def learning_rate(self) -> float:
         """The group's learning rate now."""
@@ -69,7 +73,7 @@ class Hyperparameters:
         numbers = self._current()
         if numbers != self._numbers:
             self._numbers = numbers
-            self._tensor.copy_(torch.tensor(list(numbers.values()), dtype=torch.float32))
+            self._tensor.copy_(torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu"))
 
     def _current(self) -> Numbers:
         lr = self._group["lr"]

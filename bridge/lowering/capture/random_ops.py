@@ -15,6 +15,7 @@ import torch
 from torch import Tag, Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tandemrl.bridge.interop import devices
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
 from tandemrl.bridge.lowering.emit.rules import sampling
@@ -46,8 +47,13 @@ class Draw:
         `default` is the generator to use if the function named none.
         """
         generator = self.generator or default
+        if tensor.dtype is not self.dtype and self.dtype is not torch.int64:  # another dtype would get other numbers
+            return tensor.copy_(self.fill(torch.empty_like(tensor, dtype=self.dtype), default))
         if self.method != "randperm":
             return getattr(tensor, self.method)(*self.args, generator=generator)
+        if tensor.numel() > self.shape[0] and devices.is_asynchronous(tensor.device):  # two ops for all the rows
+            keys = torch.rand(tensor.shape, dtype=torch.float64, device=tensor.device, generator=generator)
+            return tensor.copy_(keys.argsort(-1))
         for row in tensor.view(-1, *self.shape):
             torch.randperm(len(row), generator=generator, out=row)
         return tensor
@@ -66,7 +72,7 @@ def sample(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], draw: Calla
     def noise(method: str, shape: Sequence[int], *params: Any, dtype: torch.dtype | None = None) -> Tensor:
         dtype = kwargs.get("dtype") or dtype or (torch.get_default_dtype() if like is None else like.dtype)
         device = kwargs.get("device") or (torch.device("cpu") if like is None else like.device)
-        return draw(Draw(method, params, tuple(shape), dtype, device, generator))
+        return draw(Draw(method, params, tuple(shape), dtype, devices.with_index(device), generator))
 
     if name in _SAMPLERS:
         return _SAMPLERS[name](noise, first, *rest)

@@ -35,9 +35,19 @@ def aten_op(name: str) -> Callable[..., Any]:
     return getattr(torch.ops.aten, name)
 
 
+def foreach_add_(targets: Sequence[Tensor], numbers: Sequence[int]) -> None:
+    """`target.add_(number)` for each pair, in one call."""
+    torch._foreach_add_(list(targets), list(numbers))
+
+
 def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`target.copy_(source)` for each pair, in one call."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def foreach_zero_(targets: Sequence[Tensor]) -> None:
+    """`target.zero_()` for each, in one call."""
+    torch._foreach_zero_(list(targets))
 
 
 def foreach_lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float | Tensor) -> None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tandemrl._errors import LoweringError
-from tandemrl.bridge.lowering.emit.memory import Memory, jax_dtype
+from tandemrl.bridge.interop.dlpack import jax_dtype
+from tandemrl.bridge.lowering.emit.memory import Memory
 from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.emit.rules.table import Rule

@@ -9,16 +9,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import lax
 
-from tandemrl.bridge.interop.dlpack import NARROWED
+from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.graph import Layout, Ref
-
-
-def jax_dtype(dtype: torch.dtype) -> np.dtype:
-    """The dtype in which JAX holds a tensor of torch's `dtype`. It has at most 32 bits."""
-    return jnp.dtype(str(NARROWED.get(dtype, dtype)).removeprefix("torch."))
 
 
 def _axes(layout: Layout) -> list[int]:

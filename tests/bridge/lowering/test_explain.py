@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tandemrl import Collector, LoweringError, jit, make_vec
-from tandemrl.bridge import jit as jit_module
+from tandemrl.bridge.lowering import loop
 
 ONE = torch.ones(2)
 
@@ -57,7 +57,7 @@ def test_a_long_loop_is_named_before_it_is_compiled(monkeypatch):
             result[row].index_add_(0, index[row], mass[row])
         return result
 
-    monkeypatch.setattr(jit_module, "compile_for", lambda *args, **kwargs: pytest.fail("compiled before the warning"))
+    monkeypatch.setattr(loop, "compile_for", lambda *args, **kwargs: pytest.fail("compiled before the warning"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         with pytest.raises(RuntimeWarning, match=r"slow to compile.*test_explain.py:\d+ \(`for row in.* 128 turns"):
