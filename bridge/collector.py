@@ -3,8 +3,7 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import restore_stream
 from tandemrl.bridge.lowering.audit import StaleRecordingError
 from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.lowering.source import user_stacklevel
 from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
@@ -82,22 +82,28 @@ class Collector:
         if not is_enabled():
             return "stepwise"
         if self._fused and not self._mode_settled and self._needs_no_keywords():
-            with self._lock, torch.no_grad(), self._falling_back():
-                self._fused.prepare(self._carry, {})
+            self._mode_settled = True
+            try:
+                with self._lock, torch.no_grad():
+                    self._fused.prepare(self._carry, {})
+            except LoweringError as error:
+                self._fall_back(error)
         return "fused" if self._fused else "stepwise"
 
-    @torch.no_grad()
     def collect(self, **kwargs: Any) -> TensorDict:
         """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors."""
-        with self._lock, clock.section("collect"):
+        with self._lock, clock.section("collect"), torch.set_grad_enabled(False):
             keywords = self._policy.keywords(kwargs)
             carry = self._carry
             if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
                 carry = self._policy.restarted(carry, self._envs.episode_counts() != self._episode_counts)
             rollout = None
             if self._fused and is_enabled():
-                with self._falling_back():
+                self._mode_settled = True
+                try:
                     rollout = self._fused.run(carry, keywords, self._generator)
+                except LoweringError as error:
+                    self._fall_back(error)
             if rollout is None:
                 rollout = self._stepwise.run(carry, keywords, self._generator)
             entries, self._carry = rollout
@@ -132,14 +138,10 @@ class Collector:
             return False
         return all(parameter.kind != parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 
-    @contextmanager
-    def _falling_back(self) -> Iterator[None]:
-        """In mode "auto", turns a `LoweringError` into a warning and a change to stepwise rollouts."""
-        self._mode_settled = True
-        try:
-            yield
-        except LoweringError as error:
-            if not self._may_fall_back or isinstance(error, StaleRecordingError):  # earlier rollouts were wrong
-                raise
-            self._fused = None
-            warnings.warn(f"Collecting step by step in torch, which is slower. {error}", RuntimeWarning, stacklevel=5)
+    def _fall_back(self, error: LoweringError) -> None:
+        """In mode "auto", turns the error into a warning and a change to stepwise rollouts. Otherwise raises it."""
+        if not self._may_fall_back or isinstance(error, StaleRecordingError):  # earlier rollouts were wrong
+            raise error
+        self._fused = None
+        message = f"Collecting step by step in torch, which is slower. {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())

@@ -101,7 +101,7 @@ class Jitted:
             lowered, program = self._cache.get(
                 call.key(), call.on, call.first_row, call.statics(), call.build, call.check, kind=type(call)
             )
-            with lowered.running():
+            with lowered.running:
                 return call.run(lowered, program)
 
 

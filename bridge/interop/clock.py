@@ -2,8 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class _Ledger(threading.local):
@@ -16,17 +14,18 @@ class _Ledger(threading.local):
 _ledger = _Ledger()
 
 
-@contextmanager
-def section(name: str) -> Iterator[None]:
-    """Books the time spent inside under `name`, less what nested sections book for themselves."""
-    seconds = _ledger.seconds
-    booked = sum(seconds.values())
-    start = time.perf_counter()
-    try:
-        yield
-    finally:
-        nested = sum(seconds.values()) - booked
-        seconds[name] += time.perf_counter() - start - nested
+class section:
+    """A context that books its time under `name`, less what nested sections book for themselves."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._unbooked = time.perf_counter() - sum(_ledger.seconds.values())
+
+    def __exit__(self, *error: object) -> None:
+        seconds = _ledger.seconds
+        seconds[self._name] += time.perf_counter() - sum(seconds.values()) - self._unbooked
 
 
 def totals() -> dict[str, float]:

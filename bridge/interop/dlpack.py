@@ -4,6 +4,7 @@ Neither library's `copy=` flag is reliable, so copies are made here and sharing 
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jaxlib import _jax as jaxlib_extension
 from tensordict import TensorDictBase
 
 from tandemrl._errors import InputError
@@ -25,6 +27,8 @@ NARROWED = {
 """The dtype in which JAX holds each of torch's 64-bit dtypes."""
 ALIGNMENT = 64
 """XLA copies (CPU) or refuses (CUDA) a buffer that does not start at a multiple of this many bytes."""
+# `Array.__dlpack__` spends five sixths of its time in Python, before it calls this private function of jaxlib's.
+_capsule = getattr(jaxlib_extension, "buffer_to_dlpack_managed_tensor", operator.methodcaller("__dlpack__"))
 
 
 def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
@@ -180,7 +184,7 @@ def export_array(array: jax.Array) -> torch.Tensor:
     On the CPU this waits for the array's value; on CUDA, torch's current stream does the waiting.
     """
     # The CPU has no streams to agree on, and a bare capsule skips that exchange.
-    return torch.from_dlpack(array.__dlpack__() if array.platform() == "cpu" else array)
+    return torch.from_dlpack(_capsule(array) if array.platform() == "cpu" else array)
 
 
 def export_tree(value: Any) -> Any:

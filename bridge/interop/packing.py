@@ -1,6 +1,7 @@
 """Lays many arrays end to end in a few flat ones, since each array that a program takes or returns has a fixed cost."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,13 +47,15 @@ class Packing:
         self.carriers: list[jax.ShapeDtypeStruct] = []
         self._places: list[_Place] = []
         by_dtype: dict[np.dtype, int] = {}
+        small = [array for array in arrays if math.prod(array.shape) * np.dtype(array.dtype).itemsize < alone_from]
+        company = Counter(_carried(np.dtype(array.dtype)) for array in small)
         for array in arrays:
             shape, dtype, size = tuple(array.shape), np.dtype(array.dtype), math.prod(array.shape)
-            if size * dtype.itemsize >= alone_from:
+            if size * dtype.itemsize >= alone_from or company[_carried(dtype)] == 1:
                 self._places.append(_Place(len(self.carriers), 0, size, shape, dtype, alone=True))
                 self.carriers.append(jax.ShapeDtypeStruct(shape, dtype))
                 continue
-            carried = WORD if dtype.itemsize == WORD.itemsize else dtype
+            carried = _carried(dtype)
             if carried not in by_dtype:
                 by_dtype[carried] = len(self.carriers)
                 self.carriers.append(jax.ShapeDtypeStruct((0,), carried))
@@ -109,13 +112,15 @@ class Packing:
         write them all.
         """
         tensors = [export_array(carrier) for carrier in carriers]
+        if len(tensors) == len(self._places):
+            return tensors
         if devices.is_asynchronous(device) or not self._numpy_has_them:
             return [torch.from_dlpack(torch.utils.dlpack.to_dlpack(view)) for view in self.views(tensors)]
         memory = [tensor.numpy() for tensor in tensors]  # NumPy's views take a third of the time
         return [
             tensors[carrier]
             if alone
-            else torch.from_numpy(np.ndarray(shape, dtype, memory[carrier].data, start * dtype.itemsize))
+            else torch.from_numpy(np.ndarray(shape, dtype, memory[carrier], start * dtype.itemsize))
             for carrier, start, _, shape, dtype, alone in self._places
         ]
 
@@ -143,6 +148,10 @@ class TreePacking(Packing):
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     """Torch's dtype of the same name."""
     return getattr(torch, dtype.name)
+
+
+def _carried(dtype: np.dtype) -> np.dtype:
+    return WORD if dtype.itemsize == WORD.itemsize else dtype
 
 
 def _as_bits(array: Any, dtype: np.dtype) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
-IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}
-"""XLA's CPU option to update a loop's weights in place. Without it, each turn first copies them."""
+_IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}  # or each turn of a loop first copies its weights
+_SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
 
 Program = Callable[..., Any]
 
@@ -37,6 +37,11 @@ def keep_programs() -> None:
 def must_be_deterministic() -> bool:
     """Whether torch has been told to keep to deterministic algorithms. XLA's programs then do so too."""
     return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def cpu_options_for(sizes: Iterable[int]) -> dict[str, Any]:
+    """XLA's options on a CPU, for a recorded function whose tensors have so many elements."""
+    return _IN_PLACE | IN_SEQUENCE if max(sizes, default=0) <= _SMALL_TENSOR else _IN_PLACE
 
 
 def gpu_options() -> dict[str, Any]:

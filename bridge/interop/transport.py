@@ -19,7 +19,7 @@ from tandemrl.bridge.interop.dlpack import NARROWED, check_fits, import_tensor, 
 from tandemrl.bridge.interop.packing import WORD, Packing, torch_dtype
 
 # From these sizes on, in bytes, a hand-over of its own costs less than a copy. A CPU imports a tensor only once.
-_LARGE_ON_A_CPU = 128 << 10
+_LARGE_ON_A_CPU = 32 << 10
 _LARGE_ON_A_GPU = 4 << 20
 # This leads every staging tensor of 32 bits. So there always is one to import, and it is the first.
 _SPARE = jax.ShapeDtypeStruct((2,), WORD)

@@ -4,8 +4,7 @@ import os
 import time
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -50,11 +49,27 @@ def _torch_modes(device: torch.device) -> tuple[Hashable, ...]:
     )
 
 
+class _Running:
+    """A context that keeps other threads from recording, and books its time as a recording's work."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def __enter__(self) -> None:
+        locks.calling().__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: Any) -> None:
+        self._schedule.working_seconds += time.perf_counter() - self._start
+        locks.calling().__exit__(None, None, None)
+
+
 class Lowered:
     """One recording, bound to the tensors and Python values that it was made with.
 
     Attributes:
         device: Where its program runs: on the GPU if any of its tensors lies there.
+        running: The context for one run of the program, from `load` to `store`.
         input_slots: The room that one call's arguments need.
         noise_slots: The room that one call's random draws need.
         output_types: The device and dtype of each of the graph's outputs.
@@ -65,6 +80,7 @@ class Lowered:
         self.recording = recording
         self.graph = recording.graph
         self.schedule = Schedule()
+        self.running = _Running(self.schedule)
         self.verified = False
         placed: list[Any] = [*inputs, *recording.fixed, *recording.mutable, *recording.draws]
         devices = {item.device for item in placed if item.device.type != "cpu"}
@@ -98,14 +114,6 @@ class Lowered:
         """Whether the tensor's storage is part of the state that the function updates."""
         return tensor.untyped_storage().data_ptr() in self._written
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The context for one run of the program, from `load` to `store`."""
-        start = time.perf_counter()
-        with locks.calling():
-            yield
-        self.schedule.working_seconds += time.perf_counter() - start
-
     def shared_structs(self) -> list[jax.ShapeDtypeStruct]:
         """The shapes and dtypes of what `load` returns."""
         refs = self.graph.fixed + self.graph.mutable
@@ -117,7 +125,7 @@ class Lowered:
         self.recording.gradients.load()
         return self.state.load(targets)
 
-    def store(self, joined: Sequence[Tensor], calls: int) -> None:
+    def store(self, joined: Sequence[jax.Array], calls: int) -> None:
         """Writes the new state that a program returned, after so many calls, into torch's own tensors."""
         recording = self.recording
         self.state.store(joined, calls)

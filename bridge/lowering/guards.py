@@ -8,9 +8,9 @@ import enum
 import operator
 import pickle
 import random
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import chain, compress, starmap
 from typing import Any
 
 import numpy as np
@@ -74,37 +74,57 @@ def _same(a: Any, b: Any) -> bool:
     return isinstance(a, SCALARS) and bool(a == b)
 
 
+class _Reads:
+    """Reads the values of many guards in order. Most are an item of a dict or an attribute, which need no call each."""
+
+    def __init__(self, guards: list[Guard]) -> None:
+        items, attributes, others = [], [], []
+        for guard in guards:
+            function, args = getattr(guard.read, "func", None), getattr(guard.read, "args", ())
+            owner = getattr(function, "__self__", None)
+            if type(owner) is dict and function == owner.get and len(args) == 2:
+                items.append((guard, owner, *args))
+            elif function is getattr and len(args) == 2:
+                attributes.append((guard, *args))
+            else:
+                others.append((guard, guard.read))
+        groups: list[tuple[Any, list[Any]]] = [(dict.get, items), (getattr, attributes), (operator.call, others)]
+        self.guards = [row[0] for _, rows in groups for row in rows]
+        self.expected = [guard.value for guard in self.guards]
+        self._calls = [(function, *list(zip(*rows, strict=True))[1:]) for function, rows in groups if rows]
+
+    def values(self) -> Iterator[Any]:
+        return chain.from_iterable(starmap(map, self._calls))
+
+
 class _Table:
     """The guards, laid out in flat lists for the test before each call."""
 
     def __init__(self, guards: list[Guard]) -> None:
-        self._identical = [guard for guard in guards if guard.sized is None and not guard.by_equality]
-        self._identical_reads = [guard.read for guard in self._identical]
-        self._identical_values = [guard.value for guard in self._identical]
-        self._equal = [guard for guard in guards if guard.by_equality]
-        self._equal_reads = [guard.read for guard in self._equal]
-        self._equal_values = [guard.value for guard in self._equal]
+        self._identical = _Reads([guard for guard in guards if guard.sized is None and not guard.by_equality])
+        self._equal = _Reads([guard for guard in guards if guard.by_equality])
         self._collections = [guard for guard in guards if guard.sized is not None]
         self._sized = [guard.sized for guard in guards if guard.sized is not None]
-        self._views = [view for guard in self._collections for view in guard.views]
-        self._lengths: list[int] | None = None  # these two are taken whenever the collections' guards are seen to hold
+        self._lengths: list[int] | None = (
+            None  # these three are taken whenever the collections' guards are seen to hold
+        )
+        self._views: list[Iterable[Any]] = []
         self._items: list[Any] = []
 
     def first_broken(self) -> Guard | None:
-        replaced = map(operator.is_not, map(operator.call, self._identical_reads), self._identical_values)
-        for guard in compress(self._identical, replaced):
+        identical, equal = self._identical, self._equal
+        for guard in compress(identical.guards, map(operator.is_not, identical.values(), identical.expected)):
             if not guard.holds():
                 return guard
         lengths = list(map(len, self._sized))
         if lengths != self._lengths or any(map(operator.is_not, chain.from_iterable(self._views), self._items)):
-            items = list(chain.from_iterable(self._views))
+            views = [view for guard in compress(self._collections, lengths) for view in guard.views]
+            items = list(chain.from_iterable(views))
             for guard in self._collections:
                 if not guard.holds():
                     return guard
-            self._lengths = lengths
-            self._items = items
-        unequal = map(operator.ne, map(operator.call, self._equal_reads), self._equal_values)
-        return next(compress(self._equal, unequal), None)
+            self._lengths, self._views, self._items = lengths, views, items
+        return next(compress(equal.guards, map(operator.ne, equal.values(), equal.expected)), None)
 
 
 class Guards:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import Packing
-from tandemrl.bridge.interop.programs import IN_PLACE, IN_SEQUENCE, Program, compile_for
+from tandemrl.bridge.interop.programs import Program, compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.function import Lowered
@@ -25,15 +25,14 @@ from tandemrl.bridge.lowering.recording import is_recording
 _MOST_ROWS = 1024
 _STAGING_BYTES = 32 << 20
 _WHOLE_BYTES = 256 << 10  # for outputs and host values, which take their full capacity on every call
-_SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
 _MOST_STATIC_COUNTS = 8
 
 
 class _Compiled(NamedTuple):
-    """A program, and how its outputs and its new state lie in what it returns."""
+    """A program that returns its packed outputs and its new state, with the layout of those outputs."""
 
     program: Program
-    results: Packing
+    outputs: Packing
 
 
 class _Runner:
@@ -52,25 +51,23 @@ class _Runner:
     def _compile(self, function: Program, lead: tuple[int, ...], kind: object) -> _Compiled:
         """Compiles `function(sent, fixed, mutable)`, which returns outputs with the axes `lead`, and the new state."""
         graph, layout = self._graph, self._layout
-        outputs = [jax.ShapeDtypeStruct(lead + ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs]
-        results = Packing([*outputs, *layout.joined(graph)])
+        packing = Packing([jax.ShapeDtypeStruct(lead + ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs])
 
-        def program(sent: Arrays, shared: Arrays) -> Arrays:
+        def program(sent: Arrays, shared: Arrays) -> tuple[Arrays, Arrays]:
             outputs, mutable = function(sent, *layout.split(graph, shared, self._staging.read(sent, "state")))
-            return results.pack([*outputs, *layout.join(graph, mutable)])
+            return packing.pack(outputs), layout.join(graph, mutable)
 
-        options = IN_PLACE | IN_SEQUENCE if max(graph.sizes, default=0) <= _SMALL_TENSOR else IN_PLACE
+        options = cpu_options_for(graph.sizes)
         arguments = self._staging.structs, self._shared
         work = self._signature, kind
-        return _Compiled(compile_for(self._device, program, *arguments, cpu_options=options, work=work), results)
+        return _Compiled(compile_for(self._device, program, *arguments, cpu_options=options, work=work), packing)
 
     def _execute(self, compiled: _Compiled, lowered: Lowered, calls: int) -> list[Tensor]:
-        """Runs a program on what has been staged, and stores the new state. Its outputs still lie beside that."""
+        """Runs a program on what has been staged, stores the new state, and returns the outputs in JAX's memory."""
         shared = lowered.load(self._staging.tensors["state"])
-        results = compiled.results.export(compiled.program(self._staging.send(), shared), self._device)
-        outputs = len(self._graph.outputs)
-        lowered.store(results[outputs:], calls)
-        return results[:outputs]
+        outputs, state = compiled.program(self._staging.send(), shared)
+        lowered.store(state, calls)
+        return compiled.outputs.export(outputs, self._device)
 
 
 class SingleCall(_Runner):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.interop import devices
-from tandemrl.bridge.interop.dlpack import NARROWED, jax_dtype
+from tandemrl.bridge.interop.dlpack import export_array
 from tandemrl.bridge.interop.transport import SharedTensor, Slot, copy_in, is_worth_sharing
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.emit.interpret import Arrays
@@ -54,12 +54,6 @@ class StateLayout:
         """Inside the program, one flat array for each group that comes back."""
         first = len(graph.fixed)
         return [jnp.concatenate([mutable[index - first].reshape(-1) for index in group]) for group in self.returned]
-
-    def joined(self, graph: Graph) -> list[jax.ShapeDtypeStruct]:
-        """The shapes and dtypes of what `join` returns."""
-        refs = graph.fixed + graph.mutable
-        groups = [[refs[index] for index in group] for group in self.returned]
-        return [jax.ShapeDtypeStruct((sum(map(_size, group)),), jax_dtype(group[0].dtype)) for group in groups]
 
 
 class State:
@@ -105,15 +99,15 @@ class State:
     def load(self, targets: Sequence[Tensor]) -> list[jax.Array]:
         """Fills the tensors of `layout.slots`, and returns the shared tensors."""
         for group, target in zip(self._staged, targets, strict=True):
-            if group[0].dtype is target.dtype and target.dtype not in NARROWED:
+            if group[0].dtype is target.dtype:
                 torch.cat(group, out=target)
             else:
                 copy_in([target], [torch.cat(group)])
         return [shared.array() for shared in self._shared]
 
-    def store(self, joined: Sequence[Tensor], calls: int) -> None:
+    def store(self, joined: Arrays, calls: int) -> None:
         """Writes what `layout.join` gave, after so many calls of the function, into torch's own tensors."""
-        for (targets, sizes), values in zip(self._returned, joined, strict=True):
+        for (targets, sizes), values in zip(self._returned, map(export_array, joined), strict=True):
             if values.dtype is not targets[0].dtype or values.device != targets[0].device:
                 values = values.to(targets[0])
             torch.split_with_sizes_copy(values, sizes, out=targets)

@@ -12,7 +12,7 @@ from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.packing import Packing
-from tandemrl.bridge.interop.programs import compile_for
+from tandemrl.bridge.interop.programs import compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.emit.interpret import Arrays
 from tandemrl.bridge.lowering.function import Cache, Lowered, is_enabled
@@ -32,7 +32,7 @@ class _Played(NamedTuple):
     env_state: Arrays
     invalid_action: Tensor
     carry: list[Tensor]
-    mutable: list[Tensor]  # joined, as `Lowered.store` takes them
+    mutable: Arrays  # joined, as `Lowered.store` takes them
     entries: dict[str, Any]
     outputs: list[Tensor]
     given_carry: list[Tensor]
@@ -69,47 +69,45 @@ class _Program:
         )
         self.noise = self._staging.tensors["noise"]
         self._carried = len(carry)
-        self._joined = Packing(layout.joined(graph))
         flag = jax.ShapeDtypeStruct((), "float32")
-        self._small = Packing([flag, *(slot.struct() for slot in carry_slots), *layout.joined(graph)])
+        self._small = Packing([flag, *(slot.struct() for slot in carry_slots)])
         # The graph's last outputs are inputs that the policy wrote to.
         returned = len(graph.outputs) - len(lowered.recording.written_inputs)
 
         def rollout(packed: Arrays, sent: Arrays, shared: Arrays) -> tuple[Any, ...]:
             results = scan_rollout(envs.program, graph, returned, steps, names, self._inputs(packed, sent, shared))
-            small = self._small.pack(
-                [results.state.invalid_action, *results.carry, *layout.join(graph, results.mutable)]
-            )
+            small = self._small.pack([results.state.invalid_action, *results.carry])
             batch = results.entries, results.outputs, results.given_carry
-            return envs.program.packing.pack_tree(results.state), small, *batch
+            return envs.program.packing.pack_tree(results.state), small, layout.join(graph, results.mutable), *batch
 
         def update(packed: Arrays, sent: Arrays, shared: Arrays) -> Arrays:
-            return self._joined.pack(layout.join(graph, first_update(graph, self._inputs(packed, sent, shared))))
+            return layout.join(graph, first_update(graph, self._inputs(packed, sent, shared)))
 
         arguments = envs.program.packing.carriers, self._staging.structs, lowered.shared_structs()
         work = envs.program.identity, lowered.signature, keyword_slots, noise_slots, returned, steps, names
-        self._rollout = compile_for(envs.device, rollout, *arguments, work=work)
+        options = cpu_options_for([*graph.sizes, *(carrier.size for carrier in envs.program.packing.carriers)])
+        if envs.env.__tandemrl_hints__().costly_reset:  # a physics engine, whose many ops XLA may run side by side
+            options = {}
+        self._rollout = compile_for(envs.device, rollout, *arguments, cpu_options=options, work=work)
         self._update = compile_for(envs.device, update, *arguments, work=(*work, "update")) if graph.mutable else None
 
     def play(self, lowered: Lowered, given: list[Tensor]) -> _Played:
         """One rollout from the envs' present state. `given` is the carry, its initial value and the keywords."""
-        env_state, small, entries, outputs, given_carry = self._rollout(*self._arguments(lowered, given))
-        invalid_action, *rest = self._small.export(small, self._envs.device)
+        env_state, small, mutable, entries, outputs, given_carry = self._rollout(*self._arguments(lowered, given))
+        invalid_action, *carry = self._small.export(small, self._envs.device)
         return _Played(
             env_state,
             invalid_action,
-            _widened(rest[: self._carried], given),
-            rest[self._carried :],
+            _widened(carry, given),
+            mutable,
             export_tree(entries),
             _widened(map(export_array, outputs), self._graph.outputs),
             _widened(map(export_array, given_carry), given),
         )
 
-    def first_update(self, lowered: Lowered, given: list[Tensor]) -> list[Tensor]:
+    def first_update(self, lowered: Lowered, given: list[Tensor]) -> Arrays:
         """What `play` gives as `mutable`, but after one step. It is for checking a policy that updates tensors."""
-        if self._update is None:
-            return []
-        return self._joined.export(self._update(*self._arguments(lowered, given)), self._envs.device)
+        return [] if self._update is None else self._update(*self._arguments(lowered, given))
 
     def _arguments(self, lowered: Lowered, given: list[Tensor]) -> tuple[Arrays, Arrays, Arrays]:
         copy_in(self._staging.tensors["given"], given)
@@ -176,7 +174,7 @@ class FusedRollouts:
     def run(self, carry: list[Tensor], keywords: dict[str, Tensor], generator: torch.Generator) -> Rollout:
         """The next rollout. The policy's random numbers come from `generator`."""
         lowered, program = self.prepare(carry, keywords)
-        with lowered.running():
+        with lowered.running:
             for draw, target in zip(lowered.recording.draws, program.noise, strict=True):
                 draw.fill(target, generator)
             played = program.play(lowered, self._given(carry, keywords))
@@ -220,4 +218,4 @@ class FusedRollouts:
 
 def _widened(tensors: Iterable[Tensor], models: Sequence[Any]) -> list[Tensor]:
     """Each tensor in the dtype of its model, which JAX may have narrowed."""
-    return [tensor.to(model.dtype) for tensor, model in zip(tensors, models, strict=False)]
+    return [x if x.dtype is model.dtype else x.to(model.dtype) for x, model in zip(tensors, models, strict=False)]

@@ -6,6 +6,7 @@ before every call, so a scheduler never causes a recompile.
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ _SWITCHES = (
     "dampening",
     "differentiable",
 )
+_PLAIN = (bool, int, float, str, type(None))
 _SCALAR_STATE = ("step", "mu_product")
 
 
@@ -57,6 +59,7 @@ class Hyperparameters:
         self.rule = rule
         self._group = group
         self._numbers = self._current()
+        self._plain_options: list[Any] = []
         self._tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device="cpu")
 
     def tensors(self) -> Tensors:
@@ -70,6 +73,13 @@ class Hyperparameters:
 
     def refresh(self) -> None:
         """Copies the group's present numbers into the tensor."""
+        options = list(self._group.values())
+        if self._plain_options and all(map(operator.is_, options, self._plain_options)):
+            return
+        # A tensor or a list may change in place, so with one of those the numbers are worked out at every call.
+        values = (value for name, value in self._group.items() if name not in ("params", "param_names"))
+        items = (item for value in values for item in (value if type(value) is tuple else [value]))
+        self._plain_options = options if all(isinstance(item, _PLAIN) for item in items) else []
         numbers = self._current()
         if numbers != self._numbers:
             self._numbers = numbers
