@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_options, discrete_actions
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
-from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.progress import Metrics, Progress, round_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
@@ -146,13 +146,13 @@ def td_target(q: nn.Module, target: nn.Module, batch: TensorDict, double: bool) 
     return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
 
 
-def target_rates(config: Config, first: int, count: int) -> Tensor:
+def target_rates(config: Config, first: int, count: int, device: torch.device | None = None) -> Tensor:
     """How far the target network moves after each of `count` updates, the earliest of which is number `first`.
 
     `target_network_frequency` counts transitions. So a rate is 0 unless a move falls due between the transition that
     its update belongs to and that of the next update. If several fall due, they are made as one.
     """
-    numbers = torch.arange(first, first + count + 1)
+    numbers = torch.arange(first, first + count + 1, device=device)
     first_round = config.learning_starts // config.train_frequency + 1
     steps = (first_round + numbers // config.gradient_steps) * config.train_frequency
     moves_before = (steps - 1) // config.target_network_frequency
@@ -219,7 +219,7 @@ def build(config: Config, envs: VectorEnv) -> DQN:
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
-    learn = learning.learner(agent.update, config.jit)
+    learn = learning.updater(agent.update, config.jit)
     step = 0
     updates = 0
     if state is not None:
@@ -241,16 +241,17 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         agent.policy.train()
         agent.replay.add(learning.transitions(rollout))
         step += rollout.numel()
-        metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon}
+        metrics: Metrics = {"charts/epsilon": epsilon}
 
         due = learning.updates_due(config, step) - updates
         if due > 0:
             batches = learning.draw_batches(agent.replay, (due, config.batch_size), config.gamma)
             batches["action"] -= agent.policy.first_action  # from the env's action to its column of Q
-            batches["tau"] = target_rates(config, updates, due)
+            batches["tau"] = target_rates(config, updates, due, envs.device)
             metrics |= learn(batches)
             updates += due
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
+        logged = round_metrics(rollout, metrics)
+        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from tandemrl.agents import ranks
+from tandemrl.agents.progress import Metrics, as_floats
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.interop.devices import default_generator, restore_stream
 from tandemrl.bridge.jit import jit
@@ -138,8 +139,10 @@ def shuffled_batches(rollout: TensorDict, epochs: int, minibatches: int) -> Tens
     return batches
 
 
-def learner(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:
+def updater(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], Metrics]:
     """A function that calls `update` on each row of its batches in turn, and returns the last call's metrics.
+
+    Those stay tensors, so that the host need not wait for a GPU before `round_metrics` reads them.
 
     Args:
         update: Learns from one row, and returns scalar tensors by name.
@@ -147,14 +150,20 @@ def learner(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[
     """
     if compiled:
         scan = jit(update).scan
-        return lambda batches: {name: float(values[-1]) for name, values in scan(batches).items()}
+        return lambda batches: {name: values[-1] for name, values in scan(batches).items()}
 
-    def learn(batches: TensorDict) -> dict[str, float]:
+    def learn(batches: TensorDict) -> Metrics:
         for batch in batches.unbind(0):
             losses = update(batch)
-        return ranks.mean({name: float(value) for name, value in losses.items()})
+        return {**losses} if ranks.size == 1 else {**ranks.mean(as_floats(losses))}
 
     return learn
+
+
+def learner(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:
+    """An `updater` that returns its metrics as floats."""
+    learn = updater(update, compiled)
+    return lambda batches: as_floats(learn(batches))
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:

@@ -30,7 +30,7 @@ from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options
 from tandemrl.agents.networks import Observation, encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
-from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.progress import Metrics, Progress, round_metrics
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
@@ -200,9 +200,9 @@ def critic_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip_coef: fl
     return error.mean() / 2  # (4)
 
 
-def explained_variance(advantage: Tensor, value: Tensor) -> float:
+def explained_variance(advantage: Tensor, value: Tensor) -> Tensor:
     """The share of the returns' variance that the values account for. The returns are `advantage + value`."""
-    return float(1 - advantage.var(correction=0) / (advantage + value).var(correction=0))
+    return 1 - advantage.var(correction=0) / (advantage + value).var(correction=0)
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
@@ -280,7 +280,7 @@ def build(config: Config, envs: VectorEnv) -> PPO:
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
-    learn = learning.learner(agent.update, config.jit)
+    learn = learning.updater(agent.update, config.jit)
     step = 0
     updates = 0
     if state is not None:
@@ -309,8 +309,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             next_obs = agent.policy.normalizer(rollout["next_obs"].flatten(0, 1))
             next_value = agent.critic(next_obs).view(rollout.shape)
         rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
-        metrics = episode_metrics(rollout)
-        metrics["charts/learning_rate"] = learning_rate
+        metrics: Metrics = {"charts/learning_rate": learning_rate}
         metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
 
         agent.policy.train()
@@ -322,11 +321,12 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             batches = learning.shuffled_batches(samples, epochs_per_call, config.num_minibatches)
             metrics |= learn(batches)
             updates += len(batches)
-            if config.target_kl is not None and metrics["losses/approx_kl"] > config.target_kl:
+            if config.target_kl is not None and float(metrics["losses/approx_kl"]) > config.target_kl:
                 break
         # The statistics change only after the updates, so that ρ is 1 in the first of them.
         agent.policy.normalizer.observe(rollout["obs"])
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
+        logged = round_metrics(rollout, metrics)
+        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

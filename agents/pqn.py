@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options, discrete_actions
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
-from tandemrl.agents.progress import Progress, episode_metrics
+from tandemrl.agents.progress import Metrics, Progress, round_metrics
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
@@ -161,7 +161,7 @@ def build(config: Config, envs: VectorEnv) -> PQN:
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
-    learn = learning.learner(agent.update, config.jit)
+    learn = learning.updater(agent.update, config.jit)
     step = 0
     updates = 0
     if state is not None:
@@ -183,13 +183,14 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         rollout["return"] = lambda_returns(agent.policy.q, rollout, config.gamma, config.q_lambda)
         agent.policy.train()
         step += rollout.numel()
-        metrics = episode_metrics(rollout) | {"charts/epsilon": epsilon}
+        metrics: Metrics = {"charts/epsilon": epsilon}
 
         samples = rollout.select("obs", "action", "return")
         batches = learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches)
         metrics |= learn(batches)
         updates += len(batches)
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
+        logged = round_metrics(rollout, metrics)
+        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
 from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp
-from tandemrl.agents.progress import Progress, episode_metrics, twin_metrics
+from tandemrl.agents.progress import Metrics, Progress, round_metrics, twin_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
@@ -225,7 +225,7 @@ def build(config: Config, envs: VectorEnv) -> TD3:
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
-    learn = learning.learner(agent.update, config.jit)
+    learn = learning.updater(agent.update, config.jit)
     step = 0
     updates = 0
     if state is not None:
@@ -248,7 +248,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         agent.policy.train()
         agent.replay.add(learning.transitions(rollout))
         step += rollout.numel()
-        metrics = episode_metrics(rollout)
+        metrics: Metrics = {}
 
         # `update` takes its batches in groups of `policy_frequency`. A part of a group waits for the next rollout.
         groups = (learning.updates_due(config, step) - updates) // config.policy_frequency
@@ -257,7 +257,8 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             batches = learning.draw_batches(agent.replay, shape, config.gamma)
             metrics |= learn(batches)
             updates += groups * config.policy_frequency
-        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
+        logged = round_metrics(rollout, metrics)
+        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

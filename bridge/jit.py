@@ -99,7 +99,7 @@ class Jitted:
                 raise LoweringError("Cannot lower a function with a sparse argument. Pass its to_dense().")
         with self._lock:
             lowered, program = self._cache.get(
-                call.key(), call.on, call.first_row, call.statics(), call.build, call.check, kind=type(call)
+                call.key(), call.on, call.first_row, call.statics(), call.build, call.check, kind=type(call).__name__
             )
             with lowered.running:
                 return call.run(lowered, program)

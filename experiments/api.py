@@ -15,7 +15,7 @@ from typing import Any, overload
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.resume_options import RESUME_OPTIONS, ResumeOptions
 from tandemrl.experiments.config.settings import Settings, convert, resolve
-from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.runs import gpus, torchrun
 from tandemrl.experiments.runs.console import describe_result
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.storage import run_folder, versioned
@@ -113,7 +113,7 @@ def _run_here(settings: Settings, *, resumed: Path | None = None, own_process: b
 
 def run_command(settings: Settings, resumed: Path | None = None) -> None:
     """`_run_here` for the command line. Of several ranks under torchrun, only the first writes or prints."""
-    with torchrun.joined(settings) as own:
+    with gpus.hidden(settings.run.on_the_cpu), torchrun.joined(settings) as own:
         if torchrun.rank() == 0:
             _run_here(own, resumed=resumed, own_process=True)
             return

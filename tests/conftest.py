@@ -22,9 +22,20 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The bridge takes the path that it takes on a GPU, though its tensors stay on the CPU."""
+    monkeypatch.setattr("tandemrl.bridge.interop.devices.is_asynchronous", lambda device: True)
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("as-on-a-gpu", marks=pytest.mark.slow), pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 def device(request):
-    """Runs the test's body on the CPU, and again on a GPU where there is one."""
+    """Runs the test's body on the CPU, there again by the GPU's path, and on a GPU where there is one."""
+    if request.param == "as-on-a-gpu":
+        request.getfixturevalue("as_on_a_gpu")
+        return "cpu"
     return request.param
 
 

@@ -138,11 +138,11 @@ class TreePacking(Packing):
 
     def unpack_tree(self, carriers: Sequence[Any]) -> Any:
         """`unpack`, as a tree."""
-        return self._structure.unflatten(self.unpack(carriers))
+        return jax.tree.unflatten(self._structure, self.unpack(carriers))
 
     def export_tree(self, carriers: Sequence[jax.Array], device: torch.device) -> Any:
         """`export`, as a tree."""
-        return self._structure.unflatten(self.export(carriers, device))
+        return jax.tree.unflatten(self._structure, self.export(carriers, device))
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

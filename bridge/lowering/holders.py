@@ -232,14 +232,15 @@ def arrays_read_by_c(value: Any) -> list[str]:
 
     No trace shows what C code reads, such as that of pandas, so these are guarded whether or not they are named.
     """
-    descriptors = _descriptors_in_c(type(value))
+    descriptors = _descriptors_in_c(type(value))  # type: ignore[arg-type]
     if not descriptors:
         return []
     parts = dict(trees.instance_dict(value))
     for name, descriptor in descriptors.items():
         if type(descriptor) is types.GetSetDescriptorType:
             parts[name] = _read_quietly(value, name)
-    return [name for name, part in parts.items() if type(part) in (np.ndarray, tuple) or _descriptors_in_c(type(part))]
+    kinds: dict[str, Any] = {name: type(part) for name, part in parts.items()}
+    return [name for name, kind in kinds.items() if kind in (np.ndarray, tuple) or _descriptors_in_c(kind)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import os
 import sys
 import warnings
@@ -13,6 +14,7 @@ from tandemrl._version import __version__
 from tandemrl.experiments.cli import bench, doctor, envs, evaluate, report, resume, sync, train, tune, ui
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.user_modules import allow_imports_from, users_traceback
+from tandemrl.experiments.runs import gpus
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
     "train": train.run,
@@ -63,7 +65,8 @@ def dispatch(arguments: list[str]) -> None:
         name = arguments[0]
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        COMMANDS[name](Parser(prog=f"tandemrl {name}", description=COMMANDS[name].__doc__), arguments[1:])
+        with gpus.hidden(_asks_for_the_cpu(arguments)):  # before an agent's file is imported, which may start JAX
+            COMMANDS[name](Parser(prog=f"tandemrl {name}", description=COMMANDS[name].__doc__), arguments[1:])
         return
     listing = "\n".join(f"  {name:<8}{command.__doc__}" for name, command in COMMANDS.items())
     parser = Parser(
@@ -76,3 +79,9 @@ def dispatch(arguments: list[str]) -> None:
     parser.add_argument("--version", action="version", version=f"tandemrl {__version__}")
     parser.read(arguments)
     parser.print_help()
+
+
+def _asks_for_the_cpu(arguments: list[str]) -> bool:
+    words = [part for argument in arguments for part in argument.replace("_", "-").split("=")]
+    devices = [value for flag, value in itertools.pairwise(words) if flag == "--device"]
+    return "--no-cuda" in words or devices[-1:] == ["cpu"]

@@ -6,7 +6,7 @@ from tandemrl.experiments import api
 from tandemrl.experiments.cli.agent_flags import read_with_agent
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.settings import RUN_OPTIONS, resolve
-from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.runs import gpus, torchrun
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.workers import seeds
 
@@ -23,7 +23,9 @@ def run(parser: Parser, arguments: list[str]) -> None:
         torchrun.refuse("--seeds")
         name = agent.name if agent.builtin else shown(agent.path)
         command = shlex.join(["tandemrl", "train", name, *_without(arguments, "--seeds", "--run-dir")])
-        seeds.run_all(resolve(agent, given), many, command=command)
+        settings = resolve(agent, given)
+        with gpus.hidden(settings.run.on_the_cpu):
+            seeds.run_all(settings, many, command=command)
 
 
 def _without(arguments: list[str], *flags: str) -> list[str]:

@@ -42,7 +42,7 @@ class RunOptions:
     cuda: bool = True
     """Use a GPU if there is one. --no-cuda means --device cpu."""
     torch_deterministic: bool = True
-    """Keep cuDNN to its deterministic algorithms."""
+    """On a GPU, keep cuDNN and XLA to their deterministic algorithms."""
     exp_name: str | None = None
     """A name to use instead of the agent's, for the run's folder, its MLflow run and its saved model."""
     tensorboard: bool = False
@@ -69,6 +69,11 @@ class RunOptions:
     def any_gpu(self) -> bool:
         """Whether a worker may be given a GPU of its own."""
         return self.cuda and self.device in (None, "cuda")
+
+    @property
+    def on_the_cpu(self) -> bool:
+        """Whether the run is to use the CPU, even if there is a GPU."""
+        return not self.cuda or self.device == "cpu"
 
     @property
     def scored_on(self) -> dict[str, Any]:

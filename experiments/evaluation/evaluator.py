@@ -194,7 +194,7 @@ class Evaluator:
         self._snapshots: list[Any] = []
 
     def compile(self) -> None:
-        """Compiles the envs ahead of the first `run`. It touches only JAX, so it may run in a thread beside torch."""
+        """Compiles the envs ahead of the first `run`. It draws no random numbers, and runs no program."""
         if self._jax_envs is not None:
             self._jax_envs.compile()
 

@@ -11,7 +11,8 @@ from tandemrl._errors import ActionSpaceError, InputError
 from tandemrl.agents import ranks
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.envs.base import Hooks
-from tandemrl.bridge.interop import clock
+from tandemrl.bridge.interop import clock, reads
+from tandemrl.bridge.lowering.function import is_enabled
 from tandemrl.bridge.vector import vectorize
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.agent_specs import agents_for
@@ -36,6 +37,8 @@ class AgentLoop(contextlib.ExitStack):
         super().__init__()
         self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
         """The seconds spent inside the loop so far, by activity."""
+        # Compiled updates come to no harm on faulty data, so their round's checks can wait and be read together.
+        self._round = reads.one_round if settings.jit and is_enabled() else contextlib.nullcontext
         state = _state_of_this_rank(checkpoint)
         first_step = checkpoint.get("step", 0)
         hooks = Hooks(check_rollout=RolloutCheck(first_step), seed_offset=ranks.rank * _SEEDS_BETWEEN_RANKS)
@@ -55,7 +58,8 @@ class AgentLoop(contextlib.ExitStack):
         before = clock.totals()
         started = time.perf_counter()
         try:
-            report = next(self._reports, None)
+            with self._round():
+                report = next(self._reports, None)
         except InputError:  # An invalid action may be the first sign that the weights have diverged.
             check_weights(self.progress.step, self.progress.policy)
             raise

@@ -1,5 +1,6 @@
 """Checks that find a NaN or infinity in a run, and name it and its step."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from tandemrl._errors import DivergedError, RunError
 from tandemrl.agents import ranks
+from tandemrl.bridge.interop import reads
 
 _QUANTITIES = {"obs": "observation", "reward": "reward", "next_obs": "observation"}
 _MAY_BE_UNDEFINED = {"losses/explained_variance"}
@@ -24,20 +26,24 @@ class RolloutCheck:
         self._step = step
 
     def __call__(self, rollout: Mapping[str, Any]) -> None:
-        found = []
-        for key, quantity in _QUANTITIES.items():
-            for path, tensor in _floats(rollout.get(key, None)):
-                # A sum is the quickest look. It may merely have overflowed, so the search below decides.
-                if not math.isfinite(tensor.sum()):
-                    rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
-                    for row, column in (~rows.isfinite()).nonzero()[:1].tolist():
-                        name = f"{quantity} {path!r}" if path else quantity
-                        found.append((row, f"the {name} of env {row % tensor.shape[1]} is {rows[row, column]:g}"))
-        if found:
-            row, fault = min(found, key=lambda entry: entry[0])
-            raise _diverged(self._step + row + 1, fault)
+        parts = [(quantity, *part) for key, quantity in _QUANTITIES.items() for part in _floats(rollout.get(key, None))]
+        reads.check([tensor.sum() for _, _, tensor in parts], functools.partial(_check_sums, self._step, parts))
         if "reward" in rollout:
             self._step += rollout["reward"].numel()
+
+
+def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -> None:
+    """A sum is the quickest look. It may merely have overflowed, so a search of its tensor decides."""
+    found = []
+    for (quantity, path, tensor), total in zip(parts, sums, strict=True):
+        if not math.isfinite(total):
+            rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
+            for row, column in (~rows.isfinite()).nonzero()[:1].tolist():
+                name = f"{quantity} {path!r}" if path else quantity
+                found.append((row, f"the {name} of env {row % tensor.shape[1]} is {rows[row, column]:g}"))
+    if found:
+        row, fault = min(found, key=lambda entry: entry[0])
+        raise _diverged(step + row + 1, fault)
 
 
 def check_losses(step: int, metrics: dict[str, float]) -> None:

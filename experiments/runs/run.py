@@ -220,6 +220,7 @@ class Run(contextlib.ExitStack):
         options = settings.run
         config = settings.build_config()
         self.device = resolve_device(options.device if options.cuda else "cpu")
+        self.enter_context(_deterministic_cudnn(options.torch_deterministic))  # XLA's programs follow it
         env = cache.for_training(settings)
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, env, self.device)
@@ -230,7 +231,6 @@ class Run(contextlib.ExitStack):
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
         """The settings as config.toml records them, with the device and the threads decided."""
         self.evaluator = cache.evaluator(settings, self.device)
-        self.enter_context(_deterministic_cudnn(options.torch_deterministic))
         self._callbacks = callbacks_for(self.settings, env, self.device, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)

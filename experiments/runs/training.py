@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from tandemrl._errors import DivergedError, RunError
 from tandemrl.agents.progress import Progress
+from tandemrl.bridge.interop import devices
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.console import ProgressBar, resume_command, shown
 from tandemrl.experiments.runs.interrupts import Interrupted
@@ -26,13 +27,15 @@ def headline(run: Run, resumed: bool) -> str:
 
 
 def train_with_progress_bar(run: Run) -> None:
-    """Trains to the end of the agent's loop, while another thread compiles the final evaluation."""
+    """Trains to the end of the agent's loop, while on a CPU another thread compiles the final evaluation."""
     bar = ProgressBar(run.total_steps, run.progress.step)
     compiler = threading.Thread(target=_compile_quietly, args=(run.evaluator,))
 
     def on_progress(progress: Progress) -> None:
         bar.update(progress.step, run.log.latest_return)
-        if progress.updates and compiler.ident is None:  # The agent's own compiling is over, so a core is free.
+        # The agent's own compiling is over, so a core is free. On a GPU, XLA tries kernels out while it compiles, and
+        # from another thread nothing would order those after torch's work.
+        if progress.updates and compiler.ident is None and not devices.is_asynchronous(run.device):
             compiler.start()
 
     try:

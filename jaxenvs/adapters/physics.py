@@ -16,6 +16,7 @@ from tandemrl.jaxenvs.adapters.extras import install_command, require
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.spaces import unbounded
+from tandemrl.jaxenvs.wrappers.strict import full_precision
 
 
 def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwargs: Any) -> "Physics":
@@ -61,7 +62,8 @@ class Physics(Env):
         self.max_episode_steps = math.ceil(integer("episode_length", episode_length, minimum=1) / self.action_repeat)
         self.action_space = spaces.Box(-1.0, 1.0, (env.action_size,))
         self._reset = jax.jit(env.reset, inline=True)  # tracing it takes seconds, so the trace is shared
-        self.observation_space = unbounded(self._reset.eval_shape(jax.random.key(0)).obs)
+        with full_precision():  # as it will be when stepped, or the trace could not be shared
+            self.observation_space = unbounded(self._reset.eval_shape(jax.random.key(0)).obs)
 
     def __tandemrl_hints__(self) -> Hints:
         return Hints(costly_reset=True)

@@ -1,5 +1,6 @@
 """Gives any environment the fixed types that a scan's carry and a checkpoint need."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,14 @@ from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import DEFAULT_IMPL
 from tandemrl.jaxenvs.spaces import conform, space_structs
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """A context in which matrix products are in float32, unless the user has set JAX's precision.
+
+    JAX's default on a GPU is TensorFloat-32, whose three digits are too few for physics.
+    """
+    return jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest")
 
 
 class Strict:
@@ -54,7 +63,9 @@ class Strict:
     def observe(self, state: Any) -> Any:
         """The observation of `state`, for an env that has the hint `observe`."""
         assert self.hints.observe is not None
-        return conform(self.hints.observe(self.with_typed_keys(state)), self._obs, f"The observation of {self._name}")
+        with full_precision():
+            obs = self.hints.observe(self.with_typed_keys(state))
+        return conform(obs, self._obs, f"The observation of {self._name}")
 
     def with_typed_keys(self, state: Any) -> Any:
         """A stored state as the env itself knows it."""
@@ -73,13 +84,15 @@ class Strict:
             self._state = widened
 
     def _checked_reset(self, env: Env, key: jax.Array) -> tuple[Any, Any]:
-        result = env.reset(key)
+        with full_precision():
+            result = env.reset(key)
         if not isinstance(result, tuple) or len(result) != 2:
             raise InputError(f"{self._name}.reset must return the pair (state, obs), not {type(result).__name__}.")
         return result[0], conform(result[1], self._obs, f"The observation from {self._name}.reset")
 
     def _checked_step(self, env: Env, key: jax.Array, state: Any, action: Any) -> Step:
-        step = env.step(key, state, action)
+        with full_precision():
+            step = env.step(key, state, action)
         if not isinstance(step, Step):
             raise InputError(
                 f"{self._name}.step must return tandemrl.Step(state, obs, reward, terminated), "

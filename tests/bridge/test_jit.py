@@ -127,3 +127,19 @@ def test_an_argument_that_is_also_written_state_is_refused():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(jit(torch.add))
+
+
+def test_draws_and_results_stay_on_the_devices_that_the_function_names(device):
+    weight = torch.ones(3, device=device)
+    generator = torch.Generator()
+    kind = torch.device(torch.device(device).type)  # "cuda", as CleanRL's scripts have it
+
+    def function(x):
+        noise = torch.randn(3, generator=generator).to(kind) + torch.randn(3).to(kind)
+        return (weight * x + noise + 0 * torch.rand(3, device=kind)).cpu(), weight * x
+
+    def results(function):
+        torch.manual_seed(0), generator.manual_seed(1)
+        return [function(torch.full((3,), value, device=device)) for value in (1.0, 2.0)]
+
+    torch.testing.assert_close(results(jit(function)), results(function))

@@ -49,7 +49,7 @@ class DynamicViews:
     def __len__(self) -> int:
         return len(self._views)
 
-    def __contains__(self, tensor: Tensor) -> bool:
+    def __contains__(self, tensor: Any) -> bool:
         return bool(self._views) and storage_id(tensor) in self._views
 
     def narrow(self, base: Tensor, dim: int, start: Tensor, length: int, *, escapes: bool = True) -> Tensor:
@@ -58,7 +58,7 @@ class DynamicViews:
         positions = start.to(base.device, torch.int64).reshape(1).clone()  # the caller may go on to change `start`
         if length != 1:
             positions = positions + torch.arange(length, device=base.device)
-        index = (*[slice(None)] * (dim % base.ndim), positions)
+        index: tuple[Any, ...] = (*[slice(None)] * (dim % base.ndim), positions)
         copy = base[index]
         if escapes and copy.stride() != like.stride() and not repeats_elements(like):
             # The strides decide whether `reshape` and `contiguous` return another view or a copy.

@@ -158,8 +158,8 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _foreach_lerp_(self: Sequence[Tensor], tensors1: Sequence[Tensor], *weight: Any, **options: Any) -> Any:
     """Torch reads a single 0-d weight on the host, but not a list of them. `AveragedModel` may pass one."""
-    weights = [[value] * len(self) if isinstance(value, Tensor) else value for value in weight]
-    return torch_compat.native_foreach_lerp_(self, tensors1, *weights, **options)
+    weights: list[Any] = [[value] * len(self) if isinstance(value, Tensor) else value for value in weight]
+    return torch_compat.native_foreach_lerp_(list(self), list(tensors1), *weights, **options)
 
 
 def _holds_tensor(data: Any) -> bool:

@@ -52,7 +52,7 @@ def foreach_zero_(targets: Sequence[Tensor]) -> None:
 
 def foreach_lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float | Tensor) -> None:
     """`target.lerp_(end, weight)` for each pair, in one call."""
-    torch._foreach_lerp_(list(targets), list(ends), [weight] * len(targets))  # type: ignore[arg-type]
+    torch._foreach_lerp_(list(targets), list(ends), [weight] * len(targets))  # type: ignore[list-item]
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -167,7 +167,7 @@ def _sgd(param: Tensor, grad: Tensor, state: State, group: Group, h: Tensors) ->
 
 
 _BY_STEP = {
-    inspect.unwrap(kind.step): rule
+    inspect.unwrap(kind.step): rule  # type: ignore[attr-defined]
     for kind, rule in {
         optim.Adam: UpdateRule(_adam_numbers, _adam),  # AdamW is Adam with a flag
         optim.RAdam: UpdateRule(_radam_numbers, _radam),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
+from traffic import watching
 
 from tandemrl import to_jax, to_torch
 from tandemrl.bridge.interop import devices
@@ -103,3 +104,24 @@ def test_a_gpu_that_torch_lacks_says_what_to_install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="install a CUDA build"):
         devices.resolve_device("cuda")
+
+
+def test_a_copy_for_a_gpu_lies_in_jaxs_memory_and_torch_waits_until_it_is_made(as_on_a_gpu, monkeypatch):
+    imported, real = [], jax.dlpack.from_dlpack
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda tensor: imported.append(tensor) or real(tensor))
+    for tensor, copy in ((grid("cpu"), True), (grid("cpu").long(), None)):
+        with watching() as traffic:
+            array = to_jax(tensor, copy=copy)
+        imported[-1].zero_()  # as when torch uses that memory again
+        np.testing.assert_array_equal(array, tensor)
+        assert traffic.counts["exports"] == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="pretends that there is a GPU")
+def test_the_default_device_is_the_cpu_after_one_warning_if_only_torch_has_the_gpu(monkeypatch, request):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    devices._default_device_type.cache_clear()
+    request.addfinalizer(devices._default_device_type.cache_clear)
+    with pytest.warns(RuntimeWarning, match=r'Running on the CPU.*pip install "jax\[cuda1\d\]') as caught:
+        assert [devices.resolve_device(None).type for _ in range(2)] == ["cpu", "cpu"]
+    assert len(caught) == 1

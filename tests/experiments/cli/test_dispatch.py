@@ -201,3 +201,20 @@ def test_what_torchrun_cannot_do_is_refused(flags, message, monkeypatch, capsys)
     with pytest.raises(SystemExit, match="2"):
         cli.main(f"train dqn --env-id CartPole-v1 {flags}".split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--device", "cpu"], ["--device=cpu"], ["--no-cuda"], ["--config", "cpu.toml"], []])
+def test_a_run_on_the_cpu_hides_the_gpus_from_both_libraries(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    (tmp_path / "cpu.toml").write_text('device = "cpu"\n')
+    seen = []
+
+    def note(*args, **kwargs):
+        seen.append((os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("JAX_PLATFORMS")))
+
+    monkeypatch.setattr("tandemrl.experiments.api._run_here", note)
+    cli.main(["train", "dqn", "--env-id", "CartPole-v1", *flags])
+    note()
+    assert seen == [("", "cpu") if flags else ("3", None), ("3", None)]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributions import Beta, Dirichlet, Gamma, MultivariateNormal
 
 from tandemrl import Collector, jit, make_vec
+from tandemrl.bridge.lowering.capture import random_ops
 from tandemrl.bridge.lowering.capture.random_ops import OwnSamplers
 
 COUNT = 20_000
@@ -135,3 +136,9 @@ def test_a_policy_with_these_distributions_is_fused(device):
     assert_follows(batch["gamma"].numpy(), stats.gamma(alpha))
     assert_follows(batch["dirichlet"].numpy(), stats.beta(alpha, alpha[:, ::-1]))
     assert_follows(batch["normal"].numpy(), stats.norm(alpha, np.sqrt(alpha)))
+
+
+def test_a_draw_on_cuda_without_a_number_is_on_the_device_of_its_tensor(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    draw = random_ops.sample("rand", ([3],), {"device": torch.device("cuda")}, draw=lambda draw: draw)
+    assert draw.device == torch.device("cuda:1")
