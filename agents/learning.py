@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tandemrl.agents import ranks
 from tandemrl.agents.progress import Metrics, as_floats
 from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.bridge.interop.devices import default_generator, restore_stream
+from tandemrl.bridge.interop import devices
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.capture import torch_compat
 
@@ -139,6 +139,16 @@ def shuffled_batches(rollout: TensorDict, epochs: int, minibatches: int) -> Tens
     return batches
 
 
+def replace_where(mask: Tensor, values: Tensor, function: Callable[[Any], Tensor], obs: Any) -> Tensor:
+    """`values`, but `function(obs)` where `mask` is true. All three have the leading axes [steps, envs].
+
+    A CPU computes only those rows. A GPU computes all of them, since the host would have to wait to pick them.
+    """
+    if devices.is_asynchronous(mask.device):
+        return torch.where(mask, function(obs.flatten(0, 1)).view(mask.shape), values)
+    return values.index_put((mask,), function(obs[mask]))
+
+
 def updater(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], Metrics]:
     """A function that calls `update` on each row of its batches in turn, and returns the last call's metrics.
 
@@ -221,7 +231,7 @@ def save_parts(parts: Mapping[str, _Stateful], device: torch.device, **counters:
         state[name] = part.state_dict()
         if isinstance(part, nn.Module | torch.optim.Optimizer):  # These hand out their live tensors.
             state[name] = copy.deepcopy(state[name])
-    return {**state, **counters, "random": default_generator(device).get_state()}
+    return {**state, **counters, "random": devices.default_generator(device).get_state()}
 
 
 def load_parts(parts: Mapping[str, _Stateful], device: torch.device, state: dict[str, Any]) -> None:
@@ -235,4 +245,4 @@ def load_parts(parts: Mapping[str, _Stateful], device: torch.device, state: dict
             # A replay memory takes the device of its transitions, and a checkpoint is read onto the CPU.
             saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}
         part.load_state_dict(saved)
-    restore_stream(default_generator(device), state["random"])
+    devices.restore_stream(devices.default_generator(device), state["random"])

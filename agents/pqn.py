@@ -99,7 +99,7 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
     cut = rollout["truncated"].clone()
     cut[-1] = True
     next_value = rollout["value"].roll(-1, 0)
-    next_value[cut] = q(rollout["next_obs"][cut]).amax(1)
+    next_value = learning.replace_where(cut, next_value, lambda obs: q(obs).amax(1), rollout["next_obs"])
 
     discount = gamma * ~rollout["terminated"]
     trace = q_lambda * discount * ~cut  # the weight of G_t+1

@@ -86,7 +86,10 @@ class Actions:
             low, high = (bound.astype(np.int32) for bound in self._bounds)
             valid = (actions >= low) & (actions <= high) & (actions == jnp.round(actions))
         values = jnp.where(valid, 0, jnp.where(actions == 0, np.finfo(np.float32).tiny, actions.astype(jnp.float32)))
-        return jnp.where(values.max() == 0, values.min(), values.max())
+        found = jnp.where(values.max() == 0, values.min(), values.max())
+        if not jnp.issubdtype(actions.dtype, jnp.floating):
+            return found
+        return jnp.where(jnp.isnan(actions).any(), jnp.nan, found)  # XLA's `max` of many elements skips NaN
 
     def raise_if_invalid(self, found: float) -> None:
         """Raises for the action that `find_invalid` found, if any."""

@@ -32,6 +32,7 @@ _SCALER_ADVICE = "A GradScaler decides on the host whether to step. Leave it out
 _ADVICE_BY_PATH = {
     r"\.(training|requires_grad)$": "Set it outside the function, or put it back before returning.",
     r"last_epoch|_step_count|_last_lr|param_groups": "Step schedulers, and set learning rates, between calls.",
+    r"\.weight$": "If that is `weight_norm` or `spectral_norm`, use the one in `nn.utils.parametrizations`.",
     r"opt\w*\.state\b": "If that is an optimizer's first step, take it eagerly.",
     r"\._(scale|growth_tracker|per_optimizer_states)\b": _SCALER_ADVICE,
     "": "Count and log outside the function. To keep a tensor, update it in place (`x.copy_(...)`, `x.add_(...)`), "

@@ -103,6 +103,13 @@ def test_an_invalid_action_is_named_with_its_space(device, env_id, actions, mess
         envs.close()  # a GPU reports it later, and here at the latest
 
 
+def test_one_nan_among_many_actions_is_found():
+    actions = torch.zeros(16_384, 2)
+    actions[9_000, 1] = float("nan")
+    with pytest.raises(ValueError, match="action nan"):
+        started(Counter(action_space=BOX), len(actions), device="cpu").step(actions)
+
+
 def test_a_refused_step_leaves_the_envs_as_they_were():
     envs = started(Counter(100), 1, device="cpu")
     with pytest.raises(ValueError, match="action 9"):

@@ -137,7 +137,7 @@ def test_a_bilinear_critic_with_normalised_weights_trains_alike(device, wrapper)
 def test_the_older_norms_that_rebind_the_weight_are_refused(wrapper):
     critic = wrapper(nn.Linear(3, 2))
     weight = critic.weight
-    with pytest.raises(LoweringError, match=r"critic\.weight"):
+    with pytest.raises(LoweringError, match=r"critic\.weight.*nn\.utils\.parametrizations"):
         jit(lambda x: critic(x).detach())(torch.ones(3))
     assert critic.weight is weight
 
