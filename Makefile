@@ -17,7 +17,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 
-.PHONY: demo setup test lint docs tables test-slow test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu
+.PHONY: demo setup test lint docs tables test-slow test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -86,6 +86,9 @@ bench: $(SETUP)
 
 bench-gpu: $(SETUP)
 	$(PYTHON) benchmarks/gpu.py
+
+check-gpu: $(SETUP)
+	$(PYTHON) benchmarks/gpu_check.py
 
 .venv/installed: requirements.txt pyproject.toml
 	$(if $(filter Windows_NT,$(OS)),$(error On Windows, use WSL2: run `wsl --install`, and then make inside it))

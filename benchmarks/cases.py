@@ -24,6 +24,7 @@ LIBRARIES = {
     "sb3": "SB3",
     "sbx": "SBX",
     "rejax": "rejax",
+    "rltools": "RLtools",
     "gymnax": "gymnax",
     "envpool": "EnvPool",
     "gymnasium": "Gymnasium NumPy",
@@ -203,6 +204,26 @@ OUR_REJAX_SAC = OUR_ZOO_SAC | {
     "tau": 0.02,
 }
 
+# RLtools' defaults. Its three layers are two hidden ones and the output.
+RLTOOLS_SAC = {
+    "total_timesteps": 10_000,
+    "learning_starts": 100,
+    "ACTOR_BATCH_SIZE": 100,
+    "CRITIC_BATCH_SIZE": 100,
+    "ACTOR_HIDDEN_DIM": 64,
+    "CRITIC_HIDDEN_DIM": 64,
+    "ACTOR_NUM_LAYERS": 3,
+    "CRITIC_NUM_LAYERS": 3,
+    "OPTIMIZER_ALPHA": 1e-3,
+}
+OUR_RLTOOLS_SAC = OUR_ZOO_SAC | {
+    "num_steps": 25,
+    "total_timesteps": 10_000,
+    "hidden_sizes": [64, 64],
+    "buffer_size": 10_000,
+    "batch_size": 100,
+}
+
 ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
 GAME_STEPS = ENV_STEPS | {"env_ids": MINATAR, "steps": 16}
 
@@ -259,6 +280,10 @@ STAGES = [
     ],
     _warm(_PENDULUM),
     [
+        Case("pendulum-as-rltools", "tandemrl", "sac", {"rltools": ROUNDS}, PENDULUM, OUR_RLTOOLS_SAC),
+        Case("pendulum-rltools", "rltools", "sac", {"rltools": ROUNDS}, PENDULUM, RLTOOLS_SAC),
+    ],
+    [
         Case("envs-tandemrl", "tandemrl", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
         Case("envs-gymnax", "gymnax", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
         Case("envs-envpool", "envpool", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"steps": 32}),
@@ -282,7 +307,9 @@ def tiny(case: Case) -> Case:
     if case.job == "envs":
         small: dict[str, Any] = {"steps": 8, "seconds": 0.01}
     elif case.job == "throughput":
-        small = {"quick": True}
+        small = {"quick": True} | ({"num_envs": [4]} if "num_envs" in case.settings else {})
+    elif case.job == "pqn":
+        small = {"total_timesteps": 1_280, "num_envs": 4}
     else:
         start = "fill_buffer" if case.library == "rejax" else "learning_starts"
         steps = 2_000 if case.job == "dqn" else 384

@@ -12,7 +12,7 @@ import measure
 import process
 import summaries
 from cases import SEEDS, Case
-from journal import Journal
+from journal import Journal, Run
 from records import RESULTS, Records
 from tables import publish
 from venvs import PEERS, ROOT
@@ -42,6 +42,12 @@ def seeds(case: Case, tables: Sequence[str]) -> tuple[int, ...]:
     return SEEDS[: max((rounds for table, rounds in case.tables.items() if table in tables), default=0)]
 
 
+def describe(run: Run) -> str:
+    """A run's line in the terminal."""
+    shown = [key for key in ("wall", "train", "compile", "peak_mb", "steps", "updates", "return") if key in run]
+    return ", ".join(f"{key} {round(run[key], 1):,}" for key in shown)
+
+
 def run_stage(stage: Sequence[Case], tables: Sequence[str], journal: Journal, store: Path) -> list[str]:
     """Run what the journal lacks, with the cases taking turns. Returns the names of the runs that failed."""
     other_tables = [table for table in tables if table != "solved"]
@@ -62,8 +68,7 @@ def run_stage(stage: Sequence[Case], tables: Sequence[str], journal: Journal, st
                 failed.append(label)
                 continue
             journal.add(case, seed, run)
-            shown = [key for key in ("wall", "train", "peak_mb", "steps", "updates", "return") if key in run]
-            print(", ".join(f"{key} {round(run[key], 1):,}" for key in shown), flush=True)
+            print(describe(run), flush=True)
     return failed
 
 
@@ -113,6 +118,13 @@ def compare(stages: Stages, args: argparse.Namespace, store: Path, records: Reco
     return 1 if failed else 0
 
 
+def copy_manual(folder: Path) -> Path:
+    """Copy the records, the README and docs/ into `folder`, and return the folder of the copied records."""
+    shutil.copytree(ROOT / "docs", folder / "docs", dirs_exist_ok=True)
+    shutil.copy(ROOT / "README.md", folder)
+    return shutil.copytree(RESULTS, folder / "results", dirs_exist_ok=True)
+
+
 def main() -> int:
     parser = make_parser(__doc__, cases.STAGES)
     parser.add_argument("--smoke", action="store_true", help="run each case once at a tiny size, in .peers/smoke")
@@ -121,11 +133,8 @@ def main() -> int:
         return compare(cases.STAGES, args, PEERS, Records())
 
     copy = PEERS / "smoke"
-    shutil.copytree(RESULTS, copy / "results", dirs_exist_ok=True)
-    shutil.copytree(ROOT / "docs", copy / "docs", dirs_exist_ok=True)
-    shutil.copy(ROOT / "README.md", copy)
     stages = [[cases.tiny(case) for case in stage] for stage in cases.STAGES]
-    return compare(stages, args, copy, Records(copy / "results"), copy)
+    return compare(stages, args, copy, Records(copy_manual(copy)), copy)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,29 @@
 from collections.abc import Sequence
 
 from cases import BASE, CARTPOLE, PLAIN, SOLVED, STEPPING
-from pages import NOTHING, Origins, measured_table, number, numbers, paragraphs, table, versions_sentence, with_range
+from pages import (
+    NOT_MEASURED,
+    NOTHING,
+    Origins,
+    measured_table,
+    number,
+    numbers,
+    paragraphs,
+    table,
+    versions_sentence,
+    with_range,
+)
 from records import Entry, Records
 
 WORK = {
     "dqn": "DQN on CleanRL's work",
     "rejax": "rejax's settings on {env}, compiling left out",
     "sac": "SAC with a 256-256 network",
+    "rltools": "RLtools' SAC settings, {timed}",
     "solved": "Launch to {solved} on {env}",
     "envs": "Env steps, {env}",
     "minatar": "Env steps, {env}",
+    "gpu-rejax": "rejax's settings on {env}, compiling left out",
     "gpu-dqn": "DQN on CartPole, {timed}",
     "gpu-sac": "SAC on Pendulum, {timed}",
     "gpu-envs": "Env steps, {env}",
@@ -243,6 +256,8 @@ def gpu_profile(records: Records) -> str:
 def gpu_comparison(records: Records) -> str:
     """A section for each GPU table that has entries, or the statement that none has."""
     sections = {
+        "gpu-calls": "The cost of one call",
+        "gpu-rejax": "rejax's own settings",
         "gpu-dqn": "DQN on CartPole, 20,000 steps of CleanRL's settings",
         "gpu-sac": "SAC on Pendulum, 1,024 steps with a 256-256 network",
         "gpu-pqn": "PQN on MinAtar Breakout, the whole preset",
@@ -251,11 +266,13 @@ def gpu_comparison(records: Records) -> str:
     }
     measured = [name for name in sections if records.find(name)]
     if not measured:
-        return "**The comparison with peers has not run on a GPU.**"
+        return NOT_MEASURED
     blocks = [summary(records, GPU_TABLES)] if summary_ratios(records, GPU_TABLES) else []
     for name in measured:
         blocks.append(f"### {sections[name]}")
-        if name == "gpu-envs":
+        if name == "gpu-calls":
+            blocks.append(calls(records, name))
+        elif name == "gpu-envs":
             blocks.append(env_steps(records, name, digits=1))
         elif name == "gpu-throughput":
             blocks.append(throughput(records, name))

@@ -18,6 +18,12 @@ THROUGHPUT = {"env_id": CARTPOLE, "num_envs": [256, 4096, 65536]}
 
 _STAGES = [
     [
+        Case("cartpole-as-rejax", "tandemrl", "dqn", {"gpu-rejax": ROUNDS}, CARTPOLE, cases.OUR_REJAX_DQN),
+        Case("cartpole-rejax", "rejax", "dqn", {"gpu-rejax": ROUNDS}, CARTPOLE, cases.REJAX_DQN),
+        Case("pendulum-as-rejax", "tandemrl", "sac", {"gpu-rejax": ROUNDS}, PENDULUM, cases.OUR_REJAX_SAC),
+        Case("pendulum-rejax", "rejax", "sac", {"gpu-rejax": ROUNDS}, PENDULUM, cases.REJAX_SAC),
+    ],
+    [
         Case("dqn-jit", "tandemrl", "dqn", {"gpu-dqn": ROUNDS}, CARTPOLE, OUR_DQN | {"jit": True}),
         Case("dqn-sb3", "sb3", "dqn", {"gpu-dqn": ROUNDS}, CARTPOLE, cases.SB3_CLEANRL_DQN | DQN_WORK),
         Case("dqn-eager", "tandemrl", "dqn", {"gpu-dqn": 1}, CARTPOLE, OUR_DQN, label=PLAIN),

@@ -23,13 +23,14 @@ from overlays import overlay
 from tandemrl import __version__
 
 WORKERS = venvs.HERE / "workers"
-VENVS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax"}
+VENVS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax", "rltools": "rltools"}
 """The virtual environment of each peer that needs one."""
 PACKAGES = {
     "tandemrl": ("torch", "jax", "mlflow"),
     "sb3": ("stable_baselines3", "torch", "gymnasium"),
     "sbx": ("sbx_rl", "jax", "gymnasium"),
     "rejax": ("rejax", "gymnax", "jax"),
+    "rltools": ("rltools", "mkl", "gymnasium"),
     "gymnax": ("gymnax", "jax"),
     "envpool": ("envpool",),
     "minatar": ("minatar",),
@@ -40,14 +41,22 @@ PACKAGES = {
 
 def interpreter(case: Case) -> Path:
     """The Python that runs the case. A peer's is installed first, if need be."""
-    if case.library in VENVS and case.device == "cpu":
+    if case.library in VENVS and not overlay_name(case):
         return venvs.python(VENVS[case.library])
     return Path(sys.executable)
 
 
+def overlay_name(case: Case) -> str | None:
+    """The overlay of a peer in a GPU table, which lets it share our CUDA builds of torch and JAX."""
+    if case.ours or not any(table.startswith("gpu-") for table in case.tables):
+        return None
+    return "gpu-rejax" if case.library == "rejax" else "gpu-peers"
+
+
 def overlays(case: Case) -> list[str]:
-    """The folders to put on the case's path. On a GPU the peers use one, to share our CUDA builds of torch and JAX."""
-    return [] if case.ours or case.device == "cpu" else [str(overlay("gpu-peers"))]
+    """The folders to put on the case's path, installed first if need be."""
+    name = overlay_name(case)
+    return [str(overlay(name))] if name else []
 
 
 def flags(settings: dict[str, Any]) -> list[str]:
@@ -73,7 +82,7 @@ def command(case: Case, seed: int) -> list[str]:
     if case.job == "envs":
         worker = "step_envs"
     else:
-        worker = "train_rejax" if case.library == "rejax" else "train_sb3"
+        worker = "train_sb3" if case.library == "sbx" else f"train_{case.library}"
         job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
     return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
 
@@ -132,16 +141,16 @@ def versions(case: Case) -> str:
     return ", ".join(ours + [f"{package.name} {package.version}" for package in found])
 
 
-def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
+def measure(case: Case, seed: int, store: Path, limit: float = process.TIME_LIMIT) -> dict[str, Any]:
     """Run one seed of the case, and return what it did and what that cost.
 
-    `store` keeps each run's log, and the latest compilation cache of each of our cases.
+    `store` keeps each run's log, and the latest compilation cache of each of our cases. `limit` is in seconds.
     """
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "MLFLOW_"))}
     env["MLFLOW_DISABLE_TELEMETRY"] = "true"
     if case.device == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-    else:
+    if overlay_name(case):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*overlays(case), env.get("PYTHONPATH")]))
     if case.ours:
         cache = store / "caches" / (case.warm_from or case.name)
@@ -154,7 +163,7 @@ def measure(case: Case, seed: int, store: Path) -> dict[str, Any]:
     log = store / "logs" / f"{case.name}-{seed}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tandemrl-bench-") as folder:
-        usage = process.run(command(case, seed), cwd=Path(folder), env=env, log=log)
+        usage = process.run(command(case, seed), cwd=Path(folder), env=env, log=log, limit=limit)
         try:
             results = read_results(case, Path(folder))
         except (OSError, KeyError) as error:

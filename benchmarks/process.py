@@ -18,6 +18,10 @@ class Failed(Exception):
     """The command did not succeed."""
 
 
+class OutOfTime(Failed):
+    """The command was killed at its time limit."""
+
+
 @dataclass(frozen=True)
 class Usage:
     """What a command cost."""
@@ -46,10 +50,11 @@ def _sample(family: set[int]) -> int:
     return sum(alive.values())
 
 
-def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path) -> Usage:
+def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path, limit: float = TIME_LIMIT) -> Usage:
     """Run the command with its output in `log`, and return what it cost.
 
     This returns only when the command's own children have ended too, so that they cannot slow the next run.
+    Those that are still running after `limit` seconds are killed.
     """
     with log.open("w") as output:
         start = time.perf_counter()
@@ -70,7 +75,7 @@ def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path) ->
             if exited.wait(SAMPLE_SECONDS):
                 time.sleep(0.02)
             samples.append(_sample(family))
-            if time.perf_counter() - start > TIME_LIMIT:
+            if time.perf_counter() - start > limit:
                 stop()
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -86,6 +91,8 @@ def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path) ->
         raise
     if child.returncode:
         tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+        if end - start > limit:
+            raise OutOfTime(f"killed after {limit:.0f} s; the end of {log}:\n{tail}")
         raise Failed(f"exit status {child.returncode}; the end of {log}:\n{tail}")
     peak_bytes = max(*samples, resources.ru_maxrss * 1024)
     return Usage(wall=end - start, lingered=time.perf_counter() - end, peak_mb=peak_bytes / 1e6)

@@ -131,7 +131,9 @@ class Records:
         for entry in entries:
             self._entries[entry.key] = entry
             text = "".join(map(_line, self.find(entry.table)))
-            (self.folder / f"{entry.table}.jsonl").write_text(text, encoding="utf-8")
+            scratch = self.folder / f".{entry.table}.part"  # A benchmark may be killed at its deadline.
+            scratch.write_text(text, encoding="utf-8")
+            scratch.replace(self.folder / f"{entry.table}.jsonl")
 
 
 def _line(entry: Entry) -> str:

@@ -24,6 +24,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "dqn": comparison.same_work(records, "dqn", ["wall"]),
             "rejax": comparison.same_work(records, "rejax", ["train", "compile"]),
             "sac": comparison.same_work(records, "sac", ["wall"]),
+            "rltools": comparison.same_work(records, "rltools", ["train", "compile", "wall"]),
             "solved": comparison.solved(records),
             "envs": comparison.env_steps(records, "envs", digits=1),
             "minatar": comparison.env_steps(records, "minatar", digits=2),

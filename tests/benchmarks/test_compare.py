@@ -11,7 +11,7 @@ from cases import CARTPOLE, JIT, PENDULUM
 from records import Records
 
 OUR_SECONDS = 10.0
-PEERS_SECONDS = {"sb3": 70.0, "sbx": 50.0, "rejax": 30.0}
+PEERS_SECONDS = {"sb3": 70.0, "sbx": 50.0, "rejax": 30.0, "rltools": 40.0}
 
 
 def made_up_run(case, seed, store):
@@ -124,6 +124,7 @@ def test_a_whole_comparison_gives_the_ratios_of_its_medians(run, checkout):
     assert run("")[0] == 0
     summary = table_rows(region(checkout, "summary"))
     assert "| Launch to 475 on CartPole-v1 | rejax, the fastest peer | 2.82× |" in summary  # 31 s over 11 s
+    assert "| RLtools' SAC settings, whole process | RLtools | 4.00× |" in summary
     assert "| Env steps, Acrobot-v1 | gymnax | 4.00× |" in summary
     assert "†" not in region(checkout, "summary")
     solved = Records(checkout / "results").find("solved", env=CARTPOLE)
@@ -142,9 +143,10 @@ def test_the_gpu_page_gains_the_tables_that_were_measured(run, checkout):
     cpu_page = (checkout / "docs" / "benchmarks.md").read_text()
     run("", machine="a GPU", stages=gpu.STAGES)
     text = region(checkout, "comparison", "docs/benchmarks-gpu.md")
-    assert "has not run" not in text
+    assert "not been measured" not in text
+    assert "| rejax's settings on CartPole-v1, compiling left out | rejax | 1.00× |" in text
     assert "| DQN on CartPole, whole process | SB3 | 7.00× |" in text
-    assert text.count("### ") == 6
+    assert text.count("### ") == 7
     assert (checkout / "docs" / "benchmarks.md").read_text() == cpu_page
 
 

@@ -151,6 +151,6 @@ def test_the_journal_keeps_a_runs_latest_result(tmp_path):
 
 
 def test_no_script_imports_torch_or_jax_before_its_workers_are_held_to_their_cores():
-    scripts = "brax_speed, gpu, minatar_scores, porting, scores, tuning"
+    scripts = "brax_speed, gpu, gpu_check, minatar_scores, porting, scores, tuning"
     code = f"import sys, {scripts}; print({{'torch', 'jax'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=HERE, text=True) == "set()\n"

@@ -1,0 +1,184 @@
+"""Run the GPU tests, then the GPU benchmarks in order of importance, until they are done or the time is up.
+
+Each result is recorded as it comes, and docs/benchmarks-gpu.md is rewritten at the end.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import cases
+import gpu
+import measure
+import process
+import summaries
+from cases import SEEDS, Case
+from compare import copy_manual, describe
+from journal import Journal
+from records import RESULTS, Records
+from tables import publish
+from venvs import HERE, PEERS, ROOT
+
+MINUTES = 9
+SECONDS_TO_FINISH = 20
+"""Kept back for starting up, stopping the last step, and writing the pages."""
+TESTS_SHARE = 0.45
+"""The most of the time that the tests get, so that some is always left for the first benchmarks."""
+LONGEST_BENCHMARK = 150
+"""In seconds. One that hangs then leaves time for the others."""
+SHORTEST_STEP = 15
+"""In seconds. With less time left, a step would get no further than its imports."""
+SECONDS_TO_REPORT = 10
+"""What an interrupted pytest gets to print its failures."""
+
+Step = Callable[[float], str]
+"""Takes the seconds that it may use, and returns its result in words. It raises `process.Failed` if it has none."""
+
+
+class Steps:
+    """The tests and the benchmarks, each of which runs in a process of its own.
+
+    Args:
+        folder: Where the logs go.
+        results: The folder of the records.
+        tiny: Whether to run on the CPU, at a size that only shows that the steps work.
+    """
+
+    def __init__(self, folder: Path, results: Path, tiny: bool) -> None:
+        self._folder = folder
+        self._results = results
+        self._tiny = tiny
+        self._device = "cpu" if tiny else "cuda"
+        self._cases = [self._once(case) for stage in gpu.STAGES for case in stage]
+        journal = folder / "results.jsonl"
+        journal.unlink(missing_ok=True)
+        self._journal = Journal(journal, self._cases, measure.machine(self._device))
+
+    def in_order(self, peers: bool) -> dict[str, Step]:
+        """Every step by its name, the most important first."""
+        runs = {case.name: partial(self._case, case) for case in self._cases if peers or case.ours}
+        against_rejax = {name: run for name, run in runs.items() if name.startswith("cartpole-")}
+        calls = partial(self._calls, ["collect", "rollout", "step"])
+        update = partial(self._calls, ["update"])
+        return {"tests": self._tests, "update": update, **against_rejax, "calls": calls, **runs}
+
+    def _once(self, case: Case) -> Case:
+        if self._tiny:
+            return replace(cases.tiny(case), device="cpu")
+        return replace(case, tables=dict.fromkeys(case.tables, 1))
+
+    def _log(self, name: str) -> Path:
+        return self._folder / "logs" / f"{name}.log"
+
+    def _run(self, name: str, command: list[str], seconds: float) -> str:
+        log = self._log(name)
+        log.parent.mkdir(exist_ok=True)
+        process.run(command, cwd=ROOT, env=os.environ | {"PYTHONUNBUFFERED": "1"}, log=log, limit=seconds)
+        return log.read_text(errors="replace")
+
+    def _tests(self, seconds: float) -> str:
+        on_gpu = ["-m", "gpu", "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+        chosen = ["tests/bridge/interop/test_dlpack.py"] if self._tiny else on_gpu
+        interrupting = ["timeout", "--signal=INT", f"{max(seconds - SECONDS_TO_REPORT, 1):.1f}"]
+        try:
+            self._run("tests", [*interrupting, sys.executable, "-m", "pytest", "-v", "-rN", *chosen], seconds)
+        except process.Failed as error:
+            raise process.Failed(f"{self._test_counts()}. They failed or ran out of time: {error}") from error
+        counts = self._test_counts()
+        if "passed" not in counts:
+            raise process.Failed(f"{counts}. `tandemrl doctor` shows whether torch and JAX see the GPU.")
+        return counts
+
+    def _test_counts(self) -> str:
+        """The outcomes so far, from pytest's line for each test."""
+        lines = [line for line in self._log("tests").read_text(errors="replace").splitlines() if "::" in line]
+        counts = Counter(re.findall(r" (PASSED|FAILED|ERROR|SKIPPED)\b", "\n".join(lines)))
+        return ", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items()) or "no test ended"
+
+    def _calls(self, works: list[str], seconds: float) -> str:
+        size = ["--rounds", "1", "--seconds", "0"] if self._tiny else []
+        flags = ["--only", *works, "--device", self._device, "--out", str(self._results), *size]
+        output = self._run(f"calls-{works[0]}", [sys.executable, str(HERE / "calls.py"), *flags], seconds)
+        return "".join(f"\n  {line}" for line in output.splitlines() if line.startswith(tuple(works)))
+
+    def _case(self, case: Case, seconds: float) -> str:
+        end = time.monotonic() + seconds
+        if overlay := measure.overlay_name(case):  # Installing takes time too.
+            self._run(f"install-{overlay}", [sys.executable, str(HERE / "overlays.py"), overlay], seconds)
+        run = measure.measure(case, SEEDS[0], self._folder, limit=end - time.monotonic())
+        self._journal.add(case, SEEDS[0], run)
+        summaries.record(self._journal, Records(self._results), [case], case.tables)
+        return describe(run)
+
+
+def run_until(deadline: float, steps: dict[str, Step], summary: Path) -> bool:
+    """Runs the steps that fit before this reading of `time.monotonic`, and returns whether none failed.
+
+    Each outcome is printed and added to `summary` at once. A benchmark that the deadline stops has not failed.
+    """
+    summary.write_text("")
+    succeeded = True
+    for name, step in steps.items():
+        start = time.monotonic()
+        left = deadline - start
+        most = TESTS_SHARE * left if name == "tests" else LONGEST_BENCHMARK
+        seconds = min(left, most) if len(steps) > 1 else left
+        if left < SHORTEST_STEP:
+            outcome = "not started, for lack of time"
+        else:
+            try:
+                outcome = step(seconds)
+            except process.Failed as error:
+                stopped = isinstance(error, process.OutOfTime) and seconds == left
+                outcome = "stopped at the deadline" if stopped else f"FAILED, {error}"
+                succeeded &= stopped
+        line = f"{name} ({time.monotonic() - start:.0f} s): {outcome}"
+        print(line, flush=True)
+        with summary.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+    return succeeded
+
+
+def main() -> int:
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--minutes", type=float, default=MINUTES, help="the time within which it ends (default: %(default)s)")
+    add("--only", nargs="+", metavar="STEP", help="run only these steps, named as in the output")
+    add("--no-peers", action="store_true", help="leave out the peers, which have to be installed")
+    add("--tiny", action="store_true", help="run on the CPU at a tiny size, and write to a copy of the manual")
+    add("--out", type=Path, metavar="DIR", help="put the logs here, and write to a copy of the records and the manual")
+    args = parser.parse_args()
+    if not args.tiny and not shutil.which("nvidia-smi"):
+        parser.error("this needs an NVIDIA GPU; --tiny tries its steps on the CPU")
+    if not 1 <= args.minutes < float("inf"):
+        parser.error("--minutes must be at least 1")
+
+    folder = (args.out or PEERS / ("gpu-check-tiny" if args.tiny else "gpu-check")).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    root, results = (folder, copy_manual(folder)) if args.tiny or args.out else (ROOT, RESULTS)
+    steps = Steps(folder, results, args.tiny).in_order(peers=not args.no_peers)
+    if args.only:
+        if unknown := set(args.only) - set(steps):
+            parser.error(f"there is no step {min(unknown)}; choose from {', '.join(steps)}")
+        steps = {name: step for name, step in steps.items() if name in args.only}
+
+    print(f"The logs and summary.txt are in {folder}", flush=True)
+    try:
+        return 0 if run_until(start + 60 * args.minutes - SECONDS_TO_FINISH, steps, folder / "summary.txt") else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        publish(Records(results), root)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
