@@ -21,6 +21,7 @@ from tandemrl.bridge.interop.packing import WORD, Packing, torch_dtype
 # From these sizes on, in bytes, a hand-over of its own costs less than a copy. A CPU imports a tensor only once.
 _LARGE_ON_A_CPU = 32 << 10
 _LARGE_ON_A_GPU = 4 << 20
+_TOO_LARGE_TO_DOUBLE = 256 << 20  # a staged copy of a replay memory, say, might not fit
 # This leads every staging tensor of 32 bits. So there always is one to import, and it is the first.
 _SPARE = jax.ShapeDtypeStruct((2,), WORD)
 
@@ -43,8 +44,9 @@ def is_worth_sharing(tensor: Tensor, device: torch.device, written: bool) -> boo
         return False
     if not devices.is_asynchronous(device):
         return tensor.nbytes >= _LARGE_ON_A_CPU
+    large = tensor.nbytes >= (_TOO_LARGE_TO_DOUBLE if written else _LARGE_ON_A_GPU)
     # A CUDA graph's copies fail once an argument moves between torch's memory and JAX's, which cannot be resized.
-    return not written and tensor.nbytes >= _LARGE_ON_A_GPU and tensor.untyped_storage().resizable()
+    return large and tensor.untyped_storage().resizable()
 
 
 class Slot(NamedTuple):
