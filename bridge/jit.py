@@ -235,7 +235,10 @@ class _Scan(_Call[Loop]):
         lengths = {len(tensor) if tensor.ndim else 0 for tensor in self.tensors}
         if len(lengths) != 1 or 0 in lengths:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in self.tensors) or "no tensors"
-            raise InputError(f"scan needs tensors that share a leading axis of one row or more, but got {shapes}.")
+            raise InputError(
+                f"scan needs tensors that share a leading axis of one row or more, but got {shapes}. "
+                "To give every row the same tensor `x`, pass `x.expand(rows, *x.shape)`."
+            )
         self._rows = lengths.pop()
 
     def first_row(self) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import warnings
 import zlib
 from pathlib import Path
@@ -20,6 +21,8 @@ def _jax_gpus() -> list[jax.Device]:
 
 
 def _missing_jax_cuda(device: torch.device | str) -> str:
+    if sys.platform == "win32":
+        return f'torch can use {device}, but JAX has no CUDA build for Windows. Use WSL2, or choose the device "cpu".'
     major = (torch.version.cuda or "13").split(".")[0]
     return (
         f"torch can use {device} but JAX cannot. Install JAX for the same CUDA version with "

@@ -16,6 +16,7 @@ from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
 _IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}  # or each turn of a loop first copies its weights
+_ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}  # or XLA skips the rounding between two 16-bit ops
 _SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
 
 Program = Callable[..., Any]
@@ -71,7 +72,7 @@ def compile_for(
         work: A key that tells what `function` computes from every other computation. After `keep_programs`, a
             program with the same key and shapes is used again.
     """
-    options = (cpu_options or {}) if device.type == "cpu" else gpu_options()
+    options = _ROUND_AS_WRITTEN | ((cpu_options or {}) if device.type == "cpu" else gpu_options())
     if _kept is None or work is None:
         return _compile(device, function, args, options)
     leaves, structure = jax.tree.flatten(args)

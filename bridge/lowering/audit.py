@@ -22,7 +22,7 @@ _SHARE_OF_TIME = 0.01  # and in between, as long as they take no more of the fun
 _NO_ERRORS = "A compiled program cannot raise, and carries on with NaN or without the write."
 _ADVICE = (
     "A value has changed where no guard can see it, such as in a file, a C extension or a very large array, and recent "
-    "calls have used the old one. Read that value outside the function, and pass it in as an argument."
+    "calls have used the old one. Read that value outside the function, and pass it in as a tensor or a number."
 )
 
 

@@ -1,4 +1,4 @@
-"""Describes a recording to the user: what it holds, and why it will take long to compile."""
+"""Describes a recording to the user: what it holds, and what to know before it is compiled."""
 
 import textwrap
 from collections import Counter
@@ -16,8 +16,26 @@ _MANY_TURNS = 50
 _MANY_OPS_IN_A_LOOP = 250  # XLA's time grows faster than the length of a chain of writes to one tensor
 
 
-def slow_compile_warning(name: str, recording: Recording) -> str | None:
-    """What to tell the user before a recording is compiled, if it is large enough for that to be slow."""
+def cautions(name: str, recording: Recording) -> list[str]:
+    """What to tell the user before a recording is compiled."""
+    found = [_slow_to_compile(name, recording), _widens_in_vain(name, recording)]
+    if any(path.startswith("<argument") for path in recording.search.unguarded):
+        found.append(
+            f"An argument of {name} is an array or a container that is too large to watch, so a change to its contents "
+            "would go unseen until the next audit. Pass a tensor, as from torch.from_numpy."
+        )
+    return [message for message in found if message]
+
+
+def _widens_in_vain(name: str, recording: Recording) -> str | None:
+    for node in recording.body:
+        is_cast = node.op == "_to_copy" and node.args[0].dtype == torch.float32
+        if is_cast and node.kwargs.get("dtype") == torch.float64:
+            return f"{name} converts to float64 at {node.source}, but a compiled program computes in float32."
+    return None
+
+
+def _slow_to_compile(name: str, recording: Recording) -> str | None:
     total = len(recording.graph.nodes)
     loops = [loop for loop in recording.loops if loop.turns >= _MANY_TURNS and loop.ops >= _MANY_OPS_IN_A_LOOP]
     if not loops and total < _MANY_OPS:

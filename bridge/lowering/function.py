@@ -229,8 +229,7 @@ class Cache(Generic[Program]):
     def _compile(self, lowered: Lowered, build: Callable[[Lowered], Program], kind: Hashable) -> Program:
         program = self._programs.pop((kind, lowered.signature), None)
         if program is None:
-            warning = explain.slow_compile_warning(self._name, lowered.recording)
-            if warning:
+            for warning in explain.cautions(self._name, lowered.recording):
                 warnings.warn(warning, RuntimeWarning, stacklevel=user_stacklevel())
             program = build(lowered)
         self._programs[kind, lowered.signature] = program

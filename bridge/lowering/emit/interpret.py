@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from tandemrl._errors import LoweringError
@@ -19,6 +20,12 @@ Arrays = Sequence[jax.Array]
 
 # JAX's default on a GPU is TensorFloat-32, where torch's is full float32.
 _PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
+_HALVES = (torch.bfloat16, torch.float16)
+# On 16-bit tensors, torch computes these in float32 and rounds once. Rounded first, a factor of 0.99 would be 0.988.
+_TAKE_FULL_SCALARS = {
+    *("add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv"),
+    *(name + suffix for name in ("leaky_relu", "elu", "softplus", "mse_loss") for suffix in ("", "_backward")),
+}
 
 
 def interpret(
@@ -54,13 +61,15 @@ def _apply(rule: Rule, node: Node, memory: Memory) -> None:
 
     def load(arg: Any) -> Any:
         if isinstance(arg, Ref):
-            return memory.read(arg)
+            value = memory.read(arg)
+            return value.astype(jnp.float32) if widened and arg.dtype in _HALVES else value
         return [load(item) for item in arg] if isinstance(arg, list) else arg
 
     present = [ref for ref in node.outputs if ref is not None]
     if all(0 in ref.shape for ref in present):
         return
-    out = jax.ShapeDtypeStruct(present[0].shape, jax_dtype(present[0].dtype))
+    widened = node.op in _TAKE_FULL_SCALARS and present[0].dtype in _HALVES
+    out = jax.ShapeDtypeStruct(present[0].shape, jnp.float32 if widened else jax_dtype(present[0].dtype))
     results = rule(out, *map(load, node.args), **{name: load(arg) for name, arg in node.kwargs.items()})
     for ref, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):
         if ref is not None and 0 not in ref.shape:

@@ -24,7 +24,7 @@ def test_a_rejected_option_is_named_once_and_the_others_are_kept(options_used):
     options = programs.IN_SEQUENCE | {"xla_no_such_option": True}
     with pytest.warns(RuntimeWarning, match="rejects the XLA option xla_no_such_option") as caught:
         compiled = [programs.compile_for(CPU, jnp.negative, np.ones(2), cpu_options=options) for _ in range(2)]
-    assert len(caught) == 1 and options_used[-1] == programs.IN_SEQUENCE
+    assert len(caught) == 1 and options_used[-1].keys() & options.keys() == programs.IN_SEQUENCE.keys()
     assert compiled[1](np.ones(2, np.float32)).tolist() == [-1, -1]
 
 
@@ -36,7 +36,8 @@ def test_torchs_determinism_reaches_xla_in_options_that_it_knows(monkeypatch, op
     options = programs.gpu_options() | programs.cpu_options_for([])
     assert options["xla_gpu_exclude_nondeterministic_ops"]
     programs.compile_for(CPU, jnp.negative, np.ones(2), cpu_options=options)  # a CPU's XLA checks the GPU's names too
-    assert options_used == [options]
+    [used] = options_used
+    assert used.items() >= options.items()
 
 
 class Spring(Counter):

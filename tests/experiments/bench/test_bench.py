@@ -1,4 +1,3 @@
-import argparse
 import json
 import subprocess
 import sys
@@ -11,13 +10,11 @@ import torch
 import tandemrl
 from tandemrl._errors import InputError
 from tandemrl.experiments.bench import gymnasium_peer, report, sides
-from tandemrl.experiments.cli import bench
+from tandemrl.experiments.cli.dispatch import dispatch
 
 
 def run(*arguments):
-    parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    bench.run(parser.parse_args(map(str, arguments)))
+    dispatch(["bench", *map(str, arguments)])
 
 
 def test_the_parser_and_async_workers_import_neither_torch_nor_jax():

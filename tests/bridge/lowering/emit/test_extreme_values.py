@@ -35,3 +35,15 @@ def test_huge_scaled_logits_do_not_overflow(device, name):
 def test_a_sparse_argument_is_refused(layout):
     with pytest.raises(LoweringError, match="to_dense"):
         jit(lambda x: x @ torch.ones(3, 3))(torch.eye(3).to_sparse(layout=layout))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_factor_is_not_rounded_to_sixteen_bits_but_each_result_is(dtype):
+    def function(x, y, rate):
+        return x * 0.99, x * rate, x / 300, (x * 0.999) - x, x.lerp(y, 0.005), F.leaky_relu(-x, 0.01)
+
+    x, y = (torch.rand(2, 4096, generator=torch.Generator().manual_seed(0)) + 0.5).to(dtype)
+    arguments = x, y, torch.tensor(0.99)
+    for ours, theirs in zip(jit(function)(*arguments), function(*arguments), strict=True):
+        assert (ours != theirs).float().mean() < 0.02
+        assert ours.double().mean().item() == pytest.approx(theirs.double().mean().item(), rel=1e-4, abs=1e-5)
