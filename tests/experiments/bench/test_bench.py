@@ -10,6 +10,7 @@ import torch
 import tandemrl
 from tandemrl._errors import InputError
 from tandemrl.experiments.bench import gymnasium_peer, report, sides
+from tandemrl.experiments.cli import bench
 from tandemrl.experiments.cli.dispatch import dispatch
 
 
