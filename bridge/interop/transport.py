@@ -5,7 +5,6 @@ program takes a staging tensor that is imported anew for the call. Torch waits f
 call exports a result before torch writes to that staging tensor again.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -78,14 +77,13 @@ class Staging:
     """
 
     def __init__(self, device: torch.device, **sections: Sequence[Slot]) -> None:
-        asynchronous = devices.is_asynchronous(device)
         self._device = device
         self._sections = sections
         slots = {(name, number): slot for name, section in sections.items() for number, slot in enumerate(section)}
         order = sorted(slots, key=lambda key: not slots[key].on_host)
         structs = [_SPARE, *(slots[key].struct() for key in order)]
         self._indices = {key: index for index, key in enumerate(order, 1)}
-        self._packing = Packing(structs, alone_from=math.inf if asynchronous else _LARGE_ON_A_CPU)
+        self._packing = Packing(structs)
         self.structs = self._packing.carriers
 
         with torch.inference_mode(False):  # later calls may come from outside inference mode
@@ -93,7 +91,7 @@ class Staging:
             views = self._packing.views(carriers)
             self._host_values = None
             on_host = Packing(structs[: 1 + sum(slot.on_host for slot in slots.values())])
-            if asynchronous and on_host.carriers != [_SPARE]:
+            if devices.is_asynchronous(device) and on_host.carriers != [_SPARE]:
                 self._host_values = torch.zeros(on_host.carriers[0].shape, dtype=torch.int32, device="cpu")
                 self._their_place = carriers[0][: len(self._host_values)]
                 host_views = on_host.views([self._host_values])

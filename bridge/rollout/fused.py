@@ -186,7 +186,7 @@ class FusedRollouts:
         # The policy's result ends with the next carry, whose place the given one takes in the batch.
         leaves = played.outputs + played.given_carry
         action, extras, given_carry = trees.unflatten(lowered.recording.spec, leaves, lead=(self._steps,))
-        action = action.to(self._envs.actions.dtype)
+        [action] = _widened([action], [self._envs.actions])
         return Rollout(entries | {"action": action} | self._policy.recorded(extras, given_carry), played.carry)
 
     def _given(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> list[Tensor]:
