@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.interop import devices
-from tandemrl.bridge.interop.dlpack import NARROWED, check_fits, import_tensor, jax_dtype, sharing_obstacle
+from tandemrl.bridge.interop.dlpack import check_fits, import_tensor, jax_dtype, sharing_obstacle
 from tandemrl.bridge.interop.packing import WORD, Packing, torch_dtype
 
 # From these sizes on, in bytes, a hand-over of its own costs less than a copy. A CPU imports a tensor only once.
@@ -123,6 +123,6 @@ class Staging:
 def copy_in(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies tensors into their places in a `Staging`. An integer that does not fit in 32 bits raises."""
     for target, source in zip(targets, sources, strict=True):
-        if source.dtype in NARROWED:
+        if source.dtype is not target.dtype:
             check_fits(source)
         target.copy_(source)

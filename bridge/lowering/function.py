@@ -187,7 +187,8 @@ class Cache(Generic[Program]):
                 changed = lowered.outdated_by()
             if changed is None:
                 entries.insert(0, entries.pop(index))
-                self._recordings.move_to_end(key)
+                if len(self._recordings) > 1:  # hashing the key again takes longer than this test
+                    self._recordings.move_to_end(key)
                 if lowered.schedule.count_call():
                     self._audit(entries, call, inputs(), check)
                 return lowered, program

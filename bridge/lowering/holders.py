@@ -160,13 +160,13 @@ def bytes_guard(path: str, role: Role, data: Any) -> Guard | None:
     return Guard(path, role, functools.partial(bytes, data), write, by_equality=True)
 
 
-def tensor_guards(path: str, role: Role, tensor: Tensor) -> Iterator[Guard]:
-    """Guards on which memory a tensor has and whether it takes gradients. The program itself reads its contents."""
+def tensor_guards(path: str, role: Role, tensor: Tensor, only_memory: bool) -> Iterator[Guard]:
+    """Guards on which memory a tensor has, and on its shape and `requires_grad`. The program reads its contents."""
     if tensor.layout == torch.strided:
         yield Guard(path, role, tensor.data_ptr, by_equality=True)
-        if not isinstance(tensor, torch.nn.Parameter):
+        if not only_memory and not isinstance(tensor, torch.nn.Parameter):
             yield Guard(f"{path}.shape", role, tensor.size, by_equality=True)
-    if tensor.is_leaf and tensor.is_floating_point():
+    if not only_memory and tensor.is_leaf and tensor.is_floating_point():
         read = functools.partial(getattr, tensor, "requires_grad")
         yield Guard(f"{path}.requires_grad", role, read, tensor.requires_grad_)
 

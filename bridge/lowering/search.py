@@ -55,6 +55,7 @@ class Search:
         self._scopes: dict[int, Scope] = {}
         self._lookups: list[Callable[[], None]] = []  # run again whenever there are new names
         self._own_lookups: dict[int, Callable[[Iterable[str] | None], None]] = {}
+        self._optimizer_states: tuple[str, ...] = ()  # how the paths of their tensors begin
         self._ran: dict[int, Origin] = {}
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by their code, which has not run
         self._queue: deque[tuple[str, Any, Role]] = deque()
@@ -267,7 +268,7 @@ class Search:
     def _visit_tensor(self, path: str, tensor: torch.Tensor, role: Role) -> None:
         if nn.parameter.is_lazy(tensor):
             raise LoweringError(f"Cannot lower `{path}`, which has no shape yet. Call its module once first.")
-        for guard in holders.tensor_guards(path, role, tensor):
+        for guard in holders.tensor_guards(path, role, tensor, only_memory=path.startswith(self._optimizer_states)):
             self.guards.add(guard)
         if tensor.layout == torch.strided:
             self.guards.tensors[tensor] = path
@@ -338,6 +339,7 @@ class Search:
         """The lowered step follows the hyperparameters by itself. They need guards only if the function reads them."""
         self._queue.append((path, type(optimizer), Role.STATE))
         scope = Scope(f"{path}.", vars(optimizer), Role.STATE, followed=set(_OPTIMIZER_PLUMBING))
+        self._optimizer_states += (f"{path}.state[",)
         self._follow(scope, ["state", *torch_compat.OPTIMIZER_HOOKS])
         self._on_new_names(lambda: self._follow(scope, scope.values.keys() & self._names))
         self.guards.add(Guard(f"{path}.param_groups", Role.STATE, lambda: tuple(optimizer.param_groups)))
