@@ -17,7 +17,11 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
     """The text of each marked region, by page and by the region's name."""
     agents = dict.fromkeys(entry.row["agent"] for entry in records.find("scores"))
     return {
-        "README.md": {"speed": headline.speed(records), "highlights": headline.highlights(records)},
+        "README.md": {
+            "speed": headline.speed(records),
+            "stepping": headline.stepping(records),
+            "highlights": headline.highlights(records),
+        },
         "docs/benchmarks.md": {
             "summary": comparison.summary(records, comparison.CPU_TABLES),
             "versions": comparison.versions(records, [*comparison.CPU_TABLES, "scaling", "throughput", "calls"]),

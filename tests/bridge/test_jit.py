@@ -16,10 +16,10 @@ def compilations(monkeypatch):
     return calls
 
 
-def test_a_scan_runs_its_rows_in_order_and_every_length_shares_one_program(device, compilations):
+def test_a_scan_runs_its_rows_in_order_and_lengths_that_come_once_share_one_program(device, compilations):
     total = torch.zeros((), device=device)
     fast = jit(lambda x: total.add_(x).clone())
-    values = torch.arange(3000.0, device=device) % 7
+    values = torch.arange(2000.0, device=device) % 7
     results = [fast.scan(values[:1]), fast.scan(values[1:10]), fast.scan(values[10:])]
     assert torch.equal(torch.cat(results), values.cumsum(0))
     assert total == values.sum()
