@@ -8,6 +8,7 @@ from probes import Counter
 from training import REPLAY_AGENTS, actions_for, finished, learned, loop
 
 from tandemrl.agents import learning
+from tandemrl.bridge.interop import devices
 
 ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac": "Pendulum-v1"}
 
@@ -23,7 +24,10 @@ ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac"
     ],
     ids=str,
 )
-def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, agent, options):
+def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, agent, options):
+    if agent in ("td3", "sac") and devices.is_asynchronous(torch.device(device)):
+        # A GPU draws the noise of all rows at once, so only loops of one row get the numbers that eager calls do.
+        monkeypatch.setattr("tandemrl.bridge.lowering.loop._MOST_ROWS", 1)
     options = options | {"total_timesteps": 100, "learning_starts": 50, "num_envs": 5, "num_steps": 5}
     eager, lowered = (finished(agent, ENVS[agent], device, jit=jit, **options) for jit in (False, True))
     assert eager.updates == lowered.updates == 50
