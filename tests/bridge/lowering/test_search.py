@@ -294,7 +294,8 @@ def test_torchs_modes():
     assert fast(ONE).dtype == torch.float32
     torch.set_default_dtype(torch.float64)
     try:
-        assert fast(ONE).dtype == torch.float64
+        with pytest.warns(RuntimeWarning, match="converts to float64"):
+            assert fast(ONE).dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
 
