@@ -17,7 +17,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 
-.PHONY: demo setup test lint docs tables test-slow test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
+.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -41,7 +41,7 @@ tables: $(SETUP)
 	$(PYTHON) benchmarks/tables.py
 
 # Each overlay holds the packages of one group of tests, whose pins conflict with another's or with .venv's.
-with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(NO_GPU) $(PYTHON) -m pytest -q
+with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$$overlay$${PYTHONPATH:+:$$PYTHONPATH} $(NO_GPU) $(PYTHON) -m pytest -q -m ""
 
 test-extras: $(SETUP)
 	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
@@ -50,7 +50,10 @@ test-extras: $(SETUP)
 	$(call with_overlay,gymnasium-users) tests/bridge/envs/test_gymnasium_api.py tests/bridge/envs/test_host_envs.py -k "video or stable or mujoco"
 
 test-slow: $(SETUP)
-	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m slow
+	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m "slow and not long"
+
+test-long: $(SETUP)
+	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile -m long
 
 test-ops: $(SETUP)
 	$(NO_GPU) $(PYTHON) tests/bridge/lowering/emit/sweep.py

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import hypothesis
@@ -7,11 +8,22 @@ import pytest
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already share the cores
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
+
+# The GPU's path changes only how data is handed over, so repeating these on it costs much and tells little.
+LONG_ON_THE_GPUS_PATH = {"test_learning.py", "test_rules.py", "test_rl_idioms.py"}
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in LONG_ON_THE_GPUS_PATH and "as-on-a-gpu" in item.name:
+            item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

@@ -28,8 +28,8 @@ from tandemrl.experiments.tuning.space import read_space
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-QUICK = "README", "bridge", "environments", "jit", "other-environments"
-"""The other pages train many agents, so they are left to `make test-slow`."""
+QUICK = "environments", "jit", "other-environments"
+"""The other pages train agents or compile much, so they are left to `make test-slow`."""
 SERVICES = r"--ray|--tensorboard|^torchrun|^tandemrl ui"
 """Other tests run such commands. Here their flags are only read."""
 

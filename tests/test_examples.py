@@ -16,6 +16,7 @@ def test_the_readmes_example_is_the_tested_one_and_runs_fused():
     assert names["batch"]["obs"].shape == (64, 1024, 4)
 
 
+@pytest.mark.slow
 def test_the_plain_dqn_learns():
     assert runpy.run_path(str(ROOT / "examples" / "own_learner.py"))["scores"].mean > 200
 
@@ -25,7 +26,7 @@ def test_the_scripted_paddle_breaks_many_more_bricks_than_the_half_of_random_pla
 
 
 @pytest.mark.parametrize("rung", ["rung1_envs", "rung2_collector", "rung3_jit"])
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_rung_of_the_porting_guide_learns(rung, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "porting")
     monkeypatch.setattr("sys.argv", [rung, "--total-timesteps", "25600"])

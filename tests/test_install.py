@@ -150,6 +150,7 @@ def test_make_on_windows_points_to_wsl2(tmp_path):
     assert not (tmp_path / ".venv").exists()
 
 
+@pytest.mark.slow
 def test_help_and_loading_need_no_module_that_windows_lacks(tmp_path):
     code = """
 import builtins, platform

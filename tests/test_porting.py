@@ -100,7 +100,6 @@ def test_the_sac_rungs_make_as_many_updates_and_jit_changes_none(run):
     assert warm_up.histc(4, -2, 2).tolist() == pytest.approx([100] * 4, abs=30)  # uniform over Pendulum's torques
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "flags", "score"),
     [
@@ -112,5 +111,6 @@ def test_the_sac_rungs_make_as_many_updates_and_jit_changes_none(run):
         ),
     ],
 )
+@pytest.mark.long
 def test_the_last_rung_learns(run, script, flags, score):
     assert sum(run(script, flags)["log"].returns[-12:]) / 12 > score

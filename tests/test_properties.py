@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import tomli_w
 import torch
 from hypothesis import given, settings
@@ -126,6 +127,7 @@ def networks(draw):
 
 @settings(max_examples=12)
 @given(networks(), st.sampled_from([nn.MSELoss(), nn.HuberLoss(), nn.CrossEntropyLoss()]), st.sampled_from([0, 0.9]))
+@pytest.mark.slow
 def test_lowered_updates_of_a_random_network_equal_torchs(network, criterion, momentum):
     inputs, targets = torch.randn(3, 8, 2, 6, 6), torch.rand(3, 8, 3)
 

@@ -62,6 +62,7 @@ def test_pickled_public_names_are_todays_objects():
     assert stored["result"].eval.lengths.tolist() == [5, 5]
 
 
+@pytest.mark.slow
 def test_pickled_envs_play_as_new_ones_do():
     for env_id, stored in pickle.loads((PICKLES / "envs.pkl").read_bytes()).items():
         played = []

@@ -58,6 +58,7 @@ def test_build_takes_no_env_step_and_makes_no_update(agent):
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
+@pytest.mark.slow
 def test_build_policy_takes_a_trained_policys_weights_and_acts_as_it_does(agent, observation_space, action_space):
     trained = finished(agent, Sampled(observation_space, action_space), **short_run(agent))
     module, config = configured(agent)

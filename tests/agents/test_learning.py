@@ -17,6 +17,7 @@ QUICK = {
 
 @pytest.mark.parametrize("agent", REPLAY_AGENTS)
 @pytest.mark.parametrize(("terminates", "value"), [(True, 1.0), (False, 2.0)], ids=["terminated", "truncated"])
+@pytest.mark.slow
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, agent, terminates, value):
     env = Constant(actions_for(agent), terminates)
     last = finished(agent, env, device, gamma=0.5, total_timesteps=480, learning_starts=32, **QUICK[agent])
@@ -69,6 +70,7 @@ def test_it_teaches_them_when_compiled_and_with_other_options(device, agent, opt
     check_learns_the_cue(device, agent, options)
 
 
+@pytest.mark.slow
 def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
     """With nothing to choose, the best policy is uniform on [-1, 1], and Q = (1 + γ α log 2) / (1 - γ)."""
     options = QUICK["sac"] | {"alpha": 1.0, "gamma": 0.5, "batch_size": 256, "jit": True, "anneal_lr": True}

@@ -13,6 +13,7 @@ PAGES = Path(__file__).parents[2] / "docs" / "algorithms"
 
 
 @pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.slow
 def test_the_page_names_the_metrics_that_a_run_logs_and_no_others(agent, tmp_path, no_pictures):
     options = SMALL | {"learning_starts": 300} if agent in REPLAY_AGENTS else ON_POLICY | {"update_epochs": 1}
     env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"

@@ -24,6 +24,7 @@ ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac"
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, agent, options):
     if agent in ("td3", "sac") and devices.is_asynchronous(torch.device(device)):
         # A GPU draws the noise of all rows at once, so only loops of one row get the numbers that eager calls do.
@@ -45,6 +46,7 @@ def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, 
     ],
 )
 @pytest.mark.parametrize("num_envs", [1, 7, 64])
+@pytest.mark.slow
 def test_the_env_count_changes_no_schedule(monkeypatch, num_envs, agent, options, steps, target_moves):
     moves, follow = [], learning.Target.follow
     monkeypatch.setattr(learning.Target, "follow", lambda self, tau: moves.append(tau > 0) or follow(self, tau))

@@ -35,6 +35,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, env_id):
     options = {"total_timesteps": 160, "clip_vloss": True, "ent_coef": 0.01}
     eager, lowered = (finished("ppo", env_id, device, jit=jit, **options) for jit in (False, True))

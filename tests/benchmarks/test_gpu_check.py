@@ -102,7 +102,7 @@ def test_a_time_limit_ends_the_commands_children_too(tmp_path):
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_first_steps_run_on_a_cpu_and_leave_the_committed_records_alone(tmp_path):
     before = {path: path.read_bytes() for path in RESULTS.iterdir()}
     flags = ["--tiny", "--out", tmp_path, "--only", "tests", "update", "cartpole-as-rejax"]

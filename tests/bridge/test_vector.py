@@ -157,6 +157,7 @@ def test_memory_is_flat_over_ten_thousand_steps(device):
     assert resident_later - resident < 8 << 20  # one leaked observation a step would be 40 MiB
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_turns_preallocation_off():
     code = (
         "import os, tandemrl, jax, torch; [getattr(tandemrl, name) for name in tandemrl.__all__];"

@@ -20,6 +20,7 @@ def test_passes_the_checker(env_id):
 
 
 @every_env
+@pytest.mark.slow
 def test_takes_both_kinds_of_ordinary_key_and_draws_its_state(env_id):
     env = tandemrl.make(env_id)
     state, obs = env.reset(jax.random.key(0))

@@ -92,6 +92,7 @@ def test_a_collector_raises_and_does_not_fall_back(gain):
     assert collector.mode == "fused" and not collector.collect()["action"].any()
 
 
+@pytest.mark.slow
 def test_audits_change_nothing_that_a_run_computes(monkeypatch):
     def run(audited):
         audit_always(monkeypatch, audited)

@@ -115,6 +115,7 @@ def test_an_optimizer_whose_state_is_not_handed_over(monkeypatch):
 
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("where", ["extra", "carry", "state"])
+@pytest.mark.slow
 def test_a_wrong_rule_anywhere_in_a_fused_policy(monkeypatch, where, steps):
     state = torch.zeros(2, 4)
 

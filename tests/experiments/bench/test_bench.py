@@ -53,6 +53,7 @@ def test_numpy_doors_equals_ours():
 
 
 @pytest.mark.parametrize("env_id", bench.ENV_IDS)
+@pytest.mark.slow
 def test_the_handwritten_scan_does_the_collectors_work(env_id):
     policy = sides.make_policy(env_id, torch.device("cpu"))
     envs = tandemrl.make_vec(env_id, num_envs=4, device="cpu")

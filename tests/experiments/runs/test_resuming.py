@@ -63,7 +63,13 @@ def assert_same(one, other):
 
 
 @pytest.mark.parametrize(
-    ("agent", "jit"), [("dqn", True), ("ppo", True), *((name, False) for name in ("dqn", "pqn", "ddpg", "td3", "sac"))]
+    ("agent", "jit"),
+    [
+        ("dqn", True),
+        ("sac", False),
+        pytest.param("ppo", True, marks=pytest.mark.slow),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("dqn", "pqn", "ddpg", "td3")),
+    ],
 )
 def test_a_run_that_crashed_after_its_checkpoint_ends_as_if_it_had_not(agent, jit, monkeypatch):
     options = options_of(agent) | {"jit": jit, "checkpoint_every": 150}

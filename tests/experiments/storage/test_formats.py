@@ -31,6 +31,7 @@ def test_each_policy_acts_as_it_did(name):
 
 
 @pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_to_its_end(agent):
     folder = copy(f"stopped/{agent}")
     before = read_rows(folder / "metrics.jsonl")

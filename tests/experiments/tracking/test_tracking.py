@@ -47,6 +47,7 @@ def test_runs_share_a_new_store_and_each_gets_its_true_status(tmp_path, monkeypa
         assert list(store.execute("select value from metrics where key = 'odd _name_'")) == [(2.0,)] * 3
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_delays_nothing_but_the_exit_and_that_briefly(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(100)

@@ -33,6 +33,7 @@ def summary_of(study):
     return json.loads((study.study_dir / "study.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_default_search_prunes_and_finds_the_optimum(no_page):
     study = tune(trials=30)
     records, summary = trial_records(study.study_dir), summary_of(study)

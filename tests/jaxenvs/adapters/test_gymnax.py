@@ -14,6 +14,7 @@ gymnax = pytest.importorskip("gymnax")
 @pytest.mark.parametrize(
     "name", ["Catch-bsuite", "Pendulum-v1", "MemoryChain-bsuite", "FourRooms-misc", "Breakout-MinAtar"]
 )
+@pytest.mark.slow
 def test_steps_equal_the_packages_own(name):
     ours, (theirs, params) = tandemrl.make(f"gymnax:{name.lower()}"), gymnax.make(name)
     state, _ = ours.reset(jax.random.key(0))
@@ -44,6 +45,7 @@ def test_a_true_end_on_the_last_step_terminates_and_starts_are_fresh():
     assert len(batch["obs"][::3].unique(dim=0)) == 5
 
 
+@pytest.mark.slow
 def test_dqn_solves_catch(tmp_path):
     assert tandemrl.train("dqn", "gymnax:Catch-bsuite", jit=True, track=False, run_dir=tmp_path / "run").eval.mean == 1
 

@@ -90,9 +90,8 @@ def assert_equal_play(name, envs, length):
     return reached.keys()
 
 
-@pytest.mark.parametrize("name", ORIGINALS)
-def test_the_first_steps_equal_the_originals(name):
-    assert_equal_play(name, 4, 500)
+def test_the_first_steps_of_breakout_equal_the_originals():
+    assert_equal_play("Breakout", 4, 500)
 
 
 @pytest.mark.slow

@@ -44,6 +44,7 @@ def exact_slope(family, parameter, x):
     return (family(parameter - step).cdf(x) - family(parameter + step).cdf(x)) / (2 * step * family(parameter).pdf(x))
 
 
+@pytest.mark.slow
 def test_gamma_samples_and_their_gradients(device):
     alpha = CONCENTRATIONS.double().numpy()
     x, slope = samples_and_slopes(lambda alpha: Gamma(alpha, 1.0), CONCENTRATIONS.to(device))

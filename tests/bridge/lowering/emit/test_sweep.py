@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 SWEEP = Path(__file__).with_name("sweep.py")
+COUNT = 120
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(120, marks=pytest.mark.slow)])
-def test_each_op_agrees_with_torch_or_the_manual_says_why_not(count):
-    run = subprocess.run([sys.executable, SWEEP, "--pick", str(count)], capture_output=True, text=True)
+@pytest.mark.slow
+def test_each_op_agrees_with_torch_or_the_manual_says_why_not():
+    run = subprocess.run([sys.executable, SWEEP, "--pick", str(COUNT)], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert sum(map(int, re.findall(r"agrees (\d+)", run.stdout))) > count / 2
+    assert sum(map(int, re.findall(r"agrees (\d+)", run.stdout))) > COUNT / 2
