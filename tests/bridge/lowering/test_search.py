@@ -275,6 +275,7 @@ class Scripted(nn.Module):
         return self.dropout(x) * self.gain
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_modules_mode_and_attributes():
     network = torch.jit.script(Scripted())

@@ -16,6 +16,7 @@ from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 
 aten = torch.ops.aten
+old_cholesky = getattr(aten, "cholesky", torch.linalg.cholesky)  # torch 2.16 no longer has the op
 
 
 def unary(names, transform):
@@ -232,7 +233,7 @@ GROUPS = {
     },
     "linear algebra": {
         "cholesky": lambda x, y: torch.cholesky_solve(y, torch.linalg.cholesky(positive_definite(x))),
-        "cholesky inverse": lambda x, y: torch.cholesky_inverse(aten.cholesky(positive_definite(x))),
+        "cholesky inverse": lambda x, y: torch.cholesky_inverse(old_cholesky(positive_definite(x))),
         "triangular": lambda x, y: aten.triangular_solve(y, square(x))[0],
         "solve": lambda x, y: torch.linalg.solve(square(x), y) + torch.linalg.inv(square(y).T) @ x,
         "determinants": lambda x, y: torch.linalg.det(x[:, :4].contiguous()) + sum(torch.linalg.slogdet(y[:, :4])),
@@ -311,7 +312,8 @@ def test_the_cases_reach_every_rule():
         function(*inputs)
     graph = recorder.graph([])
     reached = set(map(rule_name, graph.nodes)) | set(exact_rules(graph).values())
-    assert RULES.keys() - reached == {"_standard_gamma_grad", "_dirichlet_grad"}  # test_random_ops.py has those
+    removed = set() if hasattr(aten, "cholesky") else {"cholesky"}
+    assert RULES.keys() - reached - removed == {"_standard_gamma_grad", "_dirichlet_grad"}  # in test_random_ops.py
 
 
 @pytest.mark.parametrize(
