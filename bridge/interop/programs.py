@@ -88,7 +88,7 @@ def compile_for(
 
 def _compile(device: torch.device, function: Program, args: tuple[Any, ...], options: dict[str, Any]) -> Program:
     target = jax_device(device)
-    there = jax.sharding.SingleDeviceSharding(target)
+    there = jax.sharding.make_single_device_sharding(target)
     wait_for_torch(device)  # XLA tries kernels out, in memory that may have held a batch which torch is still reading
     with clock.section("compile"), jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
