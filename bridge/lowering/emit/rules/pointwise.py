@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
 from tandemrl.bridge.lowering.emit.rules.table import RULES, Array, Out, Rule, promoting, rule
 from tandemrl.bridge.lowering.graph import Constant
 
 _WORTH_SKIPPING = 1 << 16  # elements
+_ANGLE_OF_MINUS_ZERO = torch.tensor(-0.0, device="cpu").angle().item()  # 0 in torch 2.13, and pi in 2.16
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
@@ -86,6 +88,11 @@ def _lerp(start: Array, end: Array, weight: Any) -> Array:
     return blend(start)
 
 
+def _angle(x: Array) -> Array:
+    negative = jnp.signbit(x) if _ANGLE_OF_MINUS_ZERO else x < 0
+    return jnp.where(jnp.isnan(x), x, jnp.where(negative, np.pi, 0))
+
+
 def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     return jnp.where(x * beta > threshold, x, jnp.log1p(jnp.exp(x * beta)) / beta)
 
@@ -115,7 +122,7 @@ _ARITHMETIC: dict[str, Rule] = {
     "div": _divide,
     "div_exact": _divide_as_torch,
     "round": _round,
-    "angle": lambda x: jnp.where(jnp.isnan(x), x, jnp.where(x < 0, np.pi, 0)),
+    "angle": _angle,
     "pow": _power,
     "lerp": _lerp,
     "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,

@@ -30,6 +30,10 @@ def test_huge_scaled_logits_do_not_overflow(device, name):
     assert_like_eager(lambda x: getattr(x * 0.577, name)(1), x, x * 1e10)
 
 
+def test_the_angle_of_minus_zero_is_that_of_the_installed_torch():
+    assert_like_eager(torch.angle, torch.ones(5), torch.tensor([-0.0, 0.0, -2.0, 2.0, torch.nan]))
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_argument_is_refused(layout):
