@@ -4,6 +4,7 @@ import inspect
 import math
 import pkgutil
 import re
+import weakref
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,10 +76,15 @@ def open_storage(url: str) -> storages.RDBStorage:
         parsed = parsed.set(drivername=f"postgresql+{driver}")
     try:
         # A trial may last longer than a server keeps an idle connection.
-        return storages.RDBStorage(parsed.render_as_string(hide_password=False), engine_kwargs={"pool_pre_ping": True})
+        storage = storages.RDBStorage(
+            parsed.render_as_string(hide_password=False), engine_kwargs={"pool_pre_ping": True}
+        )
     except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
         reason = " ".join(str(getattr(error, "orig", error)).split())
         raise InputError(f"Cannot open the storage {parsed.render_as_string()}: {reason}") from None
+    # Optuna never closes its connections, and the study that `tune` returns needs them for as long as it lives.
+    weakref.finalize(storage, storage.engine.dispose)
+    return storage
 
 
 def open_file(path: Path) -> storages.RDBStorage:

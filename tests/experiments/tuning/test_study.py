@@ -1,5 +1,6 @@
 """Studies with their one worker inside this process. workers/test_processes.py has the real ones."""
 
+import gc
 import json
 import math
 import tomllib
@@ -8,6 +9,7 @@ from statistics import fmean
 
 import optuna
 import pytest
+import sqlalchemy
 from studies import QUICK, TOY, X, trial_records
 from toy_agent import quality
 
@@ -124,6 +126,22 @@ def test_the_smallest_study_counts_in_the_singular_and_is_no_run(no_page, capsys
     assert "0 of 1 trial done" in out and "on 1 held-out seed (" in out and "1 trial (1 complete), 90 steps\n" in out
     with pytest.raises(InputError, match=r"s is a study.* such as s/held-out/0000/seed-102000\."):
         tandemrl.load("s")
+
+
+def test_a_study_closes_its_database_once_it_is_dropped(no_page):
+    connections = set()
+    listeners = {"connect": lambda new, _: connections.add(new), "close": lambda old, _: connections.discard(old)}
+    for event, listener in listeners.items():
+        sqlalchemy.event.listen(sqlalchemy.Pool, event, listener)
+    try:
+        study = tune(trials=1)
+        assert len(study.optuna.trials) == 1 and connections
+        del study
+        gc.collect()
+        assert not connections
+    finally:
+        for event, listener in listeners.items():
+            sqlalchemy.event.remove(sqlalchemy.Pool, event, listener)
 
 
 def test_a_trial_that_diverges_fails_alone(no_page):
