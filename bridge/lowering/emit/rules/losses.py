@@ -6,6 +6,8 @@ import jax.numpy as jnp
 
 from tandemrl.bridge.lowering.emit.rules.table import Array, Out, rule
 
+_LOWEST_LOG = -100  # where `BCELoss` clamps a log-probability
+
 
 def _reduce_loss(loss: Array, reduction: int) -> Array:
     return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()
@@ -34,6 +36,14 @@ def _huber_loss(out: Out, x: Array, target: Array, reduction: int = 1, delta: fl
 @rule("huber_loss_backward")
 def _huber_loss_backward(out: Out, grad: Array, x: Array, target: Array, reduction: int, delta: float) -> Array:
     return _loss_scale(x, target, reduction) * jnp.clip(x - target, -delta, delta) * grad
+
+
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(out: Out, p: Array, target: Array, weight: Array | None = None, reduction: int = 1) -> Array:
+    """Torch's own decomposition asserts on the values in newer releases, which a program cannot do."""
+    log_yes, log_no = (jnp.maximum(log, _LOWEST_LOG) for log in (jnp.log(p), jnp.log1p(-p)))
+    loss = -(target * log_yes + (1 - target) * log_no)
+    return _reduce_loss(loss if weight is None else weight * loss, reduction)
 
 
 @rule("multi_margin_loss_backward")

@@ -30,6 +30,13 @@ def test_huge_scaled_logits_do_not_overflow(device, name):
     assert_like_eager(lambda x: getattr(x * 0.577, name)(1), x, x * 1e10)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cross_entropy_of_a_certain_prediction_is_finite(dtype):
+    target = torch.tensor([0, 1, 0, 1, 0.25], dtype=dtype)
+    certain = torch.tensor([0, 0, 1, 1, 1], dtype=dtype)
+    assert_like_eager(lambda p: F.binary_cross_entropy(p, target, reduction="none"), target / 2, certain)
+
+
 def test_the_angle_of_minus_zero_is_that_of_the_installed_torch():
     assert_like_eager(torch.angle, torch.ones(5), torch.tensor([-0.0, 0.0, -2.0, 2.0, torch.nan]))
 

@@ -136,6 +136,7 @@ GROUPS = {
         "smooth l1": lambda x, y: F.smooth_l1_loss(x, y),
         "cross entropy": lambda x, y: F.cross_entropy(x, index(y[:, 0], 6)),
         "bce": lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid()),
+        "bce of probabilities": lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y.detach()[0].abs()),
     },
     "reductions": {
         **{
