@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 _BUILTIN = {
     "Acrobot-v1": "classic.acrobot:Acrobot",
     "CartPole-v1": "classic.cartpole:CartPole",
+    "CartPoleNoVel-v1": "classic.no_velocity:CartPoleNoVel",
     "Doors-v0": "classic.doors:Doors",
     "MountainCar-v0": "classic.mountain_car:MountainCar",
     "MountainCarContinuous-v0": "classic.mountain_car_continuous:MountainCarContinuous",
     "Pendulum-v1": "classic.pendulum:Pendulum",
+    "PendulumNoVel-v1": "classic.no_velocity:PendulumNoVel",
     **{
         f"MinAtar/{game}-{version}": f"minatar.{module}:{game}.{version}"
         for module, game in [

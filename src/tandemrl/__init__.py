@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tandemrl.bridge.interop.dlpack import to_jax as to_jax
     from tandemrl.bridge.interop.dlpack import to_torch as to_torch
     from tandemrl.bridge.jit import jit as jit
+    from tandemrl.bridge.scan import scan as scan
     from tandemrl.bridge.vector import make_vec as make_vec
     from tandemrl.experiments.api import resume as resume
     from tandemrl.experiments.api import train as train
@@ -34,18 +35,28 @@ if TYPE_CHECKING:
     from tandemrl.jaxenvs.registry import make as make
     from tandemrl.jaxenvs.registry import register as register
     from tandemrl.jaxenvs.wrappers.base import Wrapper as Wrapper
+    from tandemrl.jaxenvs.wrappers.frame_stack import FrameStack as FrameStack
+    from tandemrl.jaxenvs.wrappers.randomize import Randomize as Randomize
+    from tandemrl.jaxenvs.wrappers.repeat import ActionRepeat as ActionRepeat
     from tandemrl.jaxenvs.wrappers.sticky import StickyActions as StickyActions
+    from tandemrl.jaxenvs.wrappers.transform import TransformObservation as TransformObservation
+    from tandemrl.jaxenvs.wrappers.transform import TransformReward as TransformReward
 
 _HOMES = {
+    "ActionRepeat": "jaxenvs.wrappers.repeat",
     "Collector": "bridge.collector",
     "DivergedError": "_errors",
     "Env": "jaxenvs.core",
+    "FrameStack": "jaxenvs.wrappers.frame_stack",
     "LoweringError": "_errors",
     "Progress": "agents.progress",
+    "Randomize": "jaxenvs.wrappers.randomize",
     "ReplayBuffer": "agents.replay",
     "RunError": "_errors",
     "Step": "jaxenvs.core",
     "StickyActions": "jaxenvs.wrappers.sticky",
+    "TransformObservation": "jaxenvs.wrappers.transform",
+    "TransformReward": "jaxenvs.wrappers.transform",
     "Wrapper": "jaxenvs.wrappers.base",
     "check_env": "jaxenvs.checker",
     "evaluate": "experiments.evaluation.evaluator",
@@ -56,6 +67,7 @@ _HOMES = {
     "make_vec": "bridge.vector",
     "register": "jaxenvs.registry",
     "resume": "experiments.api",
+    "scan": "bridge.scan",
     "to_jax": "bridge.interop.dlpack",
     "to_torch": "bridge.interop.dlpack",
     "train": "experiments.api",
