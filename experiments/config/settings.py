@@ -57,6 +57,8 @@ class RunOptions:
     """Transitions between checkpoints (default: one every two minutes)."""
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
+    legacy_spaces: bool = False
+    """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 
     def __post_init__(self) -> None:
         for name in ("eval_episodes", "checkpoint_every", "threads"):
@@ -82,6 +84,10 @@ class RunOptions:
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
+_WHEN_NOT_STORED = {"legacy_spaces": True, "normalize_obs": False}
+"""Options that the first release did not store for every agent, with the values under which its runs repeat."""
+_ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
+"""With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +169,7 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
 def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
     """The inverse of `Settings.record`. Presets are not applied again, and a missing option takes its default."""
     saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
+    saved = _WHEN_NOT_STORED | saved
     values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
     return Settings(agent, _run_options(saved), values)
 
@@ -213,8 +220,11 @@ def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> di
     if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
         raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
     chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
-    if chosen.keys() >= agent.options.keys() and chosen.get("preset") not in agent.presets:
-        chosen["preset"] = None  # The file pins every value, so it outlives its preset.
+    if chosen.keys() >= agent.options.keys() - _WHEN_NOT_STORED.keys():  # The file pins every value.
+        if chosen.keys() >= _ALWAYS_STORED:
+            chosen = _WHEN_NOT_STORED | chosen
+        if chosen.get("preset") not in agent.presets:
+            chosen["preset"] = None  # It outlives its preset.
     copy = path.with_name(AGENT_COPY)
     if of_users_agent and path.name == "config.toml" and agent.differs_from(copy):
         warnings.warn(

@@ -9,6 +9,7 @@ import torch
 
 from tandemrl._errors import ActionSpaceError, InputError
 from tandemrl.agents import ranks
+from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.envs.base import Hooks
 from tandemrl.bridge.interop import clock, reads
@@ -45,10 +46,11 @@ class AgentLoop(contextlib.ExitStack):
         with contextlib.ExitStack() as cleanup:
             self.envs = cleanup.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
-            self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
-            cleanup.callback(getattr(self._reports, "close", lambda: None))
-            self.progress = self._first_report(settings, first_step)
-            """The agent's latest report."""
+            with legacy_spaces(settings.run.legacy_spaces):
+                self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
+                cleanup.callback(getattr(self._reports, "close", lambda: None))
+                self.progress = self._first_report(settings, first_step)
+                """The agent's latest report."""
             self.push(cleanup.pop_all())
         if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
             torch.manual_seed(config.seed + hooks.seed_offset)

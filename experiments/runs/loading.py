@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tandemrl._errors import InputError
+from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.bridge.vector import make_vec
@@ -63,7 +64,8 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool) 
     env = make(settings.run.env_id, **settings.run.scored_on)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), legacy_spaces(settings.run.legacy_spaces):
         policy = _untrained_policy(settings, env, device)
     try:
         policy.load_state_dict(checkpoint["policy"])
