@@ -8,10 +8,12 @@ from tandemrl.jaxenvs.registry import env_ids, gymnasium_id
 _LIMITS_AND_THRESHOLDS = {
     "Acrobot-v1": (500, -100.0),
     "CartPole-v1": (500, 475.0),
+    "CartPoleNoVel-v1": (500, 475.0),
     "Doors-v0": (35, None),
     "MountainCar-v0": (200, -110.0),
     "MountainCarContinuous-v0": (999, 90.0),
     "Pendulum-v1": (200, None),
+    "PendulumNoVel-v1": (200, None),
 }
 
 
