@@ -1,6 +1,5 @@
 """Environments by id. Importing this module does not import JAX."""
 
-import inspect
 import pkgutil
 import re
 import warnings
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from tandemrl._errors import InputError, refuse_file_as_module, unknown
+from tandemrl.jaxenvs.adapters.lookup import check_call
 
 if TYPE_CHECKING:
     from tandemrl.jaxenvs.core import Env
@@ -39,6 +39,9 @@ _SOURCES = {
     "gymnax": "gymnax:make",
     "brax": "physics:brax",
     "playground": "physics:playground",
+    "jumanji": "jumanji:make",
+    "pgx": "pgx:make",
+    "xminigrid": "xminigrid:make",
     "gymnasium": "host:HostEnv",
 }
 """An id's prefix, and what in `adapters` builds its envs."""
@@ -135,7 +138,7 @@ def make(id: str, **kwargs: Any) -> "Env":
         return pkgutil.resolve_name(f"tandemrl.jaxenvs.adapters.{_SOURCES[source]}")(name, **kwargs)
     else:
         factory = _imported(source, name)
-    _check_keywords(id, factory, kwargs)
+    check_call(id, factory, kwargs)
     made = factory(**kwargs)
     env = _adapted(made)
     if env is None:
@@ -181,21 +184,3 @@ def _imported(module: str, name: str) -> Any:
 def _find(id: str, ids: list[str]) -> str | None:
     """The one of `ids` that equals `id` in any letter case."""
     return next((known for known in ids if known.lower() == str(id).lower()), None)
-
-
-def _check_keywords(id: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    """Raises a clear error if `factory` cannot be called with `kwargs`."""
-    try:
-        signature = inspect.signature(factory)
-    except ValueError:  # some compiled callables publish no signature
-        return
-    parameters = signature.parameters.values()
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        for name in kwargs:
-            if name not in names:
-                raise unknown(f"{id} parameter", name, names)
-    try:
-        signature.bind(**kwargs)
-    except TypeError as error:
-        raise InputError(f"Cannot make {id!r}: {error}.") from None

@@ -1,0 +1,62 @@
+"""Finds an env by its name and checks its parameters, with errors that suggest near names. It imports no JAX."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tandemrl._errors import InputError, unknown
+
+
+def spelled(kind: str, name: str, names: Iterable[str]) -> str:
+    """The one of `names` that equals `name` in any letter case. `kind` says in the error what they are names of."""
+    known = {candidate.lower(): candidate for candidate in names}
+    if name.lower() not in known:
+        raise unknown(kind, name, known.values())
+    return known[name.lower()]
+
+
+def check_names(id: str, given: Iterable[str], names: Iterable[str]) -> None:
+    """Raises if one of the parameters that were `given` to the env `id` is not among its `names`."""
+    names = list(names)
+    for name in given:
+        if name not in names:
+            raise unknown(f"{id} parameter", name, names)
+
+
+def keywords(factory: Callable[..., Any]) -> list[str] | None:
+    """The keywords that `factory` takes, or `None` if it may take any."""
+    try:
+        parameters = inspect.signature(factory).parameters.values()
+    except ValueError:  # some compiled callables publish no signature
+        return None
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return None
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def check_call(id: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """Raises a clear error if `factory` cannot be called with `kwargs`."""
+    if (names := keywords(factory)) is not None:
+        check_names(id, kwargs, names)
+    try:
+        inspect.signature(factory).bind(**kwargs)
+    except ValueError:
+        return
+    except TypeError as error:
+        raise InputError(f"Cannot make {id!r}: {error}.") from None
+
+
+@contextmanager
+def blaming(id: str, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Reports another package's failure to build the env `id` as a mistake in `kwargs`, if any were given."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (TypeError, ValueError, AssertionError, AttributeError, LookupError, ArithmeticError) as error:
+        if not kwargs:
+            raise
+        given = ", ".join(f"{name}={value!r:.40}" for name, value in kwargs.items())
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise InputError(f"Cannot make {id} with {given}: {reason}") from error
