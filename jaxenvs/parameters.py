@@ -8,6 +8,8 @@ import numpy as np
 
 from tandemrl._errors import InputError
 
+_LARGEST_END = float(np.finfo(np.float32).max) / 2  # so that the width of a range is finite too
+
 
 def integer(name: str, value: Any, *, minimum: int, maximum: int | None = None) -> int:
     """`value` as an int, if it is a whole number within the bounds."""
@@ -23,6 +25,27 @@ def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}.")
     return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a float, if it is a finite number above 0."""
+    if number(name, value) <= 0:
+        raise InputError(f"{name} must be above 0, not {value!r}.")
+    return float(value)
+
+
+def interval(name: str, value: Any) -> tuple[float, float]:
+    """`value` as the pair (low, high), if it is two numbers in that order. Integers stay integers."""
+    ends = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(ends, tuple | list) or len(ends) != 2:
+        raise InputError(f"The range of {name} must be a pair (low, high), not {value!r}.")
+    for end in ends:
+        if abs(number(f"Each end of the range of {name}", end)) > _LARGEST_END:
+            raise InputError(f"The range of {name} reaches {end:g}, which is too large for an env's 32 bits.")
+    low, high = (int(end) if isinstance(end, Integral) else float(end) for end in ends)
+    if low > high:
+        raise InputError(f"The range of {name} is reversed: its low end, {low}, is above its high end, {high}.")
+    return low, high
 
 
 def probability(name: str, value: Any) -> float:

@@ -13,14 +13,8 @@ from tandemrl.jaxenvs.classic.trig import sincos
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
-from tandemrl.jaxenvs.parameters import flag, step_limit
+from tandemrl.jaxenvs.parameters import flag, number, positive, step_limit
 
-GRAVITY = 9.8
-POLE_MASS = 0.1
-TOTAL_MASS = 1.1
-HALF_LENGTH = 0.5
-FORCE = 10.0
-DT = 0.02
 MAX_POSITION = 2.4
 MAX_ANGLE = math.radians(12)
 
@@ -38,9 +32,34 @@ class CartPole(Env):
     """A cart that must keep a pole upright.
 
     Actions push left (0) or right (1). Each step earns 1; with `sutton_barto_reward`, 0, and -1 for the fall.
+    The physical parameters have the names of Gymnasium's attributes.
     """
 
-    def __init__(self, *, sutton_barto_reward: bool = False, max_episode_steps: int | None = 500) -> None:
+    gravity = 9.8
+    masscart = 1.0
+    masspole = 0.1
+    length = 0.5  # half of the pole's
+    force_mag = 10.0
+    tau = 0.02  # the seconds in a step
+
+    def __init__(
+        self,
+        *,
+        gravity: float = gravity,
+        masscart: float = masscart,
+        masspole: float = masspole,
+        length: float = length,
+        force_mag: float = force_mag,
+        tau: float = tau,
+        sutton_barto_reward: bool = False,
+        max_episode_steps: int | None = 500,
+    ) -> None:
+        self.gravity = number("gravity", gravity)
+        self.masscart = positive("masscart", masscart)
+        self.masspole = positive("masspole", masspole)
+        self.length = positive("length", length)
+        self.force_mag = number("force_mag", force_mag)
+        self.tau = positive("tau", tau)
         self.sutton_barto_reward = flag("sutton_barto_reward", sutton_barto_reward)
         self.max_episode_steps = step_limit(max_episode_steps)
         high = np.array([2 * MAX_POSITION, np.inf, 2 * MAX_ANGLE, np.inf], np.float32)
@@ -56,15 +75,17 @@ class CartPole(Env):
 
     def step(self, key: jax.Array, state: CartPoleState, action: jax.Array) -> Step:
         sin, cos = sincos(state.angle)
-        force = jnp.where(action == 1, FORCE, -FORCE)
-        push = (force + POLE_MASS * HALF_LENGTH * state.angular_velocity**2 * sin) / TOTAL_MASS
-        angular_acceleration = (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - POLE_MASS / TOTAL_MASS * cos**2))
-        acceleration = push - POLE_MASS * HALF_LENGTH / TOTAL_MASS * angular_acceleration * cos
+        force = jnp.where(action == 1, self.force_mag, -self.force_mag)
+        total_mass = self.masscart + self.masspole
+        push = (force + self.masspole * self.length * state.angular_velocity**2 * sin) / total_mass
+        effective_length = self.length * (4 / 3 - self.masspole / total_mass * cos**2)
+        angular_acceleration = (self.gravity * sin - cos * push) / effective_length
+        acceleration = push - self.masspole * self.length / total_mass * angular_acceleration * cos
         state = CartPoleState(
-            state.position + DT * state.velocity,
-            state.velocity + DT * acceleration,
-            state.angle + DT * state.angular_velocity,
-            state.angular_velocity + DT * angular_acceleration,
+            state.position + self.tau * state.velocity,
+            state.velocity + self.tau * acceleration,
+            state.angle + self.tau * state.angular_velocity,
+            state.angular_velocity + self.tau * angular_acceleration,
         )
         state = materialize(state)
         terminated = (jnp.abs(state.position) > MAX_POSITION) | (jnp.abs(state.angle) > MAX_ANGLE)
@@ -81,6 +102,7 @@ class CartPole(Env):
         canvas.box((x, 0.0), 0.8, 0.36, drawing.BLUE, rounding=0.08)
         for wheel in (x - 0.24, x + 0.24):
             canvas.disc((wheel, -0.2), 0.1, drawing.INK)
-        canvas.line((x, 0.14), (x + 1.6 * math.sin(angle), 0.14 + 1.6 * math.cos(angle)), 0.12, drawing.ORANGE)
+        pole = 3.2 * self.length
+        canvas.line((x, 0.14), (x + pole * math.sin(angle), 0.14 + pole * math.cos(angle)), 0.12, drawing.ORANGE)
         canvas.disc((x, 0.14), 0.05, drawing.INK)
         return canvas.pixels()

@@ -18,8 +18,6 @@ from tandemrl.jaxenvs.parameters import number, step_limit
 MIN_POSITION = -1.2
 MAX_POSITION = 0.6
 MAX_SPEED = 0.07
-GRAVITY = 0.0025
-FORCE = 0.001
 
 
 class MountainCarState(NamedTuple):
@@ -36,8 +34,19 @@ class MountainCar(Env):
     """
 
     goal_position = 0.5
+    gravity = 0.0025
+    force = 0.001
 
-    def __init__(self, *, goal_velocity: float = 0.0, max_episode_steps: int | None = 200) -> None:
+    def __init__(
+        self,
+        *,
+        gravity: float = gravity,
+        force: float = force,
+        goal_velocity: float = 0.0,
+        max_episode_steps: int | None = 200,
+    ) -> None:
+        self.gravity = number("gravity", gravity)
+        self.force = number("force", force)
         self.goal_velocity = number("goal_velocity", goal_velocity)
         self.max_episode_steps = step_limit(max_episode_steps)
         self.observation_space = spaces.Box(
@@ -54,13 +63,13 @@ class MountainCar(Env):
         return state, jnp.stack(state)
 
     def step(self, key: jax.Array, state: MountainCarState, action: jax.Array) -> Step:
-        state, terminated = self._drive(state, (jnp.float32(action) - 1) * FORCE)
+        state, terminated = self._drive(state, (jnp.float32(action) - 1) * self.force)
         return Step(state, jnp.stack(state), jnp.float32(-1), terminated)
 
     def _drive(self, state: MountainCarState, force: jax.Array) -> tuple[MountainCarState, jax.Array]:
         """The next state, and whether it is at the goal."""
         _, slope = sincos(3 * state.position)
-        velocity = jnp.clip(state.velocity + (force - GRAVITY * slope), -MAX_SPEED, MAX_SPEED)
+        velocity = jnp.clip(state.velocity + (force - self.gravity * slope), -MAX_SPEED, MAX_SPEED)
         position = jnp.clip(state.position + velocity, MIN_POSITION, MAX_POSITION)
         velocity = jnp.where((position <= MIN_POSITION) & (velocity < 0), 0, velocity)
         state = materialize(MountainCarState(position, velocity))

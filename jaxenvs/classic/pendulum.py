@@ -13,11 +13,10 @@ from tandemrl.jaxenvs.classic.trig import sincos, wrap_angle
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.fusion import materialize
 from tandemrl.jaxenvs.keys import FAST_IMPL
-from tandemrl.jaxenvs.parameters import number, step_limit
+from tandemrl.jaxenvs.parameters import number, positive, step_limit
 
 MAX_SPEED = 8.0
 MAX_TORQUE = 2.0
-DT = 0.05
 
 
 class PendulumState(NamedTuple):
@@ -31,10 +30,27 @@ class Pendulum(Env):
     """A rod that a weak motor must swing upright and hold there.
 
     The action is a torque from -2 to 2. Each step costs angle² + 0.1 velocity² + 0.001 torque².
+    The physical parameters have the names of Gymnasium's attributes.
     """
 
-    def __init__(self, *, g: float = 10.0, max_episode_steps: int | None = 200) -> None:
+    g = 10.0
+    m = 1.0  # the rod's mass
+    l = 1.0  # its length  # noqa: E741
+    dt = 0.05
+
+    def __init__(
+        self,
+        *,
+        g: float = g,
+        m: float = m,
+        l: float = l,  # noqa: E741
+        dt: float = dt,
+        max_episode_steps: int | None = 200,
+    ) -> None:
         self.g = number("g", g)
+        self.m = positive("m", m)
+        self.l = positive("l", l)
+        self.dt = positive("dt", dt)
         self.max_episode_steps = step_limit(max_episode_steps)
         high = np.array([1, 1, MAX_SPEED], np.float32)
         self.observation_space = spaces.Box(-high, high)
@@ -52,9 +68,9 @@ class Pendulum(Env):
         torque = jnp.clip(jnp.float32(action[0]), -MAX_TORQUE, MAX_TORQUE)
         cost = wrap_angle(state.angle) ** 2 + 0.1 * state.angular_velocity**2 + 0.001 * torque**2
         sin, _ = sincos(state.angle)
-        acceleration = 1.5 * self.g * sin + 3 * torque  # a uniform rod of unit mass and length
-        velocity = jnp.clip(state.angular_velocity + DT * acceleration, -MAX_SPEED, MAX_SPEED)
-        state = materialize(PendulumState(wrap_angle(state.angle + DT * velocity), velocity))
+        acceleration = 1.5 * self.g / self.l * sin + 3 / (self.m * self.l**2) * torque  # a uniform rod
+        velocity = jnp.clip(state.angular_velocity + self.dt * acceleration, -MAX_SPEED, MAX_SPEED)
+        state = materialize(PendulumState(wrap_angle(state.angle + self.dt * velocity), velocity))
         return Step(state, _observe(state), -cost, jnp.bool_(False))
 
     def render(self, state: PendulumState) -> np.ndarray:
