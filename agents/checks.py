@@ -7,6 +7,7 @@ import gymnasium
 from gymnasium import spaces
 
 from tandemrl._errors import ActionSpaceError, InputError, unknown
+from tandemrl.agents.action_ranges import is_bounded
 
 _RANGES = {
     "positive": (lambda value: value > 0, "above 0"),
@@ -59,6 +60,16 @@ def check_minibatches(config: _MinibatchOptions, smallest: int = 1) -> None:
         )
 
 
+def check_sequences(config: _MinibatchOptions, smallest: int = 1) -> None:
+    """`check_minibatches` for an agent with memory, whose minibatches hold whole envs."""
+    if config.num_envs % config.num_minibatches:
+        raise InputError(
+            f"--num-minibatches must divide --num-envs, since a minibatch holds whole sequences, but "
+            f"{config.num_minibatches} does not divide {config.num_envs}."
+        )
+    check_minibatches(config, smallest)
+
+
 def discrete_actions(agent: str, space: gymnasium.Space) -> spaces.Discrete:
     """`space` itself, if it is `Discrete`. Any other raises an error that names `agent`."""
     if not isinstance(space, spaces.Discrete):
@@ -68,9 +79,14 @@ def discrete_actions(agent: str, space: gymnasium.Space) -> spaces.Discrete:
 
 def bounded_actions(agent: str, space: gymnasium.Space) -> spaces.Box:
     """`space` itself, if it is a `Box` of floats with finite bounds. Any other raises an error that names `agent`."""
-    if not isinstance(space, spaces.Box) or not space.is_bounded() or space.low.dtype.kind != "f":
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f" or not space.is_bounded():
         raise ActionSpaceError(
             f"{agent} needs a continuous (Box) action space with finite bounds, but the env's is {space}."
+        )
+    if not is_bounded(space):
+        raise ActionSpaceError(
+            f"{agent} needs real bounds on its actions, but those of {space} are so large that they stand for none. "
+            "Give the env the range that is of use, in units that keep it under a million."
         )
     return space
 

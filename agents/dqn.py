@@ -10,7 +10,8 @@ Options:
     dueling   Q(s, a) = V(s) + A(s, a) - mean_a A(s, a). Wang et al., 2016.                                 (4)
     n_step    r becomes the discounted sum of the next n rewards, s' the state after them, and γ becomes γⁿ.
 
-A time limit is not a terminal state, so (1) bootstraps through `truncated`.
+A time limit is not a terminal state, so (1) bootstraps through `truncated`. With an action mask, every max and
+argmax is over the legal actions, and so is exploration.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +26,9 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_options, discrete_actions
+from tandemrl.agents.masks import Choices, only_legal, random_legal
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
+from tandemrl.agents.normalizers import observe_all
 from tandemrl.agents.progress import Metrics, Progress, round_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -59,6 +62,8 @@ class Config:
     """Put a LayerNorm before the activation of each hidden layer."""
     scale_obs: bool = False
     """Map each value of a vector observation that has finite bounds to [-1, 1]."""
+    normalize_obs: bool = False
+    """Standardise float observations by running statistics, which are saved with the policy."""
     dueling: bool = False
     """Use a dueling network, which splits Q into a state value and an advantage for each action."""
     double: bool = False
@@ -114,7 +119,14 @@ class QNetwork(nn.Module):
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv, actions: int) -> None:
         super().__init__()
         self.dueling = config.dueling
-        self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
+        self.encoder, features = encoder(
+            envs.single_observation_space,
+            config.network,
+            config.scale_obs,
+            normalize=config.normalize_obs,
+            for_policy=True,
+            masked=True,
+        )
         outputs = 1 + actions if config.dueling else actions
         self.head = mlp(features, config.hidden_sizes, outputs, config.activation, config.layer_norm)
 
@@ -139,10 +151,10 @@ def td_target(q: nn.Module, target: nn.Module, batch: TensorDict, double: bool) 
     """
     next_q = target(batch["next_obs"])
     if double:
-        next_action = q(batch["next_obs"]).argmax(1, keepdim=True)
+        next_action = only_legal(q(batch["next_obs"]), batch["next_obs"]).argmax(1, keepdim=True)
         next_value = next_q.gather(1, next_action).squeeze(1)  # (3)
     else:
-        next_value = next_q.amax(1)
+        next_value = only_legal(next_q, batch["next_obs"]).amax(1)
     return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
 
 
@@ -176,6 +188,8 @@ class DQN:
     replay: ReplayBuffer
     update: Callable[[TensorDict], dict[str, Tensor]]
     """Makes one gradient step on a batch, and returns its metrics."""
+    choices: Choices
+    """Its `check` finds a state in which the env's action mask allows nothing."""
     parts: dict[str, Any]
     """All that has a state to save, by its key in a checkpoint."""
 
@@ -194,12 +208,12 @@ def build(config: Config, envs: VectorEnv) -> DQN:
         optimizer = torch.optim.RMSprop(
             parameters, config.learning_rate, alpha=0.95, eps=0.01, centered=True, foreach=True
         )
-    num_actions = int(discrete_actions("DQN", envs.single_action_space).n)
+    choices = Choices(envs.single_observation_space, envs.single_action_space).to(envs.device)
 
     def act(obs: Observation, epsilon: Tensor) -> Tensor:
         best = greedy(obs)
         explore = torch.rand(best.shape, device=best.device) < epsilon
-        random_action = torch.randint_like(best, greedy.first_action, greedy.first_action + num_actions)
+        random_action = random_legal(obs, best, choices.size) + greedy.first_action
         return torch.where(explore, random_action, best)
 
     def update(batch: TensorDict) -> dict[str, Tensor]:
@@ -213,7 +227,15 @@ def build(config: Config, envs: VectorEnv) -> DQN:
     collector = Collector(envs, act, config.num_steps, seed=config.seed)
     replay = ReplayBuffer(config.buffer_size, n_step=config.n_step, gamma=config.gamma)
     parts = {"q": q, "target": target, "optimizer": optimizer, "collector": collector, "replay": replay}
-    return DQN(policy=greedy, optimizer=optimizer, collector=collector, replay=replay, update=update, parts=parts)
+    return DQN(
+        policy=greedy,
+        optimizer=optimizer,
+        collector=collector,
+        replay=replay,
+        update=update,
+        choices=choices,
+        parts=parts,
+    )
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
@@ -239,7 +261,10 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         agent.policy.eval()
         rollout = agent.collector.collect(epsilon=epsilon)
         agent.policy.train()
+        agent.choices.check(rollout)
         agent.replay.add(learning.transitions(rollout))
+        if config.normalize_obs:
+            observe_all(agent.parts.values(), rollout["obs"])
         step += rollout.numel()
         metrics: Metrics = {"charts/epsilon": epsilon}
 

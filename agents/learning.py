@@ -139,6 +139,29 @@ def shuffled_batches(rollout: TensorDict, epochs: int, minibatches: int) -> Tens
     return batches
 
 
+def shuffled_sequences(rollout: TensorDict, epochs: int, minibatches: int) -> TensorDict:
+    """`shuffled_batches` for an agent with memory: each minibatch holds all the steps of some of the envs.
+
+    Returns:
+        A TensorDict of batch size `[epochs * minibatches]`. In each row, an entry's first axis is [steps, envs]
+        flattened. Of "carry" only the first step is kept, so its first axis is the envs.
+    """
+    steps, envs = rollout.shape
+    rows = epochs * minibatches
+    chosen = torch.cat([torch.randperm(envs, device=rollout.device) for _ in range(epochs)])
+    order = chosen.view(rows, 1, -1) + envs * torch.arange(steps, device=rollout.device).unsqueeze(1)
+
+    def gather(entry: Tensor, index: Tensor) -> Tensor:
+        return entry.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, (rows, -1))
+
+    def shuffle(key: str | tuple[str, ...], entry: Tensor) -> Tensor:
+        return gather(entry, chosen if "carry" in (key, key[0]) else order)
+
+    batches = rollout.named_apply(shuffle, nested_keys=True, batch_size=[rows])
+    assert batches is not None
+    return batches
+
+
 def replace_where(mask: Tensor, values: Tensor, function: Callable[[Any], Tensor], obs: Any) -> Tensor:
     """`values`, but `function(obs)` where `mask` is true. All three have the leading axes [steps, envs].
 

@@ -3,7 +3,7 @@
 The statistics are buffers, so they are saved with the module. Only `observe` changes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import gymnasium
@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from tandemrl.agents import ranks
-from tandemrl.agents.networks import Observation
+from tandemrl.agents.observations import MASK, PRIVILEGED, Observation
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -46,13 +46,16 @@ class Moments(nn.Module):
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises the parts of an observation that are floats. With `enabled=False` it changes nothing."""
+    """Standardises the parts of an observation that are floats, but no action mask.
+
+    With `enabled=False` it changes nothing. Calling it needs no "privileged_state", which a deployed policy lacks.
+    """
 
     def __init__(self, space: gymnasium.Space, enabled: bool) -> None:
         super().__init__()
         parts = space.spaces if isinstance(space, spaces.Dict) else {}
         self.keys = tuple(parts)
-        self.parts = nn.ModuleList(ObservationNormalizer(part, enabled) for part in parts.values())
+        self.parts = nn.ModuleList(ObservationNormalizer(part, enabled and key != MASK) for key, part in parts.items())
         is_float = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
         self.moments = Moments(space.shape or ()) if enabled and is_float else None
 
@@ -66,8 +69,18 @@ class ObservationNormalizer(nn.Module):
 
     def forward(self, obs: Observation) -> Observation:
         if self.keys and not isinstance(obs, Tensor):
-            return {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True)}
+            absent = PRIVILEGED if obs.get(PRIVILEGED, None) is None else None
+            return {key: part(obs[key]) for key, part in zip(self.keys, self.parts, strict=True) if key != absent}
         return obs if self.moments is None else self.moments(obs)
+
+
+def observe_all(parts: Iterable[object], obs: Observation) -> None:
+    """Adds observations to every normalizer in the networks among `parts`, so that all have the same statistics."""
+    for part in parts:
+        if isinstance(part, ObservationNormalizer):
+            part.observe(obs)
+        elif isinstance(part, nn.Module):
+            observe_all(part.children(), obs)
 
 
 class RewardScaler(nn.Module):

@@ -12,6 +12,7 @@ With ρ = π(a|s) / π_old(a|s), the clip takes away any gain from moving far fr
     L = policy loss + c_v value loss - c_e entropy                                                (5)
 
 s_t+1 is the observation before any reset. So at a time limit (1) bootstraps from the true last state, while (2) stops.
+With an action mask, π gives illegal actions no probability, so they count in neither ρ nor the entropy.
 """
 
 import math
@@ -20,14 +21,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torch.distributions import Categorical, Distribution, Independent, Normal
+from torch.distributions import Distribution
 
-from tandemrl._errors import ActionSpaceError
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options
+from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.networks import Observation, encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
 from tandemrl.agents.progress import Metrics, Progress, round_metrics
@@ -100,9 +101,17 @@ class Config:
         check_minibatches(self, smallest=2 if self.norm_adv else 1)
 
 
-def network(config: Config, envs: EnvSpaces | VectorEnv, outputs: int, last_gain: float) -> nn.Module:
+def network(
+    config: Config, envs: EnvSpaces | VectorEnv, outputs: int, last_gain: float, for_policy: bool = False
+) -> nn.Module:
     """An encoder and an MLP with orthogonal weights. A small `last_gain` starts the outputs near 0."""
-    body, features = encoder(envs.single_observation_space, config.network)
+    body, features = encoder(
+        envs.single_observation_space,
+        config.network,
+        standardized=config.normalize_obs,
+        for_policy=for_policy,
+        masked=True,
+    )
     head = mlp(features, config.hidden_sizes, outputs, config.activation)
     for layer in head:
         if isinstance(layer, nn.Linear):
@@ -111,48 +120,20 @@ def network(config: Config, envs: EnvSpaces | VectorEnv, outputs: int, last_gain
     return nn.Sequential(body, head)
 
 
-class Actor(nn.Module):
-    """The policy π: a softmax over discrete actions, or a Gaussian whose deviation does not depend on the state.
-
-    Calling it gives the most likely action.
-    """
-
-    low: Tensor
-    high: Tensor
+class Actor(StochasticActor):
+    """The policy π: softmaxes over the legal choices, or a Gaussian. Calling it gives the most likely action."""
 
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
-        super().__init__()
-        space = envs.single_action_space
-        self.log_std: nn.Parameter | None = None
-        if isinstance(space, Discrete):
-            size = int(space.n)
-            self.first_action = int(space.start)
-        elif isinstance(space, Box) and space.low.dtype.kind == "f":
-            size = math.prod(space.shape)
-            self.log_std = nn.Parameter(torch.zeros(size))
-            self.register_buffer("low", torch.tensor(space.low, dtype=torch.float32))
-            self.register_buffer("high", torch.tensor(space.high, dtype=torch.float32))
-        else:
-            raise ActionSpaceError(f"PPO needs a Discrete or continuous (Box) action space, but the env's is {space}.")
+        super().__init__("PPO", envs)
         self.normalizer = ObservationNormalizer(envs.single_observation_space, config.normalize_obs)
-        self.network = network(config, envs, size, last_gain=0.01)
+        self.network = network(config, envs, self.size, last_gain=0.01, for_policy=True)
 
     def distribution(self, normalized: Observation) -> Distribution:
         """π(·|s), for observations that have been through `normalizer`."""
-        output = self.network(normalized)
-        if self.log_std is None:
-            return Categorical(logits=output, validate_args=False)
-        return Independent(Normal(output, self.log_std.exp(), validate_args=False), 1, validate_args=False)
-
-    def playable(self, sample: Tensor) -> Tensor:
-        """The env's action for a sample of π. A Box action is clipped, but its probability stays the sample's."""
-        if self.log_std is None:
-            return sample + self.first_action
-        return sample.reshape(-1, *self.low.shape).clamp(self.low, self.high)
+        return self.distribution_from(self.network(normalized), normalized)
 
     def forward(self, obs: Observation) -> Tensor:
-        output = self.network(self.normalizer(obs))
-        return self.playable(output.argmax(1) if self.log_std is None else output)
+        return self.most_likely(self.network(self.normalizer(obs)), obs)
 
 
 def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -301,6 +282,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         agent.policy.eval()
         agent.critic.eval()
         rollout = agent.collector.collect()
+        agent.policy.check(rollout)
         step += rollout.numel()
         if config.normalize_reward:
             agent.scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
@@ -334,4 +316,4 @@ def sizes(config: Config) -> Sizes:
     return Sizes(rollout=config.num_envs * config.num_steps)
 
 
-SPEC = AgentSpec(action_spaces=(Discrete, Box), build_policy=build_policy, sizes=sizes)
+SPEC = AgentSpec(action_spaces=(Discrete, MultiDiscrete, MultiBinary, Box), build_policy=build_policy, sizes=sizes)

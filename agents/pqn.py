@@ -3,7 +3,7 @@
 Q-learning with no replay memory and no target network. Many envs make the samples varied, and LayerNorm keeps the
 bootstrap stable. Each rollout is fitted to its own λ-returns (Peng and Williams, 1996), then thrown away:
 
-    V(s) = max_a Q(s, a)
+    V(s) = max_a Q(s, a), over the actions that any mask allows
     G_t = r_t + γ (1 - terminated_t) ((1 - λ) V(s_t+1) + λ G_t+1)                                 (1)
     L = mean of (Q(s_t, a_t) - G_t)²                                                              (2)
 
@@ -22,7 +22,9 @@ from torch import Tensor, nn
 
 from tandemrl.agents import learning
 from tandemrl.agents.checks import check_minibatches, check_options, discrete_actions
+from tandemrl.agents.masks import Choices, only_legal, random_legal
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
+from tandemrl.agents.normalizers import observe_all
 from tandemrl.agents.progress import Metrics, Progress, round_metrics
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
@@ -53,6 +55,8 @@ class Config:
     """The activation function of the hidden layers. A LayerNorm comes before each."""
     scale_obs: bool = False
     """Map each value of a vector observation that has finite bounds to [-1, 1]."""
+    normalize_obs: bool = False
+    """Standardise float observations by running statistics, which are saved with the policy."""
     gamma: float = 0.99
     """The discount factor."""
     q_lambda: float = 0.65
@@ -99,7 +103,9 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
     cut = rollout["truncated"].clone()
     cut[-1] = True
     next_value = rollout["value"].roll(-1, 0)
-    next_value = learning.replace_where(cut, next_value, lambda obs: q(obs).amax(1), rollout["next_obs"])
+    next_value = learning.replace_where(
+        cut, next_value, lambda obs: only_legal(q(obs), obs).amax(1), rollout["next_obs"]
+    )
 
     discount = gamma * ~rollout["terminated"]
     trace = q_lambda * discount * ~cut  # the weight of G_t+1
@@ -112,7 +118,14 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
     """The untrained policy: observations in, greedy actions out."""
     space = discrete_actions("PQN", spaces.single_action_space)
-    body, features = encoder(spaces.single_observation_space, config.network, config.scale_obs)
+    body, features = encoder(
+        spaces.single_observation_space,
+        config.network,
+        config.scale_obs,
+        normalize=config.normalize_obs,
+        for_policy=True,
+        masked=True,
+    )
     head = mlp(features, config.hidden_sizes, int(space.n), config.activation, layer_norm=True)
     return Greedy(nn.Sequential(body, head), int(space.start))
 
@@ -127,6 +140,8 @@ class PQN:
     """Plays ε-greedily, and records each observation's "value". Its `collect` takes `epsilon`."""
     update: Callable[[TensorDict], dict[str, Tensor]]
     """Makes one gradient step on a minibatch, and returns its metrics."""
+    choices: Choices
+    """Its `check` finds a state in which the env's action mask allows nothing."""
     parts: dict[str, Any]
     """All that has a state to save, by its key in a checkpoint."""
 
@@ -138,12 +153,13 @@ def build(config: Config, envs: VectorEnv) -> PQN:
     q = greedy.q
     parameters = learning.trainable(q)
     optimizer = torch.optim.Adam(parameters, config.learning_rate, fused=True)
+    choices = Choices(envs.single_observation_space, envs.single_action_space).to(envs.device)
 
     def act(obs: Observation, epsilon: Tensor) -> dict[str, Tensor]:
-        values = q(obs)
+        values = only_legal(q(obs), obs)
         best = values.argmax(1)
         explore = torch.rand(best.shape, device=best.device) < epsilon
-        chosen = torch.where(explore, torch.randint_like(best, values.shape[1]), best)
+        chosen = torch.where(explore, random_legal(obs, best, choices.size), best)
         return {"action": chosen + greedy.first_action, "value": values.amax(1)}
 
     def update(batch: TensorDict) -> dict[str, Tensor]:
@@ -155,7 +171,7 @@ def build(config: Config, envs: VectorEnv) -> PQN:
 
     collector = Collector(envs, act, config.num_steps, seed=config.seed)
     parts = {"q": q, "optimizer": optimizer, "collector": collector}
-    return PQN(policy=greedy, optimizer=optimizer, collector=collector, update=update, parts=parts)
+    return PQN(policy=greedy, optimizer=optimizer, collector=collector, update=update, choices=choices, parts=parts)
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
@@ -180,6 +196,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
         agent.policy.eval()
         rollout = agent.collector.collect(epsilon=epsilon)
+        agent.choices.check(rollout)
         rollout["return"] = lambda_returns(agent.policy.q, rollout, config.gamma, config.q_lambda)
         agent.policy.train()
         step += rollout.numel()
@@ -189,6 +206,8 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         batches = learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches)
         metrics |= learn(batches)
         updates += len(batches)
+        if config.normalize_obs:
+            observe_all(agent.parts.values(), rollout["obs"])
         logged = round_metrics(rollout, metrics)
         yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
 

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
 from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp
+from tandemrl.agents.normalizers import observe_all
 from tandemrl.agents.progress import Metrics, Progress, round_metrics, twin_metrics
 from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
@@ -56,6 +57,8 @@ class Config:
     """The activation function of the hidden layers."""
     scale_obs: bool = False
     """Map each value of a vector observation that has finite bounds to [-1, 1]."""
+    normalize_obs: bool = False
+    """Standardise float observations by running statistics, which are saved with the policy."""
     n_step: int = 1
     """The number of rewards that a TD target sums before it bootstraps."""
     gamma: float = 0.99
@@ -107,7 +110,13 @@ class Actor(nn.Module):
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
         super().__init__()
         self.range = ActionRange(bounded_actions("TD3", envs.single_action_space))
-        self.encoder, features = encoder(envs.single_observation_space, config.network, config.scale_obs)
+        self.encoder, features = encoder(
+            envs.single_observation_space,
+            config.network,
+            config.scale_obs,
+            normalize=config.normalize_obs,
+            for_policy=True,
+        )
         self.head = mlp(features, config.hidden_sizes, self.range.size, config.activation)
 
     def unit(self, obs: Observation) -> Tensor:
@@ -160,7 +169,13 @@ def build(config: Config, envs: VectorEnv) -> TD3:
     """Seeds torch, and makes the networks, optimizers, memory and functions. It neither collects nor learns."""
     torch.manual_seed(config.seed)
     actor = build_policy(config, envs).to(envs.device)
-    critics = TwinCritics(config, envs.single_observation_space, actor.range.size).to(envs.device)
+    critics = TwinCritics(
+        config,
+        envs.single_observation_space,
+        actor.range.size,
+        normalize=config.normalize_obs,
+        actions=envs.single_action_space,
+    ).to(envs.device)
     target_actor = learning.Target(actor)
     target_critics = learning.Target(critics)
     actor_parameters = learning.trainable(actor)
@@ -247,6 +262,8 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         rollout = agent.collector.collect(warming_up=step < config.learning_starts)
         agent.policy.train()
         agent.replay.add(learning.transitions(rollout))
+        if config.normalize_obs:
+            observe_all(agent.parts.values(), rollout["obs"])
         step += rollout.numel()
         metrics: Metrics = {}
 

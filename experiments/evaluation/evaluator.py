@@ -27,10 +27,12 @@ from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.experiments.evaluation import media
 from tandemrl.experiments.evaluation.policies import (
     RandomActions,
-    actions_only,
     epsilon_greedy,
     evaluating,
+    initial_carry,
+    masked_choices,
     may_compile,
+    without_extras,
 )
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -81,7 +83,7 @@ class Scores:
 
 
 def evaluate(
-    policy: Callable[[Any], Any],
+    policy: Callable[..., Any],
     env_id: str | Env,
     *,
     episodes: int = 100,
@@ -97,7 +99,8 @@ def evaluate(
     is compiled if the episodes run long. Any other policy is called at every step.
 
     Args:
-        policy: Any callable from a batch of observations to actions, or to a dict with "action".
+        policy: Any callable from a batch of observations to actions, or to a dict with "action". One with memory has
+            `initial_carry(num_envs)`, takes the keyword `carry`, and returns the next under "carry".
         env_id: An id, an `Env` or a `FuncEnv`.
         episodes: How many episodes to play.
         seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
@@ -191,6 +194,9 @@ class Evaluator:
         self._jax_envs = None
         if not isinstance(env, HostEnv):
             self._jax_envs = JaxVectorEnv(EnvProgram(Batched(env, self._num_envs, self._limit)), device)
+        self._choices = None
+        with contextlib.suppress(InputError):  # A mask in a layout of the user's own is for their policy to read.
+            self._choices = masked_choices(env, device)
         self._snapshots: list[Any] = []
 
     def compile(self) -> None:
@@ -198,28 +204,29 @@ class Evaluator:
         if self._jax_envs is not None:
             self._jax_envs.compile()
 
-    def run(self, policy: Callable[[Any], Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
+    def run(self, policy: Callable[..., Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
         """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
-        act = actions_only(policy)
+        act = without_extras(policy)
         if epsilon:
             act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
-        player = Policy(act, self._actions, None, self._device)
         board = _Scoreboard(self._episodes, self._num_envs)
         self._snapshots = []
         with self._started(seed, film) as (envs, snapshot), evaluating(policy, seed, self._device):
-            steps = stepwise.play(envs, player, [], {}, copies=False)
+            player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self._device)
+            first_carry = [tensor.clone() for tensor in player.initial_carry]  # the policy may write into its carry
+            steps = stepwise.play(envs, player, first_carry, {}, copies=False)
             taken = 0
             while board.remaining:
                 if film and board.playing[0] == 0 and taken < _GIF_STEPS:
                     self._snapshots.append(snapshot())
-                row, _ = next(steps)
-                board.add(row)
+                row, carry = next(steps)
+                self._score(row, board)
                 taken += 1
                 if taken == _STEPS_BEFORE_FUSING and may_compile(policy, self._compiles_users_code):
-                    self._finish_fused(player, board)
-                    steps = stepwise.play(envs, player, [], {}, copies=False)  # for any episodes that it has left
+                    carry = self._finish_fused(player, carry, board)
+                    steps = stepwise.play(envs, player, carry, {}, copies=False)  # for any episodes that it has left
             envs.check_actions()
         return board.scores
 
@@ -264,22 +271,30 @@ class Evaluator:
         stride = 1 if every_step else math.ceil(len(self._snapshots) / _GIF_FRAMES)
         media.write_gif(path, map(self._frame, self._snapshots[::stride]))
 
-    def _finish_fused(self, player: Policy, board: _Scoreboard) -> None:
-        """Plays the remaining episodes in fused rollouts. It leaves them if that cannot pay or cannot be done."""
+    def _score(self, rows: Mapping[str, Any], board: _Scoreboard) -> None:
+        if self._choices is not None:
+            self._choices.check({"obs": rows["obs"]})
+        board.add(rows)
+
+    def _finish_fused(self, player: Policy, carry: list[Tensor], board: _Scoreboard) -> list[Tensor]:
+        """Plays the remaining episodes in fused rollouts, unless that cannot pay or be done. Returns the carry."""
         most_steps = self._limit * math.ceil(self._episodes / self._num_envs)
         # An env with a costly reset is a physics engine, whose own step takes most of the time, and compiles slowly.
         costly = self._env.__tandemrl_hints__().costly_reset
         if self._jax_envs is None or costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
-            return
-        rollouts = FusedRollouts(self._jax_envs, player, _FUSED_STEPS, _SCORED_ENTRIES)
+            return carry
+        names = _SCORED_ENTRIES if self._choices is None else (*_SCORED_ENTRIES, "obs")
+        rollouts = FusedRollouts(self._jax_envs, player, _FUSED_STEPS, names)
         with contextlib.suppress(LoweringError):
             while board.remaining:
-                board.add(rollouts.run([], {}, default_generator(self._device)).entries)
+                entries, carry = rollouts.run(carry, {}, default_generator(self._device))
+                self._score(entries, board)
+        return carry
 
     def _random_actions(self, seed: int) -> RandomActions:
         # The policy's own draws start from `seed` itself, and these must not repeat them.
         generator = torch.Generator(self._device).manual_seed(int(seed_data(seed)[1]))
-        return RandomActions(self._env.action_space, self._actions, generator)
+        return RandomActions(self._env, self._actions, generator)
 
     @contextlib.contextmanager
     def _started(self, seed: int, film: bool) -> Iterator[tuple[VectorEnv, Callable[[], Any]]]:

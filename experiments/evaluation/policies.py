@@ -1,17 +1,25 @@
 """Fits any callable to the collector's policy protocol for an evaluation, and decides whether it may be compiled."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from tandemrl._errors import InputError
+from tandemrl.agents.action_ranges import is_bounded
+from tandemrl.agents.masks import CHOICE_SPACES, Choices
+from tandemrl.agents.observations import MASK, has_part
 from tandemrl.bridge.envs.actions import Actions, as_tensor
 from tandemrl.bridge.interop.devices import default_generator
+from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
+
+Act = Callable[..., dict[str, Any]]
+"""A policy that returns a tensor under "action" and, if it was given a carry, the next one under "carry"."""
 
 
 class RandomActions(nn.Module):
@@ -20,22 +28,23 @@ class RandomActions(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, space: Space, actions: Actions, generator: torch.Generator) -> None:
+    def __init__(self, env: Env, actions: Actions, generator: torch.Generator) -> None:
         super().__init__()
-        if isinstance(space, spaces.Box) and not space.is_bounded():
+        space = env.action_space
+        if isinstance(space, spaces.Box) and not is_bounded(space):
             raise InputError(f"Random actions need a bounded action space, not {space}.")
         self.shape = actions.shape
         self.discrete = actions.discrete
-        self.maskable = isinstance(space, spaces.Discrete)
+        self.choices = masked_choices(env, generator.device)
         self.generator = generator
         for name, bound in zip(("low", "high"), space_bounds(space), strict=True):
             tensor = as_tensor(bound.astype(space_structs(space).dtype))
             self.register_buffer(name, tensor.to(generator.device, actions.dtype))
 
     def forward(self, obs: Any) -> Tensor:
-        if self.maskable and isinstance(obs, dict) and "action_mask" in obs:
-            allowed = obs["action_mask"].bool()
-            return self.low + torch.where(allowed, self.uniform(allowed.shape), -1.0).argmax(1)
+        if self.choices is not None:
+            legal = self.choices.legal(obs)
+            return self.choices.action(torch.where(legal, self.uniform(legal.shape), -1.0).argmax(-1))
         if self.discrete:
             offset = (self.uniform(self.shape) * (self.high - self.low + 1)).long()
             return torch.minimum(self.low + offset, self.high)
@@ -47,29 +56,52 @@ class RandomActions(nn.Module):
         return torch.rand(shape, generator=self.generator, device=self.low.device, dtype=torch.float32)
 
 
-def actions_only(policy: Callable[[Any], Any]) -> Callable[[Any], Tensor]:
-    """`policy`, returning only a tensor of actions. It may itself return arrays, lists, or a dict with any extras."""
+def masked_choices(env: Env, device: torch.device) -> Choices | None:
+    """The env's choices, if it has an action mask. A mask that does not fit them raises `InputError`."""
+    if has_part(env.observation_space, MASK) and isinstance(env.action_space, CHOICE_SPACES):
+        return Choices(env.observation_space, env.action_space).to(device)
+    return None
 
-    def act(obs: Any) -> Tensor:
-        output = policy(obs)
-        return as_tensor(output.get("action", output) if hasattr(output, "get") else output)
+
+def initial_carry(policy: object, num_envs: int) -> Any:
+    """The memory that the policy's episodes start with, or `None` if it has none."""
+    make = getattr(policy, "initial_carry", None)
+    if make is not None and not callable(make):
+        raise InputError(f"A policy's initial_carry must be a method that takes num_envs, not a {type(make).__name__}.")
+    return make(num_envs) if make else None
+
+
+def without_extras(policy: Callable[..., Any]) -> Act:
+    """`policy` as an `Act`. It may itself return arrays, lists, or a dict with any extras."""
+
+    def act(obs: Any, **memory: Any) -> dict[str, Any]:
+        output = policy(obs, **memory)
+        is_dict = hasattr(output, "get")
+        carry = output.get("carry", None) if is_dict else None
+        if memory and carry is None:
+            raise InputError('A policy with initial_carry must return a dict with "action" and the next "carry".')
+        if not memory and carry is not None:
+            message = 'The policy returns a "carry" but has no initial_carry(num_envs), so it plays without memory.'
+            warnings.warn(message, stacklevel=1)
+        action = as_tensor(output.get("action", output) if is_dict else output)
+        return {"action": action, "carry": carry} if memory else {"action": action}
 
     return act
 
 
-def epsilon_greedy(
-    policy: Callable[[Any], Tensor], epsilon: float, random: RandomActions, actions: Actions
-) -> Callable[[Any], Tensor]:
+def epsilon_greedy(policy: Act, epsilon: float, random: RandomActions, actions: Actions) -> Act:
     """`policy`, with each env's action replaced by a random one with chance `epsilon`."""
 
-    def act(obs: Any) -> Tensor:
+    def act(obs: Any, **memory: Any) -> dict[str, Any]:
         substitutes = random(obs)  # first, since the policy may write into `obs`
-        chosen = policy(obs).to(substitutes.device)
+        output = policy(obs, **memory)
+        chosen = output["action"].to(substitutes.device)
         actions.check_shape(chosen.shape)
         if epsilon == 1:  # Drawing no more numbers keeps these the same episodes as those of `random` alone.
-            return substitutes
+            return output | {"action": substitutes}
         explores = random.uniform((len(chosen), *[1] * (chosen.ndim - 1))) < epsilon
-        return torch.where(explores, substitutes, chosen if chosen.is_floating_point() else chosen.long())
+        chosen = chosen if chosen.is_floating_point() else chosen.long()
+        return output | {"action": torch.where(explores, substitutes, chosen)}
 
     return act
 

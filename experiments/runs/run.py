@@ -16,9 +16,10 @@ from torch import nn
 from tandemrl._errors import InputError, LateInputError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
+from tandemrl.agents.encoders import describe_encoder
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
-from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.evaluation.evaluator import Scores
 from tandemrl.experiments.runs import capacity, divergence
 from tandemrl.experiments.runs.agent_loop import AgentLoop
@@ -105,6 +106,12 @@ class Run(contextlib.ExitStack):
     def seconds(self) -> float:
         """How long the run has taken, with its time before any resume."""
         return round(time.perf_counter() - self._started, 3)
+
+    @property
+    def encoder(self) -> str | None:
+        """The policy's observation encoder in words: the user's class or the default one, if it has either."""
+        network = self.settings.values.get("network")
+        return str(plain(network)) if network else describe_encoder(self.progress.policy)
 
     def warn_if_short(self) -> None:
         """Warns if the run has too few steps to learn anything."""
@@ -205,6 +212,7 @@ class Run(contextlib.ExitStack):
             "agent": self.settings.agent.reference,
             "env_id": self.settings.run.env_id,
             "seed": self.settings.seed,
+            "encoder": self.encoder,
             "steps": int(self.progress.step),
             "updates": int(self.progress.updates),
             "seconds": self.seconds,

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from tandemrl._errors import DivergedError, RunError
+from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop import devices
 from tandemrl.experiments.evaluation.evaluator import Evaluator
@@ -16,14 +17,20 @@ from tandemrl.experiments.storage import atomic
 
 
 def headline(run: Run, resumed: bool) -> str:
-    """The line that says what is about to be trained."""
+    """The lines that say what is about to be trained, and how its policy reads observations and actions."""
     settings = run.settings
     options = settings.run
     preset = f"preset {options.preset}" if options.preset else "no preset"
     details = f"{preset}, seed {settings.seed}, {options.device}, {'jit' if settings.jit else 'eager'}"
-    if resumed:
-        return f"Resuming {settings.agent.name} on {options.env_id} from step {run.progress.step:,}: {details}"
-    return f"Training {settings.agent.name} on {options.env_id}: {details}"
+    subject = f"{settings.agent.name} on {options.env_id}"
+    task = f"Resuming {subject} from step {run.progress.step:,}" if resumed else f"Training {subject}"
+    lines = [f"{task}: {details}"]
+    if run.encoder:
+        lines.append(f"Encoder: {run.encoder}")
+    policy = run.progress.policy
+    if isinstance(policy, StochasticActor) and policy.ignores_bounds:
+        lines.append("Actions: a bound of a million or more counts as none, so exploration starts at about 1")
+    return "\n".join(lines)
 
 
 def train_with_progress_bar(run: Run) -> None:

@@ -73,7 +73,9 @@ def obstacle(agent: str, values: dict[str, Any], observation_space: gymnasium.Sp
     if agent not in _AGENTS:
         return "CleanRL's model file is written for DQN, DDPG and TD3 only"
     plain = values["activation"] == "relu" and (agent == "dqn" or len(values["hidden_sizes"]) == 2)
-    if not plain or any(values.get(name) for name in ("network", "dueling", "layer_norm", "scale_obs")):
+    if not plain or any(
+        values.get(name) for name in ("network", "dueling", "layer_norm", "scale_obs", "normalize_obs")
+    ):
         return "These networks differ from those of --preset cleanrl"
     if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 1:
         return "CleanRL's networks take vectors"
@@ -84,21 +86,36 @@ def write(path: Path, agent: str, state: dict[str, Any]) -> None:
     """Saves the networks in `state`, which is the agent's `Progress.state_dict()`, under CleanRL's names."""
     saved: Weights | tuple[Weights, ...]
     if agent == "dqn":
-        saved = {key.replace("head", "network"): value.cpu() for key, value in state["q"].items()}
+        q = _in_the_envs_units(state["q"], "")
+        saved = {key.replace("head", "network"): value.cpu() for key, value in q.items() if key.startswith("head")}
     else:
-        actor = _renamed(state["actor"], "head", _ACTOR_LAYERS)
+        actor = _renamed(state["actor"], "", _ACTOR_LAYERS)
         for theirs, ours in (("action_scale", "radius"), ("action_bias", "centre")):
             bound = state["actor"][f"range.{ours}"].cpu()
             actor[theirs] = bound[None] if agent == "ddpg" else bound  # its DDPG reads the batched action space
-        critics = [("critic", "head")] if agent == "ddpg" else [("critics", "first.head"), ("critics", "second.head")]
+        critics = [("critic", "")] if agent == "ddpg" else [("critics", "first."), ("critics", "second.")]
         saved = actor, *(_renamed(state[part], prefix, _CRITIC_LAYERS) for part, prefix in critics)
     with replacing(path) as scratch, scratch.open("wb") as file:
         torch.save(saved, file)
 
 
 def _renamed(weights: Weights, prefix: str, layers: tuple[str, ...]) -> Weights:
+    weights = _in_the_envs_units(weights, prefix, takes_actions=layers is _CRITIC_LAYERS)
     return {
-        f"{name}.{kind}": weights[f"{prefix}.{2 * index}.{kind}"].cpu()
+        f"{name}.{kind}": weights[f"{prefix}head.{2 * index}.{kind}"].cpu()
         for index, name in enumerate(layers)
         for kind in ("weight", "bias")
     }
+
+
+def _in_the_envs_units(weights: Weights, prefix: str, takes_actions: bool = False) -> Weights:
+    """One network's weights, with any rescaling of its inputs folded into its first layer, since CleanRL's has none."""
+    weight, bias = weights[f"{prefix}head.0.weight"], weights[f"{prefix}head.0.bias"]
+    gain, shift = torch.ones_like(weight[0]), torch.zeros_like(weight[0])
+    if (obs_gain := weights.get(f"{prefix}encoder.gain")) is not None:
+        gain[: len(obs_gain)] = obs_gain
+        shift[: len(obs_gain)] = weights[f"{prefix}encoder.shift"]
+    if takes_actions and (radius := weights.get(f"{prefix}range.radius")) is not None:
+        gain[-radius.numel() :] = 1 / radius.flatten()
+        shift[-radius.numel() :] = -(weights[f"{prefix}range.centre"] / radius).flatten()
+    return weights | {f"{prefix}head.0.weight": weight * gain, f"{prefix}head.0.bias": bias + weight @ shift}
