@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
+from tandemrl.bridge.lowering.capture.transcript import run_unrecorded
 from tandemrl.bridge.lowering.recording import Call, Recording, first_difference, generator_ids, record_again
 from tandemrl.bridge.lowering.source import failing_line, user_stacklevel
 
@@ -110,7 +111,8 @@ def _find_fault(name: str, call: Call, inputs: list[Tensor], old: Recording) -> 
 
 def _came_from_an_op(error: BaseException) -> bool:
     """Whether a torch op refused its data, as it does an index that is out of range."""
-    return any(frame.f_code.co_name == "__torch_dispatch__" for frame, _ in traceback.walk_tb(error.__traceback__))
+    callers = ("__torch_dispatch__", run_unrecorded.__name__)
+    return any(frame.f_code.co_name in callers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _has_diverged(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tandemrl.bridge.lowering.audit import Schedule
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
+from tandemrl.bridge.lowering.graph import Scan, every_node
 from tandemrl.bridge.lowering.recording import Recording
 
 _MANY_OPS = 5_000
@@ -36,7 +37,14 @@ def _widens_in_vain(name: str, recording: Recording) -> str | None:
 
 
 def _slow_to_compile(name: str, recording: Recording) -> str | None:
-    total = len(recording.graph.nodes)
+    total = len(list(every_node(recording.graph.nodes)))
+    unrolling = recording.unrolling
+    longest = max(unrolling.reasons, key=unrolling.lengths.__getitem__, default=None)
+    if longest and total >= _MANY_OPS_IN_A_LOOP and (unrolling.lengths[longest] >= _MANY_TURNS or total >= _MANY_OPS):
+        return (
+            f"{name} has {total:,} ops, and may be slow to compile. The {unrolling.lengths[longest]:,} steps of the "
+            f"scan at {longest} are unrolled, because {unrolling.reasons[longest]}."
+        )
     loops = [loop for loop in recording.loops if loop.turns >= _MANY_TURNS and loop.ops >= _MANY_OPS_IN_A_LOOP]
     if not loops and total < _MANY_OPS:
         return None
@@ -47,7 +55,7 @@ def _slow_to_compile(name: str, recording: Recording) -> str | None:
     loop = max(loops, key=lambda loop: loop.ops)
     return (
         f"{message} The Python loop at {loop.source} is unrolled: its {loop.turns:,} turns make {loop.ops:,} of them. "
-        "Write it as ops on whole tensors, or move the loop outside the function and use .scan."
+        "Write it as ops on whole tensors, or with tandemrl.scan, or move it outside the function and use .scan."
     )
 
 
@@ -56,7 +64,10 @@ def describe(recording: Recording, schedule: Schedule) -> str:
     graph = recording.graph
     search = recording.search
     names = _names(recording)
-    ops = Counter(node.op for node in graph.nodes)
+    nodes = list(every_node(graph.nodes))
+    ops = Counter(node.op for node in nodes)
+    loops = [_loop(node.args[0], node.source) for node in nodes if node.op == "scan"]
+    unrolled = [f"{source}, because {reason}" for source, reason in recording.unrolling.reasons.items()]
 
     def named(tensors: list[Tensor]) -> list[str]:
         return [names.get(storage_id(tensor)) or _form(tensor.shape, tensor.dtype) for tensor in tensors]
@@ -67,7 +78,9 @@ def describe(recording: Recording, schedule: Schedule) -> str:
         _section("State that it reads", named(recording.fixed)),
         _section("State that it updates", named(recording.mutable)),
         _section("Random draws", [f"{draw.method} {_form(draw.shape, draw.dtype)}" for draw in recording.draws]),
-        f"Ops ({len(graph.nodes)}):",
+        *([_section("Loops", loops)] if loops else []),
+        *([_section("Unrolled scans", unrolled)] if unrolled else []),
+        f"Ops ({len(nodes)}):",
         _indented(f"{op}\N{NO-BREAK SPACE}{count}" for op, count in ops.most_common()).replace(
             "\N{NO-BREAK SPACE}", " "
         ),
@@ -76,6 +89,10 @@ def describe(recording: Recording, schedule: Schedule) -> str:
         f"Calls: {schedule.calls}. Audits: {schedule.audits}.",
     ]
     return "\n".join(filter(None, sections))
+
+
+def _loop(scan: Scan, source: str) -> str:
+    return f"{scan.length} steps of {len(scan.nodes)} ops{', backward,' if scan.reverse else ''} at {source}"
 
 
 def _names(recording: Recording) -> dict[int, str]:

@@ -5,6 +5,7 @@ through any alias (`.data`, a slice, a transpose) reaches every other.
 """
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ class Node:
     """One op. An in-place op has the name of its functional twin, and its target as the output."""
 
     op: str
-    """The name of its rule."""
+    """The name of its rule, or "scan" for a loop, whose arguments are a `Scan` and the tensors that it reads."""
     args: tuple[Any, ...]
     """Torch's own arguments, with a `Ref` for each tensor."""
     kwargs: dict[str, Any]
@@ -68,6 +69,55 @@ class Node:
         arguments = [*self.args, *self.kwargs.values()]
         items = (item for argument in arguments for item in (argument if isinstance(argument, list) else [argument]))
         return [item for item in items if isinstance(item, Ref)]
+
+
+class Link(NamedTuple):
+    """A tensor outside a loop, and the tensor of one step that goes with it."""
+
+    outer: Ref
+    inner: Ref
+
+
+class Carry(NamedTuple):
+    """A tensor that each step of a loop hands to the next."""
+
+    initial: Ref
+    before: Ref
+    """What a step gets."""
+    after: Ref
+    """What it hands on."""
+    final: Ref
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A loop with a fixed number of steps. A step may read any buffer of the graph, but writes only to its own."""
+
+    nodes: tuple[Node, ...]
+    """The ops of one step."""
+    length: int
+    carries: tuple[Carry, ...]
+    rows: tuple[Link, ...]
+    """Each step gets one row of these."""
+    stacks: list[Link]
+    """Each step gives one row of these. A backward pass adds those that it needs."""
+    sums: tuple[Link, ...] = ()
+    """Each step adds a term to these."""
+    reverse: bool = False
+
+    @property
+    def step_operands(self) -> list[Ref]:
+        """Every use of a tensor in a step, by an op or as a result."""
+        results = [*(carry.after for carry in self.carries), *(link.inner for link in (*self.stacks, *self.sums))]
+        return [*(ref for node in self.nodes for ref in node.operands), *results]
+
+
+def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with those of each loop's step ahead of the loop's own."""
+    for node in nodes:
+        if node.op == "scan":
+            yield from every_node(node.args[0].nodes)
+        yield node
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import Packing
 from tandemrl.bridge.interop.programs import Program, compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
+from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.function import Lowered
 from tandemrl.bridge.lowering.graph import Ref
@@ -80,7 +81,7 @@ class SingleCall(_Runner):
     def run(self, lowered: Lowered, inputs: list[Tensor]) -> list[Tensor]:
         """Makes one call, stores the new state, and returns the graph's outputs."""
         copy_in(self._staging.tensors["inputs"], inputs)
-        for draw, target in zip(lowered.recording.draws, self._staging.tensors["noise"], strict=True):
+        for draw, target in in_eager_order(zip(lowered.recording.draws, self._staging.tensors["noise"], strict=True)):
             draw.fill(target)
         pairs = zip(self._execute(self._compiled, lowered, 1), lowered.output_types, strict=True)
         return [output.to(device, dtype, copy=True) for output, (device, dtype) in pairs]
@@ -129,7 +130,12 @@ class Loop(_Runner):
         self._staging.tensors["count"][0].fill_(count)
         copy_in(input_targets, inputs)
         draws = lowered.recording.draws
-        if self._asynchronous:  # each fill is a launch
+        in_scans = any(draw.loops for draw in draws)
+        if in_scans and (count == 1 or not self._asynchronous):  # the check compares a single row with eager torch
+            for row in zip(*(target.unbind() for target in noise_targets), strict=True):
+                for draw, target in in_eager_order(zip(draws, row, strict=True)):
+                    draw.fill(target)
+        elif self._asynchronous:  # each fill is a launch
             for draw, target in zip(draws, noise_targets, strict=True):
                 draw.fill(target)
         elif draws:  # in the order of eager calls, so that a seed gives the same numbers

@@ -19,7 +19,8 @@ from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, stand_i
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
 from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
 from tandemrl.bridge.lowering.capture.random_ops import Draw
-from tandemrl.bridge.lowering.graph import Graph, Node
+from tandemrl.bridge.lowering.capture.scopes import Unrolling
+from tandemrl.bridge.lowering.graph import Graph, Node, every_node
 from tandemrl.bridge.lowering.guards import Role
 from tandemrl.bridge.lowering.search import Search
 from tandemrl.bridge.lowering.source import failing_line
@@ -50,7 +51,7 @@ class Recording:
 
     graph: Graph
     body: tuple[Node, ...]
-    """The function's own nodes, without those that carry the gradients out."""
+    """The function's own nodes, loops' steps included, without those that carry the gradients out."""
     spec: trees.TreeSpec
     """How the function's result is made of the graph's outputs."""
     written_inputs: list[int]
@@ -74,6 +75,7 @@ class Recording:
     """The `.grad` that each parameter had when the recorded call began."""
     search: Search
     loops: list[Loop]
+    unrolling: Unrolling
 
 
 def is_recording() -> bool:
@@ -101,20 +103,25 @@ def same_streams_after(enabled: bool = True) -> AbstractContextManager[Any]:
 def record(name: str, call: Call, inputs: list[Tensor], roots: dict[str, Any]) -> Recording:
     """Records `call(inputs)` until two recordings agree, which catches clocks and iterators.
 
+    If that fails, and a scan may be the cause, it starts over with that scan unrolled.
+
     Args:
         name: What errors call the function.
         call: The function.
         inputs: Example inputs, which are not changed.
         roots: Where the search for guards starts: the function and its other arguments, by name.
     """
-    search = Search(roots)
-    try:
-        with same_streams_after():
-            return _record_twice(name, call, inputs, search)
-    except BaseException:
-        search.guards.restore(originals=True)
-        search.guards.restore_streams()
-        raise
+    unrolling = Unrolling()
+    while True:
+        search = Search(roots)
+        try:
+            with same_streams_after():
+                return _record_twice(name, call, inputs, search, unrolling)
+        except BaseException as error:
+            search.guards.restore(originals=True)
+            search.guards.restore_streams()
+            if not (isinstance(error, LoweringError) and unrolling.give_way()):
+                raise
 
 
 def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recording) -> Recording:
@@ -123,7 +130,7 @@ def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recordi
     recording.gradients.load()
     grads: Grads = {parameter: grad for parameter, grad in recording.incoming_grads.items() if grad is not None}
     with same_streams_after(enabled=bool(recording.draws)):
-        return _record_once(name, call, inputs, recording.search, grads, tracer=None)
+        return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, tracer=None)
 
 
 def first_difference(a: Recording, b: Recording) -> str | None:
@@ -176,14 +183,14 @@ def _first_use(recording: Recording, buffer: int) -> str:
     return next(uses, "its return statement")
 
 
-def _record_twice(name: str, call: Call, inputs: list[Tensor], search: Search) -> Recording:
+def _record_twice(name: str, call: Call, inputs: list[Tensor], search: Search, unrolling: Unrolling) -> Recording:
     tracer = Tracer(search)
-    first = _record_once(name, call, inputs, search, {}, tracer)
+    first = _record_once(name, call, inputs, search, unrolling, {}, tracer)
     grads = stand_ins(first.gradients.produced)
-    second = _record_once(name, call, inputs, search, grads, tracer)
+    second = _record_once(name, call, inputs, search, unrolling, grads, tracer)
     for _ in range(_MOST_SETTLING_CALLS):
         if search.accepted:  # only another call can tell a cache that has filled from a counter
-            second = _record_once(name, call, inputs, search, grads, tracer)
+            second = _record_once(name, call, inputs, search, unrolling, grads, tracer)
     if search.accepted:
         raise _side_effect(name, search.accepted[0].path)
     if first.steps.stepped != second.steps.stepped:
@@ -193,7 +200,7 @@ def _record_twice(name: str, call: Call, inputs: list[Tensor], search: Search) -
         )
     line = first_difference(first, second)
     if grads and line:  # it accumulates gradients, which takes an op that `first` did not need
-        first = _record_once(name, call, inputs, search, grads, tracer)
+        first = _record_once(name, call, inputs, search, unrolling, grads, tracer)
         line = first_difference(first, second)
     if line:
         raise LoweringError(
@@ -211,13 +218,19 @@ def _record_twice(name: str, call: Call, inputs: list[Tensor], search: Search) -
 
 
 def _record_once(
-    name: str, call: Call, inputs: list[Tensor], search: Search, grads: Grads, tracer: Tracer | None
+    name: str,
+    call: Call,
+    inputs: list[Tensor],
+    search: Search,
+    unrolling: Unrolling,
+    grads: Grads,
+    tracer: Tracer | None,
 ) -> Recording:
     """One recording, in which the parameters of `grads` start with those gradients."""
     guards = search.guards
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
-    recorder = Recorder(inputs, [torch.default_generator, *guards.torch_generators] if tracer else [])
+    recorder = Recorder(inputs, [torch.default_generator, *guards.torch_generators] if tracer else [], unrolling)
     steps = Steps(recorder)
     actual: Grads = {parameter: parameter.grad for parameter in (*guards.parameters, *grads)}
     noted = len(guards.parameters)
@@ -233,7 +246,7 @@ def _record_once(
             parameter.grad = grad
         with inlining(), portable_ops(recorder), steps.installed(), recorder:
             result = tracer.run(lambda: call(inputs), recorder, note_gradients) if tracer else call(inputs)
-            body = tuple(recorder.nodes)
+            body = tuple(every_node(recorder.nodes))
             sources = dict(recorder.outside)
             incoming_grads = recorder.leaves | actual | grads
             gradients = Gradients(recorder, incoming_grads)
@@ -275,6 +288,7 @@ def _record_once(
         incoming_grads=incoming_grads,
         search=search,
         loops=list(tracer.loops.values()) if tracer else [],
+        unrolling=unrolling,
     )
 
 

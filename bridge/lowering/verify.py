@@ -17,7 +17,7 @@ from torch.distributions import Distribution
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.lowering.capture import random_ops, torch_compat
 from tandemrl.bridge.lowering.effects import Effects, Sandbox, Value
-from tandemrl.bridge.lowering.graph import Graph
+from tandemrl.bridge.lowering.graph import Graph, every_node
 from tandemrl.bridge.lowering.recording import Recording, explain_failure
 from tandemrl.bridge.lowering.rounding import OtherRounding
 
@@ -158,7 +158,8 @@ def _after(effects: Effects, key: Hashable, like: Value) -> Tensor | None:
 
 def _precision(graph: Graph, on_gpu: bool) -> tuple[float, float]:
     """The relative error of the graph's coarsest rounding, and the relative tolerance that goes with it."""
-    dtypes = {ref.dtype for node in graph.nodes for ref in node.outputs if ref and ref.dtype.is_floating_point}
+    outputs = (ref for node in every_node(graph.nodes) for ref in node.outputs)
+    dtypes = {ref.dtype for ref in outputs if ref and ref.dtype.is_floating_point}
     unit = max(torch.finfo(dtype).eps for dtype in {torch.float32, *dtypes})
     uses_cudnn = torch.backends.cudnn.enabled and _uses_cudnn(graph)
     if graph.precision == "medium":
@@ -170,7 +171,7 @@ def _precision(graph: Graph, on_gpu: bool) -> tuple[float, float]:
 
 def _uses_cudnn(graph: Graph) -> bool:
     """cuDNN uses TensorFloat-32 by default, in convolutions and recurrent layers. The latter show by their gates."""
-    ops = {node.op for node in graph.nodes}
+    ops = {node.op for node in every_node(graph.nodes)}
     return "convolution" in ops or {"sigmoid", "tanh"} <= ops
 
 

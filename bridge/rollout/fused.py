@@ -14,6 +14,7 @@ from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.packing import Packing
 from tandemrl.bridge.interop.programs import compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
+from tandemrl.bridge.lowering.capture.random_ops import draw_all
 from tandemrl.bridge.lowering.emit.interpret import Arrays
 from tandemrl.bridge.lowering.function import Cache, Lowered, is_enabled
 from tandemrl.bridge.lowering.recording import Call
@@ -199,8 +200,8 @@ class FusedRollouts:
         ended = torch.zeros(self._envs.num_envs, dtype=torch.bool, device=lowered.device)
 
         def compiled() -> Any:
-            for draw, target in zip(lowered.recording.draws, program.noise, strict=True):
-                target.copy_(draw.tensor())
+            for numbers, target in zip(draw_all(lowered.recording.draws), program.noise, strict=True):
+                target.copy_(numbers)
             played = program.play(lowered, given)
             ended.copy_(played.entries["terminated"][0] | played.entries["truncated"][0])
             leaves = [output[0] for output in played.outputs]

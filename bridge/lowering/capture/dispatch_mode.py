@@ -1,6 +1,7 @@
 """The recorder, which writes down the ATen ops of a function while it runs, and can take their effects back."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,10 +15,11 @@ from tandemrl.bridge.lowering.capture import random_ops, torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
 from tandemrl.bridge.lowering.capture.dynamic_views import DynamicViews
 from tandemrl.bridge.lowering.capture.rebinding import Rebindings
+from tandemrl.bridge.lowering.capture.scopes import Scope, Scopes, Unrolling
 from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_storage
 from tandemrl.bridge.lowering.capture.torch_compat import OpOverload, generator_id, storage_id
 from tandemrl.bridge.lowering.emit.rules import RULES
-from tandemrl.bridge.lowering.graph import Constant, Graph, Layout, Node, Ref
+from tandemrl.bridge.lowering.graph import Constant, Graph, Layout, Node, Ref, Scan
 from tandemrl.bridge.lowering.source import user_line
 
 READS_VALUE = (
@@ -41,14 +43,15 @@ class Recorder(torch_compat.DispatchMode):
     Args:
         inputs: The function's arguments. The graph takes new values for them at every call.
         generators: Random generators whose state `undo` should put back, besides those that the function draws from.
+        unrolling: What earlier attempts have found out about the function's scans.
     """
 
-    def __init__(self, inputs: list[Tensor], generators: list[torch.Generator]) -> None:
+    def __init__(
+        self, inputs: list[Tensor], generators: list[torch.Generator], unrolling: Unrolling | None = None
+    ) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self.draws: list[random_ops.Draw] = []
-        self.noise: list[Tensor] = []
-        """The numbers that each of `draws` gave."""
         self.own_samplers: set[str] = set()
         """The random ops whose numbers are not those of eager torch, though their distribution is."""
         self.outside: dict[int, Tensor] = {}
@@ -62,8 +65,10 @@ class Recorder(torch_compat.DispatchMode):
         self.error: LoweringError | None = None
         """The last refusal, kept in case the function swallows it."""
         self.dynamic_views = DynamicViews(self.refuse)
+        self.scopes = Scopes(unrolling or Unrolling(), self.refuse)
+        self._stacks: dict[int, Ref] = {}  # the buffers that only the graph has
         self._buffers: dict[int, int] = {}  # by storage id
-        self._owners: list[Tensor] = []  # kept alive, so that no later storage takes the same id
+        self._owners: dict[int, Tensor] = {}  # kept alive, so that no later storage takes the same id
         self._sizes: list[int] = []
         self._constant: set[int] = set()  # buffers whose values are the same at every call
         self._generators = {generator_id(generator): (generator, generator.get_state()) for generator in generators}
@@ -107,6 +112,65 @@ class Recorder(torch_compat.DispatchMode):
             yield
         finally:
             self._only_validating = False
+
+    def use(self, tensor: Tensor) -> Ref:
+        """The graph's name for a tensor that a loop reads."""
+        self._refresh(tensor)
+        with torch_compat.without_dispatch_modes():
+            return self._ref(tensor)
+
+    def adopt(self, tensor: Tensor) -> Ref:
+        """The graph's name for a tensor that was made with the recorder off, and that a loop gives its value."""
+        with torch_compat.without_dispatch_modes():
+            return self._ref(tensor, made_here=True)
+
+    def whole(self, buffer: int) -> Ref:
+        """A contiguous tensor over all of a buffer."""
+        if buffer in self._stacks:
+            return self._stacks[buffer]
+        with torch_compat.without_dispatch_modes():
+            tensor = whole_storage(self._owners[buffer], self._sizes[buffer])
+        return _contiguous(buffer, tuple(tensor.shape), tensor.dtype)
+
+    def stack_of(self, row: Ref, length: int, owner: Scope | None) -> Ref:
+        """A new buffer for so many rows like `row`. No tensor of torch's stands for it."""
+        ref = _contiguous(len(self._sizes), (length, *row.shape), row.dtype)
+        self._sizes.append(math.prod(ref.shape))
+        self._stacks[ref.buffer] = ref
+        self.scopes.owners[ref.buffer] = owner
+        return ref
+
+    @contextmanager
+    def set_aside(self) -> Iterator[tuple[list[Node], list[tuple[random_ops.Draw, Ref]]]]:
+        """A context whose nodes and draws stay out of the graph. They are in the two lists once it has ended."""
+        nodes: list[Node] = []
+        noise: list[tuple[random_ops.Draw, Ref]] = []
+        first_node, first_draw = len(self.nodes), len(self.draws)
+        yield nodes, noise
+        nodes += self.nodes[first_node:]
+        noise += zip(self.draws[first_draw:], self._noise_refs[first_draw:], strict=True)
+        del self.nodes[first_node:], self.draws[first_draw:], self._noise_refs[first_draw:]
+
+    def add_draw(self, draw: random_ops.Draw, ref: Ref) -> None:
+        """Makes `ref` an input of the graph, for numbers that have just been drawn."""
+        generator = draw.generator or torch.default_generator
+        with torch_compat.without_dispatch_modes():
+            self._states_after_draw[generator_id(generator)] = generator.get_state()
+        self.draws.append(draw)
+        self._noise_refs.append(ref)
+
+    def add_scan(self, scan: Scan, scope: Scope) -> None:
+        """Adds the node of a loop whose step was recorded in `scope`."""
+        inner = (scope, scope.forward or scope)
+        read = [*(carry.initial for carry in scan.carries), *(link.outer for link in scan.rows)]
+        read += [ref for ref in scan.step_operands if self.scopes.owners.get(ref.buffer) not in inner]
+        outputs = (*(carry.final for carry in scan.carries), *(link.outer for link in (*scan.stacks, *scan.sums)))
+        self.nodes.append(Node("scan", (scan, list(dict.fromkeys(read))), {}, outputs, scope.source))
+
+    def forget_leaves(self, tensors: Iterable[Tensor]) -> None:
+        """Says that these tensors, though they lie in a parameter's memory, are not parameters."""
+        for tensor in tensors:
+            self.leaves.pop(tensor, None)
 
     def graph(self, outputs: list[Tensor]) -> Graph:
         """The graph of what has run, with `outputs` as its results. Call it after leaving the context."""
@@ -207,6 +271,8 @@ class Recorder(torch_compat.DispatchMode):
         in_place = Tag.inplace_view in op.tags
         if in_place and self.rebindings.is_from_outside(base) and op.overloadpacket.__name__ != "detach_":
             self.refuse(str(op.overloadpacket), "it reshapes a tensor from outside the function. Drop the underscore.")
+        if in_place:
+            self.scopes.check_write(buffer)
         result = op(*args, **kwargs)
         if buffer in self.outside and not in_place:
             self.rebindings.made(tensors_in(result))
@@ -251,9 +317,13 @@ class Recorder(torch_compat.DispatchMode):
             buffer = self._buffers[storage_id(tensor)] = len(self._sizes)
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._sizes.append(size)
-            self._owners.append(tensor.detach())
-            if size and not made_here:
+            self._owners[buffer] = tensor.detach()
+            if made_here:
+                self.scopes.owners[buffer] = self.scopes.current
+            elif size:
+                self.scopes.check_new(tensor)
                 self.outside[buffer] = whole_storage(tensor, size)
+        self.scopes.check_use(buffer)
         if self._owners[buffer].dtype != tensor.dtype:
             self.refuse("Tensor.view(dtype)", "one storage cannot be read as two dtypes.")
         if buffer in self.outside:
@@ -276,6 +346,7 @@ class Recorder(torch_compat.DispatchMode):
         if repeats_elements(tensor):
             self.refuse("a write to an expanded tensor", "several of its elements share memory. Clone it first.")
         buffer = self._ref(tensor).buffer
+        self.scopes.check_write(buffer)
         self.written.add(buffer)
         self._constant.discard(buffer)
         if buffer in self.outside and buffer not in self.originals:
@@ -308,8 +379,9 @@ class Recorder(torch_compat.DispatchMode):
             if not torch.equal(generator.get_state(), self._states_after_draw.get(key, first_state)):
                 self.refuse("a random draw", "the function seeds its generator. Seed it outside.")
             tensor = draw.tensor()
-            self._states_after_draw[key] = generator.get_state()
-            self.draws.append(draw)
-            self.noise.append(tensor.clone())
-            self._noise_refs.append(self._ref(tensor, made_here=True))
+            self.add_draw(draw, self._ref(tensor, made_here=True))
         return tensor
+
+
+def _contiguous(buffer: int, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
+    return Ref(buffer, Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), 0), dtype)

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.swa_utils import AveragedModel
 from torch.overrides import TorchFunctionMode
 
-from tandemrl.bridge.lowering.capture import averaging, recurrent, torch_compat
+from tandemrl.bridge.lowering.capture import averaging, loops, recurrent, torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import READS_VALUE, Recorder
 from tandemrl.bridge.lowering.capture.dynamic_views import axes_taken
 from tandemrl.bridge.lowering.capture.strides import tensors_in
@@ -45,7 +45,7 @@ def portable_ops(recorder: Recorder) -> Iterator[None]:
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         stack.callback(recorder.rebindings.restore)
-        with _Interceptor(recorder):
+        with loops.recording_loops(recorder), _Interceptor(recorder):
             yield
         with recorder:
             recorder.rebindings.settle(recorder.dynamic_views)

@@ -4,9 +4,10 @@ So `torch.manual_seed` and `generator=` keep their meaning, and no generator has
 distribution depends on a tensor, such as `multinomial`, is computed from such noise.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -40,9 +41,11 @@ class Draw:
     dtype: torch.dtype
     device: torch.device
     generator: torch.Generator | None
+    loops: tuple[int, ...] = ()
+    """A number for each scan that it is drawn in, the outermost first. `shape` begins with their lengths."""
 
     def fill(self, tensor: Tensor, default: torch.Generator | None = None) -> Tensor:
-        """Fills a tensor of this shape, or of this shape behind one leading axis.
+        """Fills a tensor of this shape, which may have more leading axes or fewer.
 
         `default` is the generator to use if the function named none.
         """
@@ -51,16 +54,35 @@ class Draw:
             return tensor.copy_(self.fill(torch.empty_like(tensor, dtype=self.dtype), default))
         if self.method != "randperm":
             return getattr(tensor, self.method)(*self.args, generator=generator)
-        if tensor.numel() > self.shape[0] and devices.is_asynchronous(tensor.device):  # two ops for all the rows
+        if tensor.numel() > self.shape[-1] and devices.is_asynchronous(tensor.device):  # two ops for all the rows
             keys = torch.rand(tensor.shape, dtype=torch.float64, device=tensor.device, generator=generator)
             return tensor.copy_(keys.argsort(-1))
-        for row in tensor.view(-1, *self.shape):
+        for row in tensor.view(-1, self.shape[-1]):
             torch.randperm(len(row), generator=generator, out=row)
         return tensor
 
     def tensor(self) -> Tensor:
         """Draws into a new tensor."""
         return self.fill(torch.empty(self.shape, dtype=self.dtype, device=self.device))
+
+
+def in_eager_order(pairs: Iterable[tuple[Draw, Tensor]], depth: int = 0) -> Iterator[tuple[Draw, Tensor]]:
+    """Draws with the tensors to fill, in the pieces and the order in which eager torch draws: a scan's step by step."""
+    for loop, group in groupby(pairs, lambda pair: pair[0].loops[depth : depth + 1]):
+        if not loop:
+            yield from group
+            continue
+        draws, targets = zip(*group, strict=True)
+        for rows in zip(*(target.unbind() for target in targets), strict=True):
+            yield from in_eager_order(zip(draws, rows, strict=True), depth + 1)
+
+
+def draw_all(draws: Sequence[Draw]) -> list[Tensor]:
+    """New tensors with the numbers of one eager call."""
+    tensors = [torch.empty(draw.shape, dtype=draw.dtype, device=draw.device) for draw in draws]
+    for draw, target in in_eager_order(zip(draws, tensors, strict=True)):
+        draw.fill(target)
+    return tensors
 
 
 def sample(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], draw: Callable[[Draw], Tensor]) -> Any:

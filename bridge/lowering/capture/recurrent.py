@@ -1,60 +1,111 @@
-"""LSTM and GRU in plain ops. Torch runs them as fused kernels, which differ from backend to backend."""
+"""RNN, GRU and LSTM in plain ops and loops. Torch runs them as fused kernels, which differ from backend to backend."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.loops import scan_rows
+from tandemrl.bridge.lowering.capture.rows import Rows
+
+_State = tuple[Tensor, ...]
+"""The hidden state, and for an LSTM the cell state."""
+_Gates = Callable[[Tensor, Tensor, _State], _State]
+"""Gives the next state from the linear maps of the input and of the hidden state."""
+
+
+def _lstm(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _gru(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    x_reset, x_update, x_new = from_input.chunk(3, -1)
+    h_reset, h_update, h_new = from_hidden.chunk(3, -1)
+    candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return (candidate + (x_update + h_update).sigmoid() * (state[0] - candidate),)
+
+
+def _tanh(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    return ((from_input + from_hidden).tanh(),)
+
+
+def _relu(from_input: Tensor, from_hidden: Tensor, state: _State) -> _State:
+    return ((from_input + from_hidden).relu(),)
 
 
 def _lstm_cell(
     x: Tensor, state: list[Tensor], w_x: Tensor, w_h: Tensor, b_x: Tensor | None = None, b_h: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    hidden, cell = state
-    input_gate, forget_gate, candidate, output_gate = (F.linear(x, w_x, b_x) + F.linear(hidden, w_h, b_h)).chunk(4, -1)
-    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell
+) -> _State:
+    return _lstm(F.linear(x, w_x, b_x), F.linear(state[0], w_h, b_h), tuple(state))
 
 
 def _gru_cell(
     x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Tensor | None = None, b_h: Tensor | None = None
 ) -> Tensor:
-    x_reset, x_update, x_new = F.linear(x, w_x, b_x).chunk(3, -1)
-    h_reset, h_update, h_new = F.linear(hidden, w_h, b_h).chunk(3, -1)
-    candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return candidate + (x_update + h_update).sigmoid() * (hidden - candidate)
+    return _gru(F.linear(x, w_x, b_x), F.linear(hidden, w_h, b_h), (hidden,))[0]
 
 
-def _layer_by_layer(op: torch_compat.OpOverload) -> Callable[..., tuple[Tensor, ...]]:
-    """A stack of layers from torch's decomposition of `op`, which by itself leaves out the dropout between them."""
-    one_layer = torch_compat.decomposition(op)
-    assert one_layer is not None
+def _one_direction(
+    gates: _Gates, x: Tensor, state: _State, weights: Sequence[Tensor], has_biases: bool
+) -> tuple[_State, Tensor]:
+    """One layer over a sequence. The input's linear map is one product, ahead of the loop."""
+    w_x, w_h, *others = weights
+    b_x, b_h = others[:2] if has_biases else (None, None)
+    projection = others[-1] if len(others) % 2 else None
 
-    def run(x: Tensor, state: Tensor | list[Tensor], weights: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
-        biased, layers, dropout, training, bidirectional, batch_first = options
-        per_layer = len(weights) // layers
-        if batch_first:
-            x = x.transpose(0, 1)
-        finals = []
-        for layer in range(layers):
-            start = state.chunk(layers)[layer] if isinstance(state, Tensor) else [s.chunk(layers)[layer] for s in state]
-            if layer > 0:
-                x = F.dropout(x, dropout, training)
-            own = weights[layer * per_layer : (layer + 1) * per_layer]
-            x, *final = one_layer(x, start, own, biased, 1, 0.0, training, bidirectional, False)
-            finals.append([tensor.flatten(0, -3) for tensor in final])  # torch 2.11 gives an LSTM's one axis too many
-        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals, strict=True))
+    def step(state: _State, from_input: Tensor) -> tuple[_State, Tensor]:
+        hidden, *cell = gates(from_input, F.linear(state[0], w_h, b_h), state)
+        if projection is not None:
+            hidden = F.linear(hidden, projection)
+        return (hidden, *cell), hidden
 
-    return run
+    return scan_rows(step, state, Rows.of(F.linear(x, w_x, b_x)))
+
+
+def _layers(
+    gates: _Gates,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """A stack of layers, with the arguments of `torch.lstm` and its like. Returns the outputs and the last states."""
+    x = input.transpose(0, 1) if batch_first else input
+    initial = [hx] if isinstance(hx, Tensor) else hx
+    directions = 2 if bidirectional else 1
+    count = len(params) // (num_layers * directions)
+    finals = []
+    for layer in range(num_layers):
+        if layer > 0:
+            x = F.dropout(x, dropout, train)
+        outputs = []
+        for backwards in range(directions):
+            index = layer * directions + backwards
+            state = tuple(part[index] for part in initial)
+            weights = params[index * count : (index + 1) * count]
+            final, output = _one_direction(gates, x.flip(0) if backwards else x, state, weights, has_biases)
+            finals.append(final)
+            outputs.append(output.flip(0) if backwards else output)
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
 
 
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
-    torch.lstm: _layer_by_layer(torch.ops.aten.lstm.input),
-    torch.gru: _layer_by_layer(torch.ops.aten.gru.input),
+    torch.lstm: functools.partial(_layers, _lstm),
+    torch.gru: functools.partial(_layers, _gru),
+    torch.rnn_tanh: functools.partial(_layers, _tanh),
+    torch.rnn_relu: functools.partial(_layers, _relu),
 }
 """What to call in place of each of torch's functions. They take no packed sequences."""

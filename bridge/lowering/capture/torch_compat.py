@@ -88,6 +88,20 @@ def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
+    """What autocast converts to on a CPU and on a GPU. It is empty, and quick, if autocast is off."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    return tuple(
+        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
+    )
+
+
+def transforms_are_active() -> bool:
+    """Whether this code runs under a transform of `torch.func`, or with forward-mode gradients."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     """An op's signature: its arguments, its results, and which of them it writes to."""
     return op._schema

@@ -14,6 +14,7 @@ from tandemrl.bridge.lowering.emit.memory import Memory
 from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.emit.rules.table import Rule
+from tandemrl.bridge.lowering.emit.scan import run_scan
 from tandemrl.bridge.lowering.graph import Graph, Node, Ref
 
 Arrays = Sequence[jax.Array]
@@ -41,12 +42,19 @@ def interpret(
         for ref, value in zip(refs, values, strict=True):
             memory.write(ref, value)
     exact = exact_rules(graph)
-    with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
-        for index, node in enumerate(graph.nodes):
+
+    def run(nodes: Sequence[Node], memory: Memory) -> None:
+        for node in nodes:
+            if node.op == "scan":
+                run_scan(node.args[0], memory, run)
+                continue
             try:
-                _apply(RULES[exact.get(index) or rule_name(node)], node, memory)
+                _apply(RULES[exact.get(id(node)) or rule_name(node)], node, memory)
             except Exception as error:
                 raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
+
+    with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
+        run(graph.nodes, memory)
     return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]
 
 

@@ -88,6 +88,12 @@ class Memory:
         self._sizes = sizes
         self._values: dict[int, tuple[jax.Array, Layout]] = {}
 
+    def copy(self) -> "Memory":
+        """A memory with the same values, whose writes do not reach this one."""
+        other = Memory(self._sizes)
+        other._values.update(self._values)
+        return other
+
     def read(self, ref: Ref) -> jax.Array:
         """The present value of a tensor."""
         layout = ref.layout
