@@ -15,7 +15,8 @@ from tandemrl.jaxenvs.core import Env, overrides
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import can_render
-from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState
+from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
+from tandemrl.jaxenvs.wrappers.legal import MASK, LegalActions, legal_actions
 
 _NUM_ENVS = 8
 _NUM_STEPS = 256
@@ -29,7 +30,7 @@ def check_env(env: Env) -> None:
     """Checks that `env` keeps the contract of `tandemrl.Env`, and raises a `ValueError` that says what to fix.
 
     It checks the spaces, purity, `jit` and `vmap`, shapes, dtypes and `render`, then bounds and NaNs under random
-    actions. A fault that only skilled play reaches can escape it.
+    actions, which keep to any `action_mask`. A fault that only skilled play reaches can escape it.
     """
     _check_definition(env)
     name = type(env).__name__
@@ -38,11 +39,12 @@ def check_env(env: Env) -> None:
         batched = Batched(env, _NUM_ENVS)
     _check_attributes(env, attributes)
 
+    legal = legal_actions(env)
     actions = _random_actions(env.action_space)
     with _explained(f"{name}.reset or step"):
-        _check_one_step(env, jax.tree.map(lambda leaf: leaf[0, 0], actions))
+        _check_one_step(env, actions[0, 0])
     with _explained(f"{name} under jax.vmap"):
-        state = _check_rollout(batched, actions)
+        state = _check_rollout(batched, actions, legal)
     _check_render(env, batched.env_states(state, [0])[0])
 
 
@@ -95,15 +97,12 @@ def _check_attributes(env: Env, before: dict[str, list[Any]]) -> None:
             )
 
 
-def _random_actions(space: gymnasium.Space) -> Any:
+def _random_actions(space: gymnasium.Space) -> jax.Array:
     space = copy.deepcopy(space)  # seeding must not disturb the env's own
     space.seed(0)
     samples = [space.sample() for _ in range(_NUM_STEPS * _NUM_ENVS)]
-    return jax.tree.map(
-        lambda struct, *rows: jnp.asarray(np.array(rows, struct.dtype).reshape(_NUM_STEPS, _NUM_ENVS, *struct.shape)),
-        space_structs(space),
-        *samples,
-    )
+    struct = space_structs(space)
+    return jnp.asarray(np.array(samples, struct.dtype).reshape(_NUM_STEPS, _NUM_ENVS, *struct.shape))
 
 
 def _check_one_step(env: Env, action: Any) -> None:
@@ -161,23 +160,45 @@ def _leaves(space: gymnasium.Space, value: Any, label: str = "obs") -> Iterator[
         yield label, space, value
 
 
-def _check_rollout(batched: Batched, actions: Any) -> BatchedState:
-    """Checks the observations and rewards of a rollout on `actions`, and returns its last state."""
+def _check_rollout(batched: Batched, actions: jax.Array, legal: LegalActions | None) -> BatchedState:
+    """Checks a rollout on `actions`, or on legal ones if the env has a mask, and returns its last state."""
+
+    def step(latest: tuple[BatchedState, Any], row: tuple[jax.Array, jax.Array]) -> tuple[Any, Transition]:
+        state, obs = latest
+        keys, chosen = row
+        if legal is not None:
+            chosen = jax.vmap(legal.sample)(keys, obs)
+        state, transition = batched.step(state, chosen)
+        return (state, transition.obs), transition
 
     @jax.jit
     def play(stream: jax.Array, actions: Any) -> Any:
         state, obs = batched.reset(stream)
-        return obs, *jax.lax.scan(batched.step, state, actions)
+        keys = jax.random.split(jax.random.key(0), (_NUM_STEPS, _NUM_ENVS))
+        (state, _), transitions = jax.lax.scan(step, (state, obs), (keys, actions))
+        return obs, state, transitions
 
     name = type(batched.env).__name__
     space = batched.env.observation_space
     first_obs, state, transitions = jax.device_get(play(seed_data(0), actions))
+    if legal is not None:  # first, since the illegal action that follows may cause the other faults
+        masks = first_obs[MASK], transitions.final_obs[MASK][~transitions.terminated], *transitions.obs[MASK]
+        _check_masks(legal, np.concatenate(masks), name)
     _check_bounds(space, first_obs, f"{name}.reset")
     _check_bounds(space, transitions.final_obs, f"{name}.step")
     _check_bounds(space, transitions.obs, f"{name}.reset")
     if not np.isfinite(transitions.reward).all():
         raise InputError(f"{name}.step gave a NaN or infinite reward. Look for a division by zero, a log or a root.")
     return state
+
+
+def _check_masks(legal: LegalActions, masks: np.ndarray, name: str) -> None:
+    """Raises if one of these masks, which are of states that are not terminal, allows nothing."""
+    if not jax.vmap(legal.table)({MASK: masks}).any(-1).all():
+        raise InputError(
+            f'{name} reached a state that is not terminal, but whose "{MASK}" leaves no legal action. '
+            "Terminate the episode there, or always allow something, such as waiting."
+        )
 
 
 def _check_bounds(observation_space: gymnasium.Space, observations: Any, source: str) -> None:

@@ -19,6 +19,8 @@ def space_structs(space: gymnasium.Space) -> Any:
     if isinstance(space, spaces.Dict):
         return {name: space_structs(part) for name, part in space.spaces.items()}
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        if np.dtype(space.dtype).itemsize > 8:
+            raise InputError(f"The space {space!r} has a dtype that neither JAX nor torch has. Use float32.")
         name = np.dtype(space.dtype).name
         return jax.ShapeDtypeStruct(space.shape, np.dtype(_NARROWED.get(name, name)))
     raise InputError(
@@ -38,6 +40,18 @@ def space_bounds(space: gymnasium.Space) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(space, spaces.MultiBinary):
         return np.zeros(space.shape, np.int64), np.ones(space.shape, np.int64)
     raise InputError(f"The space {space!r} has no single pair of bounds.")
+
+
+def check_action_space(space: gymnasium.Space, *, compiled: bool) -> None:
+    """Raises unless a batch of envs can take actions from `space`. `compiled` says that the envs are JAX's."""
+    if isinstance(space, spaces.Dict):
+        raise InputError("Dict action spaces are not supported. Join the parts into one Box or MultiDiscrete.")
+    struct = space_structs(space)
+    if struct.size == 0:
+        raise InputError(f"The action space {space} is empty. For an env with nothing to choose, use Discrete(1).")
+    low, high = space_bounds(space)
+    if compiled and struct.dtype.kind in "iu" and (int(low.min()) < -(2**31) or int(high.max()) >= 2**31):
+        raise InputError(f"The actions of {space} do not fit in int32, which an env computes in. Narrow the bounds.")
 
 
 def unbounded(example: Any) -> gymnasium.Space:

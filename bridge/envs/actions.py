@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.interop.transport import Slot, Staging
-from tandemrl.jaxenvs.spaces import space_bounds, space_structs
+from tandemrl.jaxenvs.spaces import check_action_space, space_bounds, space_structs
 
 
 def as_tensor(actions: Any) -> torch.Tensor:
@@ -35,8 +35,7 @@ class Actions:
     """
 
     def __init__(self, space: gymnasium.Space, num_envs: int) -> None:
-        if isinstance(space, spaces.Dict):
-            raise InputError("Dict action spaces are not supported. Join the parts into one Box or MultiDiscrete.")
+        check_action_space(space, compiled=False)
         self._space = space
         self._jax_dtype = space_structs(space).dtype
         self._bounds = space_bounds(space)

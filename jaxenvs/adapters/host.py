@@ -36,7 +36,10 @@ class HostEnv(Env):
         return env
 
     def reset(self, key: Any) -> NoReturn:
-        raise InputError(f"gymnasium:{self.name} is not written in JAX. Step it through tandemrl.make_vec.")
+        raise InputError(
+            f"gymnasium:{self.name} is not written in JAX. Step it through tandemrl.make_vec, without a "
+            "tandemrl.Wrapper around it. A run's --frame-stack and --action-repeat do work on it."
+        )
 
     def step(self, key: Any, state: Any, action: Any) -> NoReturn:
         self.reset(key)

@@ -63,7 +63,7 @@ class Wrapper(Env):
         """The wrapped env's picture of its part of `state`."""
         inner = self.inner_state(state)
         with self._explaining_state(inner, "Override inner_state(state) to return the wrapped env's part."):
-            return self.env.render(inner)
+            return self._env_to_draw(state).render(inner)
 
     def inner_state(self, state: Any) -> Any:
         """The wrapped env's part of this env's state. By default, that is all of it."""
@@ -88,6 +88,10 @@ class Wrapper(Env):
             name = type(self).__name__
             problem = f"{name} keeps a state of its own, which {type(self.env).__name__} cannot read"
             raise InputError(f"{problem} ({type(error).__name__}: {error}). {advice}") from error
+
+    def _env_to_draw(self, state: Any) -> Env:
+        """The env whose `render` draws `state`."""
+        return self.env
 
     def _keeps_observations(self) -> bool:
         """Whether this env is known to return the wrapped env's observations unchanged."""

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import take_keys
 from tandemrl.jaxenvs.parameters import integer, limit_for, step_limit
+from tandemrl.jaxenvs.spaces import check_action_space
 from tandemrl.jaxenvs.wrappers.strict import Strict
 
 
@@ -63,6 +64,7 @@ class Batched:
     def __init__(
         self, env: Env, num_envs: int, max_episode_steps: int | None = None, *, use_env_limit: bool = True
     ) -> None:
+        check_action_space(env.action_space, compiled=True)
         self.env = env
         self.num_envs = integer("num_envs", num_envs, minimum=1)
         self.max_episode_steps = limit_for(env, max_episode_steps) if use_env_limit else step_limit(max_episode_steps)

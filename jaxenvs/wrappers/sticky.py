@@ -11,6 +11,7 @@ from tandemrl.jaxenvs import parameters
 from tandemrl.jaxenvs.core import Env, Step, overrides
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
+from tandemrl.jaxenvs.wrappers.legal import legal_actions
 
 
 class StickyState(NamedTuple):
@@ -18,12 +19,14 @@ class StickyState(NamedTuple):
 
     inner: Any
     last_action: jax.Array
+    still_legal: jax.Array | None = None  # `None` for an env without a mask
 
 
 class StickyActions(Wrapper):
     """An env whose steps sometimes ignore their action, and repeat the last one played.
 
-    Before an episode's first step, the last action is 0, or the nearest to it in the action space.
+    Before an episode's first step, the last action is 0, or the nearest to it in the action space. An action
+    that the env's `action_mask` now forbids is never repeated.
 
     Args:
         env: The env to wrap.
@@ -38,18 +41,25 @@ class StickyActions(Wrapper):
     def reset(self, key: jax.Array) -> tuple[StickyState, Any]:
         """Starts an episode of the wrapped env."""
         state, obs = self.env.reset(key)
-        return StickyState(state, jnp.asarray(self._idle)), obs
+        return self._state(state, obs, jnp.asarray(self._idle)), obs
 
     def step(self, key: jax.Array, state: StickyState, action: Any) -> Step:
         """Steps the wrapped env by `action`, or by the last one played."""
         key, coin = jax.random.split(key)
-        played = jnp.where(jax.random.bernoulli(coin, self.probability), state.last_action, action)
+        sticks = jax.random.bernoulli(coin, self.probability)
+        if state.still_legal is not None:
+            sticks &= state.still_legal
+        played = jnp.where(sticks, state.last_action, action)
         step = self.env.step(key, state.inner, played)
-        return replace(step, state=StickyState(step.state, played))
+        return replace(step, state=self._state(step.state, step.obs, played))
 
     def inner_state(self, state: StickyState) -> Any:
         """The wrapped env's state."""
         return state.inner
+
+    def _state(self, inner: Any, obs: Any, last_action: jax.Array) -> StickyState:
+        legal = legal_actions(self.env)
+        return StickyState(inner, last_action, None if legal is None else legal.allows(obs, last_action))
 
     def _keeps_observations(self) -> bool:
         return not overrides(self, StickyActions, "reset", "step")

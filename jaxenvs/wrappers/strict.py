@@ -110,8 +110,17 @@ class Strict:
             reward=scalar("reward", np.float32),
             terminated=scalar("terminated", np.bool_),
             truncated=scalar("truncated", np.bool_),
-            info=jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), step.info),
+            info=jax.tree.map_with_path(self._info_array, step.info),
         )
+
+    def _info_array(self, path: Any, leaf: Any) -> jax.Array:
+        """An entry of the info, as an array that torch can take."""
+        if isinstance(leaf, str | bytes) or (hasattr(leaf, "dtype") and (_is_key(leaf) or _is_narrow(leaf))):
+            raise InputError(
+                f"info{jax.tree_util.keystr(path)} from {self._name}.step is {getattr(leaf, 'dtype', 'text')}, which "
+                "no tensor can hold. Give numbers of 8 bits or more, or leave it out."
+            )
+        return jnp.asarray(leaf, jnp.result_type(leaf))
 
     def _widen(self, stepped: Any) -> Any:
         """The state's types, widened to hold those of `stepped` too."""
@@ -129,6 +138,8 @@ class Strict:
                     f"state{jax.tree_util.keystr(path)} is {old.dtype} of shape {old.shape} after {self._name}.reset, "
                     f"but {new.dtype} of shape {new.shape} after step. Make them the same."
                 )
+            if _is_narrow(old):
+                raise InputError(f"state{jax.tree_util.keystr(path)} is {old.dtype}. Use a dtype of 8 bits or more.")
             return old if _is_key(old) else jax.ShapeDtypeStruct(old.shape, jnp.result_type(old.dtype, new.dtype))
 
         return jax.tree.map_with_path(widen, self._state, stepped)
@@ -136,6 +147,11 @@ class Strict:
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _is_narrow(leaf: Any) -> bool:
+    """Whether several of the leaf's elements share a byte, which DLPack cannot describe."""
+    return not _is_key(leaf) and jax.dtypes.itemsize_bits(leaf.dtype) < 8 and leaf.dtype != np.bool_
 
 
 def _store(struct: Any, leaf: jax.Array) -> jax.Array:

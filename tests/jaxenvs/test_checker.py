@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tandemrl import Env, Step, check_env
+from tandemrl import Env, Step, check_env, make_vec
 
 
 class Walk(Env):
@@ -91,6 +91,50 @@ def test_a_broken_env_is_told_what_to_fix(build, message):
         check_env(build())
 
 
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Walk(action_space=spaces.Dict(a=spaces.Discrete(2))), "Dict action spaces are not supported"),
+        (lambda: Walk(action_space=spaces.Box(0, 1, (0,))), "is empty"),
+        (lambda: Walk(action_space=spaces.Discrete(2**33)), "do not fit in int32"),
+        (lambda: Walk(action_space=spaces.Box(-np.inf, np.inf, (), np.int64)), "do not fit in int32"),
+        (lambda: Walk(max_episode_steps=2.5), "max_episode_steps must be"),
+        (lambda: stepping(info=lambda x: {"key": jax.random.key(0)}), r"info\['key'\] from Walk.step is key"),
+        (lambda: stepping(info=lambda x: {"note": "hello"}), r"info\['note'\] from Walk.step is text"),
+        (lambda: stepping(info=lambda x: {"tiny": x.astype(jnp.int4)}), "is int4"),
+    ],
+)
+def test_the_checker_and_make_vec_refuse_alike(build, message):
+    for use in (check_env, make_vec):
+        with pytest.raises(ValueError, match=message):
+            use(build())
+
+
+class Fenced(Env):
+    """A walk from 0 to 2, which only its mask keeps within bounds."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, mask=lambda x: jnp.array([x > 0, x < 2]), size=2):
+        self.mask = mask
+        self.observation_space = spaces.Dict(x=spaces.Discrete(3), action_mask=spaces.MultiBinary(size))
+
+    def reset(self, key):
+        return 0, {"x": 0, "action_mask": self.mask(0)}
+
+    def step(self, key, state, action):
+        x = state + 2 * action - 1
+        return Step(x, {"x": x, "action_mask": self.mask(x)}, 0.0, False)
+
+
+def test_the_checker_keeps_to_a_mask_and_checks_it():
+    check_env(Fenced())
+    with pytest.raises(ValueError, match="leaves no legal action"):
+        check_env(Fenced(lambda x: jnp.array([False, x < 2])))
+    with pytest.raises(ValueError, match=r"one entry for each choice: an array of shape \(2,\)"):
+        check_env(Fenced(lambda x: jnp.ones(3, bool), size=3))
+
+
 def test_a_sound_env_needs_no_render():
     check_env(Walk())
 
@@ -98,12 +142,12 @@ def test_a_sound_env_needs_no_render():
 def test_dict_spaces_and_a_key_in_the_state_pass():
     class Noisy(Env):
         observation_space = spaces.Dict(coin=spaces.Discrete(2, start=1), seen=spaces.Box(0, 1, (2,), bool))
-        action_space = spaces.Dict(push=spaces.Box(-1, 1, (2,)))
+        action_space = spaces.Box(-1, 1, (2,))
 
         def reset(self, key):
             return key, {"coin": 1, "seen": jnp.zeros(2, bool)}
 
         def step(self, key, state, action):
-            return Step(key, {"coin": 1 + jax.random.bernoulli(state), "seen": action["push"] > 0}, 1, False)
+            return Step(key, {"coin": 1 + jax.random.bernoulli(state), "seen": action > 0}, 1, False)
 
     check_env(Noisy())

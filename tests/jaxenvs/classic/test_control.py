@@ -33,15 +33,38 @@ VARIANTS = [
     ("MountainCarContinuous-v0", {"goal_velocity": 0.03}),
     ("Pendulum-v1", {"g": 1.62}),
 ]
+# Gymnasium takes these only as attributes. It has no name for the continuous car's gravity.
+PHYSICS = [
+    ("CartPole-v1", {"gravity": 5.0, "masscart": 2.0, "masspole": 0.3, "length": 0.8, "force_mag": 7.0, "tau": 0.03}),
+    ("Pendulum-v1", {"m": 0.7, "l": 1.3, "dt": 0.03}),
+    ("MountainCar-v0", {"gravity": 0.002, "force": 0.003}),
+    ("MountainCarContinuous-v0", {"power": 0.003}),
+    (
+        "Acrobot-v1",
+        {"link_length_1": 1.2, "link_mass_1": 0.8, "link_mass_2": 1.1, "link_moi": 1.4, "dt": 0.1}
+        | {"link_com_pos_1": 0.6, "link_com_pos_2": 0.4},
+    ),
+]
+
+
+def gymnasiums(env_id, kwargs):
+    if (env_id, kwargs) in VARIANTS:
+        return gymnasium.make(env_id, **kwargs).unwrapped
+    env = gymnasium.make(env_id).unwrapped
+    for name, value in kwargs.items():
+        setattr(env, name if hasattr(env, name) else name.upper(), value)
+    if env_id == "CartPole-v1":
+        env.total_mass, env.polemass_length = env.masscart + env.masspole, env.masspole * env.length
+    return env
 
 
 def jax_device(device):
     return jax.devices("cpu" if device == "cpu" else "gpu")[0]
 
 
-@pytest.mark.parametrize(("env_id", "kwargs"), VARIANTS)
+@pytest.mark.parametrize(("env_id", "kwargs"), VARIANTS + PHYSICS)
 def test_single_steps_equal_gymnasiums(env_id, kwargs, device):
-    env, reference = tandemrl.make(env_id, **kwargs), gymnasium.make(env_id, **kwargs).unwrapped
+    env, reference = tandemrl.make(env_id, **kwargs), gymnasiums(env_id, kwargs)
     rng = np.random.default_rng(0)
     low, high = STATES[env_id]
     states = np.concatenate([rng.uniform(low, high, (1000, len(low))), np.repeat(EDGES[env_id], 10, 0)])
@@ -71,6 +94,19 @@ def test_single_steps_equal_gymnasiums(env_id, kwargs, device):
     np.testing.assert_allclose(step.reward, reward, rtol=1e-5, atol=1e-5)
     np.testing.assert_array_equal(step.terminated, terminated)
     assert terminated.any() == (env_id != "Pendulum-v1")
+
+
+@pytest.mark.parametrize(("name", "shown"), [("CartPole", [1, 0, 1, 0]), ("Pendulum", [1, 1, 0])])
+def test_an_env_without_velocities_is_the_plain_one_with_those_at_zero(name, shown):
+    def play(env_id):
+        envs = Batched(tandemrl.make(env_id), 2, 6)
+        actions = np.ones((8, 2, *envs.env.action_space.shape), np.int32)
+        return jax.jit(lambda stream: jax.lax.scan(envs.step, envs.reset(stream)[0], actions)[1])(seed_data(0))
+
+    plain, hidden = play(f"{name}-v1"), play(f"{name}NoVel-v1")
+    expected = plain._replace(obs=plain.obs * np.array(shown), final_obs=plain.final_obs * np.array(shown))
+    jax.tree.map(np.testing.assert_array_equal, hidden, expected)
+    assert tandemrl.make(f"{name}NoVel-v1").observation_space == gymnasium.make(f"{name}-v1").observation_space
 
 
 @pytest.mark.parametrize("env_id", STATES)
