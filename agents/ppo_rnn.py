@@ -209,7 +209,7 @@ class Actor(StochasticActor):
     """The policy π. Calling it with a `carry` gives the most likely "action", and the next "carry"."""
 
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
-        super().__init__("Recurrent PPO", envs)
+        super().__init__("PPO_RNN", envs)
         self.normalizer = ObservationNormalizer(envs.single_observation_space, config.normalize_obs)
         self.network = Recurrent(config, envs, self.size, last_gain=0.01, for_policy=True)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import gymnasium
 import pytest
 import torch
+from training import RELEASED_AGENTS
 
 import tandemrl
-from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 FIXTURES = Path(__file__).with_name("fixtures")
 AGENTS = FIXTURES / "released-1" / "agents"
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("inline_workers", "no_pictures")
 
 
 @pytest.mark.parametrize("jit", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+@pytest.mark.parametrize("agent", RELEASED_AGENTS)
 def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent, jit):
     options = {"config": FIXTURES / "format-1" / "stopped" / agent / "config.toml", "jit": jit, "track": False}
     ours = tandemrl.train(agent, **options)
@@ -35,14 +35,14 @@ def test_a_copy_of_a_released_agent_is_still_checked_for_size_and_action_space()
     with pytest.raises(ValueError, match="Lower --buffer-size"):
         tandemrl.train(AGENTS / "dqn.py", "CartPole-v1", buffer_size=1e12, track=False)
     copy = shutil.copy(AGENTS / "dqn.py", "mine.py")
-    with pytest.raises(ValueError, match="Agents that fit Pendulum-v1: ppo, ddpg, td3, sac"):
+    with pytest.raises(ValueError, match="Agents that fit Pendulum-v1: ppo, ppo_rnn, ddpg, td3, sac"):
         tandemrl.train(copy, "Pendulum-v1", track=False)
 
 
 @pytest.mark.parametrize(
     ("file", "agent"),
     [
-        *((f"{agent}.pth", agent) for agent in BUILTIN_AGENTS),
+        *((f"{agent}.pth", agent) for agent in RELEASED_AGENTS),
         pytest.param(
             "sac-copy-python311.pth",
             "sac",

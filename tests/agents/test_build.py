@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from probes import TWO, UNIT, Counter, Sampled
-from training import AGENTS, REPLAY_AGENTS, actions_for, configured, finished, loop
+from training import AGENTS, REPLAY_AGENTS, actions_for, configured, finished, greedy, loop
 
 from tandemrl import make_vec
 from tandemrl._errors import ActionSpaceError
@@ -77,7 +77,7 @@ def test_an_agent_refuses_just_the_action_spaces_that_it_does_not_declare(agent,
     module, config = configured(agent)
     if isinstance(action_space, module.SPEC.action_spaces):
         policy = module.build_policy(config, EnvSpaces(VECTOR, action_space))
-        assert policy(torch.zeros(5, 3)).shape == (5, *action_space.shape)
+        assert greedy(policy, torch.zeros(5, 3)).shape == (5, *action_space.shape)
     else:
         with pytest.raises(ActionSpaceError, match=f"{agent.upper()} needs"):
             module.build_policy(config, EnvSpaces(VECTOR, action_space))

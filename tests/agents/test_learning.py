@@ -3,7 +3,7 @@
 import pytest
 import torch
 from probes import TWO, Constant, Delayed
-from training import AGENTS, REPLAY_AGENTS, actions_for, finished, loop
+from training import AGENTS, REPLAY_AGENTS, actions_for, finished, greedy, loop
 
 import tandemrl
 
@@ -29,6 +29,7 @@ CUE_TASK = {
     **{agent: QUICK[agent] | {"learning_starts": 200, "hidden_sizes": (32, 32)} for agent in REPLAY_AGENTS},
     "pqn": {"learning_rate": 0.01, "end_e": 0.3},
     "ppo": {"learning_rate": 0.01, "num_envs": 16, "total_timesteps": 12_800},
+    "ppo_rnn": {"learning_rate": 0.01, "num_envs": 64, "num_steps": 2, "total_timesteps": 6400},
 }
 
 
@@ -38,7 +39,9 @@ def check_learns_the_cue(device, agent, options):
     cues = torch.tensor(CUES, device=device)
     space = actions_for(agent)
     right = [0, 1] if space is TWO else pytest.approx([-0.5, 0.5], abs=0.15)
-    actions = [progress.policy(cues).flatten().tolist() for progress in loop(agent, Delayed(space), device, **options)]
+    actions = [
+        greedy(progress.policy, cues).flatten().tolist() for progress in loop(agent, Delayed(space), device, **options)
+    ]
     assert actions[0] != right, "The untrained policy is right by luck. Take another seed."
     assert actions[-1] == right
 

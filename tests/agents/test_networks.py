@@ -6,6 +6,7 @@ from probes import Sampled
 from torch import nn
 from training import actions_for, finished
 
+from tandemrl.agents.encoders import describe_encoder
 from tandemrl.agents.networks import ActionRange, encoder
 
 IMAGE = spaces.Box(0, 1, (10, 10, 4), bool)
@@ -34,6 +35,45 @@ class Doubler(nn.Module):
 )
 def test_the_space_chooses_the_encoder(space, features):
     assert encoder(space)[1] == features
+
+
+@pytest.mark.parametrize(
+    ("shape", "read_as"),
+    [
+        ((4, 48, 48, 3), "48x48 with 12 channels last"),
+        ((4, 3, 48, 40), "48x40 with 12 channels first"),
+        ((2, 2, 10, 10, 7), "10x10 with 28 channels last"),
+        ((48, 40), "48x40 with 1 channel"),
+        ((12, 48, 48), "48x48 with 12 channels first"),
+        ((64, 8, 8), "8x8 with 64 channels first"),
+        ((8, 8, 119), "8x8 with 119 channels last"),
+        ((10, 10, 10), "10x10 with 10 channels last"),
+        ((6, 7, 17), "6x7 with 17 channels last"),
+        ((10, 5, 4), "10x5 with 4 channels last"),
+        ((210, 160, 3), "210x160 with 3 channels last"),
+        ((4, 128), "vector"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_an_arrays_layout_is_recognised_and_its_pixels_are_scaled(shape, read_as, dtype):
+    module, _ = encoder(spaces.Box(0, 255, shape, dtype), scale=dtype is np.float32)
+    assert read_as in describe_encoder(module)
+    assert module(torch.from_numpy(np.full((1, *shape), 255, dtype))).abs().max() < 3
+
+
+@pytest.mark.parametrize("channels_first", [True, False])
+def test_stacked_frames_are_channels_of_the_same_pixel(channels_first):
+    frames = torch.rand(2, 4, 3, 6, 5)  # batch, frame, colour, row, column
+    module, _ = encoder(spaces.Box(0, 1, (4, 3, 6, 5) if channels_first else (4, 6, 5, 3)))
+    expected = module.layers(torch.cat(frames.unbind(1), 1))
+    if not channels_first:
+        frames, expected = frames.movedim(2, -1), expected.movedim(1, -1)
+    torch.testing.assert_close(module(frames), expected.flatten(1))
+
+
+def test_pixels_that_are_standardised_are_not_scaled_again():
+    space = spaces.Box(0, 255, (6, 6, 1), np.float32)
+    assert [encoder(space, standardized=on)[0].gain for on in (False, True)] == [1 / 255, 1]
 
 
 def test_every_multidiscrete_value_has_features_of_its_own():

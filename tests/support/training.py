@@ -7,7 +7,9 @@ from probes import TWO, UNIT
 
 from tandemrl import make_vec
 
-AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
+RELEASED_AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
+"""Those of which tests/fixtures holds runs."""
+AGENTS = [*RELEASED_AGENTS, "ppo_rnn"]
 REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
 ON_POLICY = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
@@ -21,7 +23,16 @@ def actions_for(agent):
 def configured(agent, **options):
     """The agent's module, and a `Config` with small networks and batches."""
     module = importlib.import_module(f"tandemrl.agents.{agent}")
-    return module, module.Config(**(SMALL if agent in REPLAY_AGENTS else ON_POLICY) | options)
+    memory = {"memory_size": 8} if agent == "ppo_rnn" else {}
+    return module, module.Config(**(SMALL if agent in REPLAY_AGENTS else ON_POLICY) | memory | options)
+
+
+def greedy(policy, obs):
+    """The policy's actions. One with memory takes the observations for the first of their episodes."""
+    if not hasattr(policy, "initial_carry"):
+        return policy(obs)
+    rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+    return policy(obs, carry=policy.initial_carry(rows))["action"]
 
 
 def loop(agent, env, device="cpu", state=None, **options):

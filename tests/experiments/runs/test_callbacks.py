@@ -118,6 +118,6 @@ def test_an_edited_copy_of_any_agent_trains_by_path(agent, tmp_path):
     path.write_text(path.read_text().replace("metrics=logged", "metrics=logged | {'mine': 7}"))
     env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
     options = {"learning_starts": 50} if "learning_starts" in find_agent(agent).options else {}
-    result = tandemrl.train(path, env_id, total_timesteps=64, num_envs=2, eval_episodes=1, track=False, **options)
+    result = tandemrl.train(path, env_id, total_timesteps=64, num_envs=4, eval_episodes=1, track=False, **options)
     assert json.loads((result.run_dir / "metrics.jsonl").read_text().splitlines()[0])["mine"] == 7
     torch.testing.assert_close(tandemrl.load(result.run_dir, trust_code=True).state_dict(), result.policy.state_dict())

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from training import RELEASED_AGENTS
 
 import tandemrl
 from tandemrl.bridge.vector import VectorEnv
 from tandemrl.experiments.config.agent_files import find_agent
-from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 EXPECTED = json.loads((FIXTURES / "format-1" / "expected.json").read_text())
@@ -33,7 +33,7 @@ def nothing_but_networks(monkeypatch):
         monkeypatch.setattr(kind, "__init__", lambda self, *_, **__: pytest.fail(f"built a {type(self).__name__}"))
 
 
-@pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+@pytest.mark.parametrize("agent", RELEASED_AGENTS)
 def test_load_builds_the_policy_alone_and_draws_no_random_number(agent, nothing_but_networks):
     stream = torch.get_rng_state()
     acts_as_it_did(tandemrl.load(FIXTURES / "format-1" / "stopped" / agent, device="cpu"), f"stopped/{agent}")

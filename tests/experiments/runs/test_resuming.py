@@ -32,7 +32,7 @@ def quick(tmp_path, monkeypatch, no_pictures):
 
 def options_of(agent):
     short = {"env_id": "CartPole-v1" if "qn" in agent else "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}}
-    return short | TINY | QUIET | ({"num_minibatches": 2, "update_epochs": 1} if agent in ("pqn", "ppo") else REPLAY)
+    return short | TINY | QUIET | ({"num_minibatches": 2, "update_epochs": 1} if agent.startswith("p") else REPLAY)
 
 
 def at_step(monkeypatch, step, action):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from training import RELEASED_AGENTS
 
 import tandemrl
 from tandemrl.experiments.cli import dispatch as cli
-from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.storage.metrics import read_rows
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "format-1"
@@ -30,7 +30,7 @@ def test_each_policy_acts_as_it_did(name):
     torch.testing.assert_close(actions, torch.tensor(EXPECTED[name]["actions"]))
 
 
-@pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+@pytest.mark.parametrize("agent", RELEASED_AGENTS)
 @pytest.mark.slow
 def test_a_stopped_run_goes_on_to_its_end(agent):
     folder = copy(f"stopped/{agent}")
