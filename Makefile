@@ -45,6 +45,9 @@ with_overlay = overlay=$$($(PYTHON) benchmarks/overlays.py $(1)) && PYTHONPATH=$
 
 test-extras: $(SETUP)
 	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
+	$(call with_overlay,suites) tests/jaxenvs/adapters/test_suites.py
+	$(call with_overlay,suites) tests/jaxenvs/adapters/test_gymnax_style.py -k craftax
+	$(call with_overlay,popgym) tests/jaxenvs/adapters/test_gymnax_style.py -k popgym
 	$(call with_overlay,brax) tests/jaxenvs/adapters/test_physics.py -k brax
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
 	$(call with_overlay,gymnasium-users) tests/bridge/envs/test_gymnasium_api.py tests/bridge/envs/test_host_envs.py -k "video or stable or mujoco"

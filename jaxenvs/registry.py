@@ -1,9 +1,11 @@
 """Environments by id. Importing this module does not import JAX."""
 
+import importlib
 import pkgutil
 import re
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -45,7 +47,7 @@ _SOURCES = {
     "gymnasium": "host:HostEnv",
 }
 """An id's prefix, and what in `adapters` builds its envs."""
-_registered: dict[str, Callable[..., "Env"]] = {}
+_registered: dict[str, Callable[..., Any]] = {}
 
 
 def env_ids() -> list[str]:
@@ -94,19 +96,19 @@ def is_builtin(id: str) -> bool:
     return _find(id, list(_BUILTIN)) is not None
 
 
-def registered(id: str) -> Callable[..., "Env"] | None:
+def registered(id: str) -> Callable[..., Any] | None:
     """The factory that this process has registered under `id`, if any."""
     return _registered.get(id)
 
 
-def register(id: str, factory: Callable[..., "Env"]) -> None:
+def register(id: str, factory: Callable[..., Any]) -> None:
     """Gives an env of your own an id, in this process.
 
     Registering one of your own ids again replaces it. Built-in ids cannot be replaced.
 
     Args:
         id: The new id, such as "Mine-v0".
-        factory: An `Env` subclass, or any callable that returns an `Env`.
+        factory: An `Env` subclass, or any callable that returns an `Env`. Envs in gymnax's style count too.
     """
     if not isinstance(id, str) or not id.strip():
         raise InputError(f"An environment id must be a non-empty string such as 'Mine-v0', not {id!r}.")
@@ -121,53 +123,39 @@ def register(id: str, factory: Callable[..., "Env"]) -> None:
     _registered[id] = factory
 
 
-def make(id: str, **kwargs: Any) -> "Env":
+def make(id: Any, **kwargs: Any) -> "Env":
     """Builds one environment, as pure JAX functions. `make_vec` makes a batch that torch code can step.
 
     Args:
-        id: A built-in or registered id, another package's env such as "brax:hopper", or "module:Class".
+        id: A built-in or registered id, another package's env such as "brax:hopper", or "module:Class". In place of
+            an id, an env in gymnax's style or its class.
         **kwargs: The env's parameters.
     """
+    if not isinstance(id, str) and _objects().is_gymnax(id):
+        return as_env(id, kwargs)
     id = canonical_id(id)
     source, _, name = id.partition(":")
     if id in _BUILTIN:
         factory = pkgutil.resolve_name(f"tandemrl.jaxenvs.{_BUILTIN[id]}")
-    elif id in _registered:
-        factory = _registered[id]
-    elif source in _SOURCES:
+        check_call(id, factory, kwargs)
+        return factory(**kwargs)
+    if id in _registered:
+        return _objects().from_factory(id, _registered[id], kwargs)
+    if source in _SOURCES:
         return pkgutil.resolve_name(f"tandemrl.jaxenvs.adapters.{_SOURCES[source]}")(name, **kwargs)
-    else:
-        factory = _imported(source, name)
-    check_call(id, factory, kwargs)
-    made = factory(**kwargs)
-    env = _adapted(made)
-    if env is None:
-        raise InputError(f"The factory of {id!r} returned {type(made).__name__}, which is not a tandemrl.Env.")
-    return env
+    return _objects().from_factory(id, _imported(source, name), kwargs)
 
 
 def as_env(given: Any, env_kwargs: dict[str, Any] | None = None) -> "Env":
-    """The `Env` for an id, for an `Env`, or for one of Gymnasium's functional envs."""
+    """The `Env` for an id, an `Env`, one of Gymnasium's functional envs, or an env in gymnax's style or its class."""
     if isinstance(given, str):
         return make(given, **(env_kwargs or {}))
-    env = _adapted(given)
-    if env is None:
-        raise InputError(f"Give an env id, or an instance of tandemrl.Env or of Gymnasium's FuncEnv, not {given!r}.")
-    if env_kwargs:
-        raise InputError("env_kwargs go with an env id. Pass them to the Env's constructor instead.")
-    return env
+    return _objects().from_object(given, env_kwargs or {})
 
 
-def _adapted(env: Any) -> "Env | None":
-    """`env` as an `Env`, or `None` if it is neither that nor a `FuncEnv`."""
-    from gymnasium.experimental.functional import FuncEnv  # noqa: PLC0415
-
-    from tandemrl.jaxenvs.adapters.functional import Functional  # noqa: PLC0415
-    from tandemrl.jaxenvs.core import Env  # noqa: PLC0415
-
-    if isinstance(env, Env):
-        return env
-    return Functional(env) if isinstance(env, FuncEnv) else None
+def _objects() -> ModuleType:
+    """The module that adapts objects and factories. It imports JAX, so it is loaded only once an env is made."""
+    return importlib.import_module("tandemrl.jaxenvs.adapters.objects")
 
 
 def _imported(module: str, name: str) -> Any:

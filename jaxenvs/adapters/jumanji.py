@@ -1,16 +1,20 @@
 """Jumanji's environments, with the time limit told apart from a true end."""
 
+import builtins
 import copy
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.adapters.extras import require
 from tandemrl.jaxenvs.adapters.jumanji_spaces import Actions, Observations
 from tandemrl.jaxenvs.adapters.lookup import blaming, check_call, spelled
+from tandemrl.jaxenvs.adapters.pictures import jumanji as pictures
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import integer
@@ -20,7 +24,7 @@ _NEVER = 2**31 - 1
 
 def make(name: str, /, **kwargs: Any) -> "Jumanji":
     """Builds the env `jumanji:name`. Keywords go to its constructor."""
-    registration = require("jumanji.registration", "jumanji")
+    registration = _registration()
     name = spelled("Jumanji environment", name, sorted(registration.registered_environments()))
     id = f"jumanji:{name}"
     if name.startswith("Sokoban") and kwargs.get("generator") is None:
@@ -36,6 +40,16 @@ def make(name: str, /, **kwargs: Any) -> "Jumanji":
         env = Jumanji(registration.make(name, **kwargs))
         jax.eval_shape(env.reset, jax.random.key(0))
     return env
+
+
+def _registration() -> ModuleType:
+    """Jumanji's registry. Importing it switches matplotlib's backend if it sees IPython, so that is hidden from it."""
+    in_ipython = vars(builtins).pop("__IPYTHON__", None)
+    try:
+        return require("jumanji.registration", "jumanji")
+    finally:
+        if in_ipython is not None:
+            vars(builtins)["__IPYTHON__"] = in_ipython
 
 
 class Jumanji(Env):
@@ -76,6 +90,9 @@ class Jumanji(Env):
             truncated=timestep.last() & ~terminated,
             info=dict(timestep.extras or {}),
         )
+
+    def render(self, state: Any) -> np.ndarray:
+        return pictures.draw(self.env, state)
 
     def _observe(self, timestep: Any, terminated: jax.Array | bool) -> dict[str, jax.Array]:
         return self._observations.convert(timestep.observation) | self._actions.mask(timestep.observation, terminated)

@@ -31,6 +31,8 @@ class Observations:
             if name != _MASK:
                 self._paths[name] = path
                 self.spaces[name] = spaces.Box(0.0, 1.0, (1,)) if self._is_clock(name) else _space(part)
+        if self.spaces.keys() == {"coordinates", "position", "trajectory"}:  # TSP starts at -1, outside its spec.
+            self.spaces["position"] = _before_first(self.spaces["position"])
 
     def convert(self, observation: Any) -> dict[str, jax.Array]:
         """The entries of `spaces`, from one of the env's observations."""
@@ -109,6 +111,13 @@ def _arrays(spec: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
     else:
         for name, part in spec._specs.items():  # noqa: SLF001  # Jumanji has no public list of a spec's fields.
             yield from _arrays(part, (*path, name))
+
+
+def _before_first(space: Any) -> gymnasium.Space:
+    """The space of one index, widened to hold -1."""
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(space.n + 1, start=-1)
+    return spaces.Box(np.float32([-1]), space.high)
 
 
 def _bounds(spec: Any) -> tuple[np.ndarray, np.ndarray]:

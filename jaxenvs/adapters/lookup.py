@@ -24,15 +24,17 @@ def check_names(id: str, given: Iterable[str], names: Iterable[str]) -> None:
             raise unknown(f"{id} parameter", name, names)
 
 
+def named_keywords(factory: Callable[..., Any]) -> list[str]:
+    """The keywords that the signature of `factory` names."""
+    return [p.name for p in _parameters(factory) or () if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
 def keywords(factory: Callable[..., Any]) -> list[str] | None:
-    """The keywords that `factory` takes, or `None` if it may take any."""
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except ValueError:  # some compiled callables publish no signature
+    """All the keywords that `factory` takes, or `None` if it may take any."""
+    parameters = _parameters(factory)
+    if parameters is None or any(p.kind is p.VAR_KEYWORD for p in parameters):
         return None
-    if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        return None
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return named_keywords(factory)
 
 
 def check_call(id: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> None:
@@ -48,7 +50,7 @@ def check_call(id: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> 
 
 
 @contextmanager
-def blaming(id: str, kwargs: dict[str, Any]) -> Iterator[None]:
+def blaming(id: str, kwargs: dict[str, Any], advice: str = "") -> Iterator[None]:
     """Reports another package's failure to build the env `id` as a mistake in `kwargs`, if any were given."""
     try:
         yield
@@ -59,4 +61,11 @@ def blaming(id: str, kwargs: dict[str, Any]) -> Iterator[None]:
             raise
         given = ", ".join(f"{name}={value!r:.40}" for name, value in kwargs.items())
         reason = str(error).partition("\n")[0] or type(error).__name__
-        raise InputError(f"Cannot make {id} with {given}: {reason}") from error
+        raise InputError(f"Cannot make {id} with {given}: {reason.rstrip('.')}.{advice}") from error
+
+
+def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(factory).parameters.values())
+    except ValueError:  # some compiled callables publish no signature
+        return None

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.adapters.extras import require
 from tandemrl.jaxenvs.adapters.lookup import blaming, check_call, spelled
+from tandemrl.jaxenvs.adapters.pictures import pgx as pictures
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.keys import FAST_IMPL
 
@@ -52,6 +53,8 @@ class Solitaire(Env):
         self.observation_space = spaces.Dict(
             {"observation": _space(game.id, position.observation), "action_mask": spaces.MultiBinary(moves)}
         )
+        if pictures.can_draw(game.id):
+            self.render = _draw  # type: ignore[method-assign]  # `can_render` is false without it
 
     def __tandemrl_hints__(self) -> Hints:
         return Hints(key_impl=FAST_IMPL, costly_reset=True)
@@ -124,6 +127,10 @@ class AgainstRandom(Solitaire):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # pgx has no other way to name the player
             return _with_mask(self.game.observe(match.position, match.agent), match.position)
+
+
+def _draw(state: Any) -> np.ndarray:
+    return pictures.draw(state.position if isinstance(state, Match) else state)
 
 
 def _space(name: str, observation: jax.ShapeDtypeStruct) -> gymnasium.Space:

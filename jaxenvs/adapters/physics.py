@@ -3,20 +3,29 @@
 Their own auto-reset goes back to the same first state and loses the last observation, so the bare envs are used.
 """
 
+import contextlib
 import importlib.metadata
+import io
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 
 from tandemrl._errors import InputError, unknown
+from tandemrl.jaxenvs.adapters import mjx
 from tandemrl.jaxenvs.adapters.extras import install_command, require
+from tandemrl.jaxenvs.adapters.lookup import blaming, check_names, spelled
+from tandemrl.jaxenvs.adapters.pictures import mujoco as pictures
 from tandemrl.jaxenvs.core import Env, Hints, Step
-from tandemrl.jaxenvs.parameters import integer
+from tandemrl.jaxenvs.parameters import flag, integer
 from tandemrl.jaxenvs.spaces import unbounded
 from tandemrl.jaxenvs.wrappers.strict import full_precision
+
+_IMPLS = ("jax", "warp")
 
 
 def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwargs: Any) -> "Physics":
@@ -32,29 +41,58 @@ def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwa
         env = envs.get_environment(name.lower(), **kwargs)
     except (TypeError, ValueError) as error:
         raise InputError(f"Cannot make brax:{name}: {error}") from None
-    return Physics(env, episode_length, action_repeat)
+    model = getattr(getattr(env, "sys", None), "mj_model", None)
+    if model is None:
+        return Physics(env, episode_length, action_repeat)
+    return DrawnPhysics(env, episode_length, action_repeat, model)
 
 
-def playground(name: str, /, **kwargs: Any) -> "Physics":
-    """Builds the env `playground:name`. Keywords override its config.
+def playground(name: str, /, domain_randomization: bool | Callable = False, **kwargs: Any) -> "Physics":
+    """Builds the env `playground:name`.
 
-    The physics is JAX's, since the default, Warp, keeps state that is not one row for each env.
+    Args:
+        name: The task.
+        domain_randomization: Whether the task's own randomiser draws a model for each episode, or a randomiser.
+        **kwargs: Overrides of its config. `impl` is "jax" unless it is among them.
     """
     registry = require("mujoco_playground", "playground").registry
-    known = {env_name.lower(): env_name for env_name in registry.ALL_ENVS}
-    if name.lower() not in known:
-        raise unknown("Playground environment", name, known.values())
-    name = known[name.lower()]
+    name = spelled("Playground environment", name, registry.ALL_ENVS)
+    id = f"playground:{name}"
     config = registry.get_default_config(name)
-    for key in kwargs:
-        if key.partition(".")[0] not in config:
-            raise unknown(f"playground:{name} parameter", key, config.keys())
-    config.update_from_flattened_dict(({"impl": "jax"} if "impl" in config else {}) | kwargs)
-    return Physics(registry.load(name, config), config.episode_length, config.action_repeat)
+    check_names(id, [key.partition(".")[0] for key in kwargs], [*config.keys(), "domain_randomization"])
+    impl = kwargs.get("impl", "jax")
+    if impl not in _IMPLS:
+        raise unknown(f"impl of {id}", impl, _IMPLS)
+    randomizer = _randomizer(registry, name, domain_randomization)
+    with blaming(id, kwargs):
+        config.update_from_flattened_dict(({"impl": impl} if "impl" in config else {}) | kwargs)
+        env = registry.load(name, config)
+    model = env.mj_model
+    if randomizer is not None:
+        env = mjx.Randomized(env, randomizer)
+    if impl == "warp":
+        env = mjx.Warp(env)
+    return DrawnPhysics(env, config.episode_length, config.action_repeat, model)
+
+
+def _randomizer(registry: Any, name: str, wanted: bool | Callable) -> Callable | None:
+    if callable(wanted):
+        return wanted
+    if not flag("domain_randomization", wanted):
+        return None
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints a line for each task that has none.
+        found = {task: registry.get_domain_randomizer(task) for task in registry.ALL_ENVS}
+    if found[name] is None:
+        tasks = ", ".join(task for task in found if found[task])
+        raise InputError(f"playground:{name} has no domain randomiser. Pass a function of your own, or take {tasks}.")
+    return found[name]
 
 
 class Physics(Env):
-    """An env of Brax or Playground. `episode_length` counts the inner env's steps, as in both packages."""
+    """An env of Brax or Playground. `episode_length` counts the inner env's steps, as in both packages.
+
+    A step whose observation or reward is NaN or infinite is undone, earns nothing and terminates the episode.
+    """
 
     def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
         self.env = env
@@ -73,11 +111,36 @@ class Physics(Env):
         return state, state.obs
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
-        state = jax.tree.map(jnp.asarray, state)  # a copy, since these envs write into the state's dicts
         reward = jnp.zeros(())
-        terminated = jnp.zeros((), bool)
+        terminated = failed = jnp.zeros((), bool)
         for _ in range(self.action_repeat):
-            state = self.env.step(state, action)
-            reward += jnp.where(terminated, 0, state.reward)
-            terminated |= state.done > 0
-        return Step(state, state.obs, reward, terminated, info=dict(state.metrics))
+            after = self.env.step(jax.tree.map(jnp.asarray, state), action)  # These envs write into the state's dicts.
+            failed |= ~terminated & ~_finite((after.obs, after.reward))
+            ignored = terminated | failed
+            state = _where(ignored, state, after)
+            reward += jnp.where(ignored, 0, after.reward)
+            terminated = ignored | (after.done > 0)
+        metrics = {name: jnp.nan_to_num(value, posinf=0, neginf=0) for name, value in state.metrics.items()}
+        return Step(state, state.obs, reward, terminated, info=metrics | {"nan_physics": failed})
+
+
+class DrawnPhysics(Physics):
+    """An env of Brax or Playground that has a MuJoCo `model`, from which it is drawn."""
+
+    def __init__(self, env: Any, episode_length: int, action_repeat: int, model: Any) -> None:
+        super().__init__(env, episode_length, action_repeat)
+        self.model = model
+
+    def render(self, state: Any) -> np.ndarray:
+        if hasattr(state, "pipeline_state"):  # Brax
+            return pictures.draw(self.model, state.pipeline_state.q)
+        data = state.data
+        return pictures.draw(self.model, data.qpos, mocap_pos=data.mocap_pos, mocap_quat=data.mocap_quat)
+
+
+def _finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _where(condition: jax.Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), first, second)

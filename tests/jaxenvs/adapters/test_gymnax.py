@@ -56,3 +56,17 @@ def test_dqn_solves_catch(tmp_path):
 def test_bad_input(name, kwargs, message):
     with pytest.raises(ValueError, match=message):
         tandemrl.make(f"gymnax:{name}", **kwargs)
+
+
+@pytest.mark.parametrize("name", ["DiscountingChain-bsuite", "BernoulliBandit-misc", "GaussianBandit-misc"])
+def test_a_finite_horizon_is_a_true_end(name):
+    env = tandemrl.make(f"gymnax:{name}", max_steps_in_episode=2)
+    key, step = jax.random.key(0), jax.jit(env.step)
+    first = step(key, jax.jit(env.reset)(key)[0], 0)
+    assert not first.terminated and step(key, first.state, 0).terminated
+
+
+def test_a_subclass_is_named_by_its_module_and_drawn():
+    env = tandemrl.make("gymnax.environments.classic_control:CartPole", gravity=20.0)
+    assert env.params.gravity == 20 and env.max_episode_steps == 500
+    assert env.render(jax.device_get(env.reset(jax.random.key(0))[0])).shape == (240, 320, 3)

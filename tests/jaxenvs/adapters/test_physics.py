@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import tandemrl
+from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.wrappers.batched import Batched
 
 
 def collect(env_id, steps, action, **kwargs):
@@ -60,3 +62,54 @@ def test_playground_rows_obey_its_dynamics_from_fresh_starts_to_the_true_last_ob
     assert len(first["obs"].unique(dim=0)) == 9
     assert batch["truncated"][:, 0].tolist() == [False, False, True] * 3 and not batch["terminated"].any()
     assert (batch["next_obs"][..., 3] > batch["obs"][..., 3]).all()  # the cart speeds up on the last step too
+
+
+@pytest.mark.parametrize(
+    ("package", "env_id"),
+    [("brax.envs", "brax:inverted_pendulum"), ("mujoco_playground", "playground:CartpoleBalance")],
+)
+def test_nan_physics_ends_only_the_episode_which_can_be_drawn(package, env_id):
+    pytest.importorskip(package)
+    batched = Batched(tandemrl.make(env_id), 2)
+    state, first = jax.jit(batched.reset)(seed_data(0))
+    state, row = jax.jit(batched.step)(state, jnp.array([[jnp.nan], [0.0]]))
+    assert row.terminated.tolist() == row.info["nan_physics"].tolist() == [True, False]
+    assert np.array_equal(row.final_obs[0], first[0])
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves((state, row)))
+    assert batched.env.render(batched.env_states(state, [0])[0]).std() > 10
+
+
+def test_playground_runs_on_warp_as_on_jax():
+    pytest.importorskip("mujoco_playground")
+    on_jax, on_warp = (
+        collect("playground:CartpoleBalance", 7, 0.5, episode_length=3, impl=impl) for impl in ("jax", "warp")
+    )
+    np.testing.assert_allclose(on_warp["next_obs"], on_jax["next_obs"], atol=1e-4)
+
+
+def test_playground_takes_a_randomiser():
+    pytest.importorskip("mujoco_playground")
+
+    def heavier(model, keys):
+        scales = jax.vmap(lambda key: jax.random.uniform(key, (1,), minval=1, maxval=3))(keys)
+        axes = jax.tree.map(lambda leaf: None, model).tree_replace({"body_mass": 0})
+        return model.tree_replace({"body_mass": scales * model.body_mass}), axes
+
+    batch = collect("playground:CartpoleBalance", 4, 1.0, episode_length=2, domain_randomization=heavier)
+    push = (batch["next_obs"] - batch["obs"])[..., 3]
+    np.testing.assert_allclose(push[::2], push[1::2], rtol=0.02)
+    assert push[::2].std() > 0.1 * push.mean()
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"domain_randomization": True}, "has no domain randomiser.*Go1JoystickFlatTerrain"),
+        ({"impl": "wrap"}, "Did you mean 'warp'"),
+        ({"episode_length": "long"}, "with episode_length='long'"),
+    ],
+)
+def test_playground_refuses_bad_input(kwargs, message):
+    pytest.importorskip("mujoco_playground")
+    with pytest.raises(ValueError, match=message):
+        tandemrl.make("playground:CartpoleBalance", **kwargs)

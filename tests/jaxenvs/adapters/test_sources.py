@@ -50,6 +50,9 @@ def test_which_ids_name_code():
         ("gymnax:Catch-bsuite", r'pip install "tandemrl\[gymnax\]"'),
         ("brax:hopper", r'pip install "tandemrl\[brax\]"'),
         ("playground:CartpoleBalance", r'pip install "tandemrl\[playground\]"'),
+        ("jumanji:Snake-v1", r'pip install "tandemrl\[jumanji\]"'),
+        ("pgx:2048", r'pip install "tandemrl\[pgx\]"'),
+        ("xminigrid:MiniGrid-Empty-5x5", r'pip install "tandemrl\[xminigrid\]"'),
         ("gymnx:Catch-bsuite", "Did you mean 'gymnax'"),
         ("gymnasium:CartPol-v1", "Did you mean.*CartPole"),
         ("nowhere:Env", "No module named 'nowhere'"),
@@ -58,7 +61,7 @@ def test_which_ids_name_code():
     ],
 )
 def test_a_source_that_cannot_be_had_says_why(env_id, message, monkeypatch):
-    for module in ("gymnax.registration", "brax.envs", "mujoco_playground"):
+    for module in ("gymnax.registration", "brax.envs", "mujoco_playground", "jumanji.registration", "pgx", "xminigrid"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=message):
         tandemrl.make(env_id)
