@@ -8,6 +8,7 @@ from typing import Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges
 from tandemrl.experiments.config.options import Option
 from tandemrl.experiments.config.resume_options import RESUME_OPTIONS
 from tandemrl.experiments.config.settings import RUN_OPTIONS, RunOptions, as_saved, convert
@@ -19,11 +20,17 @@ _OPTIONS = [
     Option(name="seed", kind="int", help="The episodes' seed (default: as in the run's own evaluation, or 0)."),
     Option(name="epsilon", kind="float", help="The chance of a random action at each step (default: 0)."),
     Option(name="max_steps", kind="int", help="Cut episodes off at this length (default: the env's limit, or 10,000)."),
+    replace(
+        RUN_OPTIONS["randomize"],
+        help="Draw these parameters anew for each episode, as in g=8:12. g=none turns off one that the run drew.",
+    ),
     RUN_OPTIONS["device"],
 ]
 _ENV_OPTIONS = [
     replace(RUN_OPTIONS["env_id"], help="The environment to play, with --random or a CleanRL model file."),
     RUN_OPTIONS["env_kwargs"],
+    RUN_OPTIONS["frame_stack"],
+    RUN_OPTIONS["action_repeat"],
 ]
 
 
@@ -50,6 +57,7 @@ def run(parser: Parser, arguments: list[str]) -> None:
 def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | None) -> None:
     from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
     from tandemrl.experiments.evaluation.evaluator import Evaluator
+    from tandemrl.experiments.runs.envs import build_env
     from tandemrl.experiments.runs.loading import open_run
     from tandemrl.experiments.runs.run import evaluation_seed
     from tandemrl.experiments.storage import cleanrl_models
@@ -59,10 +67,15 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         saved = open_run(args.run_dir, given.get("device"), args.trust_code)
         env_id = saved.settings.run.env_id
         env, device, policy = saved.env, saved.device, saved.policy
+        if "randomize" in given:
+            recipe = saved.settings.run.evaluation_env
+            env = build_env(replace(recipe, randomize=as_ranges(recipe.randomize | given["randomize"])))
         defaults = {"episodes": saved.settings.run.eval_episodes, "seed": evaluation_seed(saved.settings.seed)}
     else:
         env_id = registry.canonical_id(given["env_id"])
-        env = registry.make(env_id, **as_saved(given.get("env_kwargs", {})))
+        counts = {name: given[name] for name in ("frame_stack", "action_repeat") if name in given}
+        ranges = as_ranges(given.get("randomize", {}))
+        env = build_env(EnvRecipe(env_id, as_saved(given.get("env_kwargs", {})), randomize=ranges, **counts))
         device = resolve_device(given.get("device"))
         if model_file:
             policy = cleanrl_models.read(model_file, args.agent, env).to(device)
@@ -96,6 +109,8 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
         raise InputError("--agent goes with a .cleanrl_model file. A run folder names its own agent.")
     if args.run_dir and not model and given.keys() & {"env_id", "env_kwargs"}:
         raise InputError("A run is scored on its own env. --env-id and --env-kwargs are for --random without a run.")
+    if args.run_dir and not model and given.keys() & {"frame_stack", "action_repeat"}:
+        raise InputError("A run is scored with its own --frame-stack and --action-repeat. Leave them out.")
     if args.run_dir and not args.run_dir.exists() and registry.is_builtin(args.run_dir.as_posix()):
         raise InputError(f"{args.run_dir} is an environment. To play it at random: --random --env-id {args.run_dir}.")
     if not args.run_dir and not (args.random and given.get("env_id")):

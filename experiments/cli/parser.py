@@ -15,11 +15,18 @@ _NAMED_METAVARS = {
     **dict.fromkeys(("preset", "study_name", "sampler"), "NAME"),
     "network": "MODULE:CLASS",
     "env_id": "ID",
+    "randomize": "K=LOW:HIGH",
     "checkpoint_every": "STEPS",
     "storage": "URL",
     "ray": "ADDRESS",
 }
-_OTHER_NAMES = {"--lr": "--learning-rate", "--cuda": "--device", "--env": "--env-id", "--steps": "--total-timesteps"}
+_OTHER_NAMES = {
+    "--lr": "--learning-rate",
+    "--cuda": "--device",
+    "--env": "--env-id",
+    "--steps": "--total-timesteps",
+    "--frame-skip": "--action-repeat",
+}
 
 
 class Parser(argparse.ArgumentParser):

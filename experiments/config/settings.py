@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.config.agent_files import AGENT_COPY, AgentFile
+from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, EnvRecipe, as_ranges, scored_ranges
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
@@ -29,6 +30,13 @@ class RunOptions:
     """Arguments for the environment, as in size=9."""
     eval_env_kwargs: dict[str, Any] | None = None
     """Score the policy on the environment with these arguments, in place of all of --env-kwargs."""
+    frame_stack: int = 1
+    """Observe the last N observations, stacked on a new leading axis. 1 leaves them as they are."""
+    action_repeat: int = 1
+    """Play each action N times, and sum the rewards. Steps and episode lengths then count the agent's actions."""
+    randomize: dict[str, Any] = field(default_factory=dict)
+    """Draw these parameters of the environment anew for each episode, as in g=8:12. The evaluation draws them too,
+    except those that --eval-env-kwargs sets."""
     preset: str | None = None
     """A named set of the agent's options, or "none" (default: the one tuned for the environment)."""
     config: str | None = None
@@ -61,7 +69,7 @@ class RunOptions:
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 
     def __post_init__(self) -> None:
-        for name in ("eval_episodes", "checkpoint_every", "threads"):
+        for name in ("frame_stack", "action_repeat", "eval_episodes", "checkpoint_every", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
         if not self.cuda and self.device not in (None, "cpu"):
@@ -82,9 +90,20 @@ class RunOptions:
         """The arguments for the evaluation's environment."""
         return self.env_kwargs if self.eval_env_kwargs is None else self.eval_env_kwargs
 
+    @property
+    def training_env(self) -> EnvRecipe:
+        """The environment that the run trains on."""
+        return EnvRecipe(self.env_id, self.env_kwargs, self.frame_stack, self.action_repeat, self.randomize)
+
+    @property
+    def evaluation_env(self) -> EnvRecipe:
+        """The environment that the run is scored on."""
+        ranges = scored_ranges(self.randomize, self.eval_env_kwargs)
+        return EnvRecipe(self.env_id, self.scored_on, self.frame_stack, self.action_repeat, ranges)
+
 
 RUN_OPTIONS = options_in_class(RunOptions)
-_WHEN_NOT_STORED = {"legacy_spaces": True, "normalize_obs": False}
+WHEN_NOT_STORED = {"legacy_spaces": True, "normalize_obs": False}
 """Options that the first release did not store for every agent, with the values under which its runs repeat."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
@@ -137,8 +156,11 @@ class Settings:
 
 
 def all_options(agent: AgentFile) -> dict[str, Option]:
-    """The run's options and the agent's. It refuses an agent whose options clash with tandemrl's own."""
-    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS}):
+    """The run's options and the agent's. It refuses an agent whose options clash with tandemrl's own.
+
+    The wrappers' options are the exception. An agent with a `frame_stack` of its own, say, keeps that name for itself.
+    """
+    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS} - NO_WRAPPERS.keys()):
         raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
     return RUN_OPTIONS | agent.options
 
@@ -149,8 +171,8 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     chosen = convert(given, options)
     if chosen.get("config"):
         from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
-        env_kwargs = from_file.get("env_kwargs", {}) | chosen.get("env_kwargs", {})
-        chosen = from_file | chosen | {"env_kwargs": env_kwargs}
+        tables = {"env_kwargs", "randomize"} - agent.options.keys()  # These merge key by key.
+        chosen = from_file | chosen | {name: from_file.get(name, {}) | chosen.get(name, {}) for name in tables}
     if not chosen.get("env_id") and chosen.get("preset"):
         chosen["env_id"] = agent.presets.get(_preset_name(agent, chosen) or "", {}).get("env_id")
     if not chosen.get("env_id"):
@@ -163,19 +185,20 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     if preset:
         values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
-    return Settings(agent, _run_options(chosen), values)
+    return Settings(agent, _run_options(agent, chosen), values)
 
 
 def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
     """The inverse of `Settings.record`. Presets are not applied again, and a missing option takes its default."""
     saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
-    saved = _WHEN_NOT_STORED | saved
+    saved = WHEN_NOT_STORED | saved
     values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
-    return Settings(agent, _run_options(saved), values)
+    return Settings(agent, _run_options(agent, saved), values)
 
 
-def _run_options(chosen: dict[str, Any]) -> RunOptions:
-    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
+def _run_options(agent: AgentFile, chosen: dict[str, Any]) -> RunOptions:
+    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS and name not in agent.options}
+    values["randomize"] = as_ranges(values.get("randomize", {}))
     values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
     return RunOptions(**values)
 
@@ -190,7 +213,7 @@ def convert(values: dict[str, Any], options: dict[str, Option], source: str = ""
                 raise replaced_option(name) or unknown("option", key, options)
             if name in converted:
                 raise InputError(f"{name} is given twice.")
-            if value is None and name in RUN_OPTIONS:
+            if value is None and options[name] is RUN_OPTIONS.get(name):
                 continue
             converted[name] = options[name].convert(value)
     except InputError as error:
@@ -220,9 +243,9 @@ def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> di
     if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
         raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
     chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
-    if chosen.keys() >= agent.options.keys() - _WHEN_NOT_STORED.keys():  # The file pins every value.
+    if chosen.keys() >= agent.options.keys() - WHEN_NOT_STORED.keys():  # The file pins every value.
         if chosen.keys() >= _ALWAYS_STORED:
-            chosen = _WHEN_NOT_STORED | chosen
+            chosen = WHEN_NOT_STORED | chosen
         if chosen.get("preset") not in agent.presets:
             chosen["preset"] = None  # It outlives its preset.
     copy = path.with_name(AGENT_COPY)

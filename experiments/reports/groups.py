@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
+from tandemrl.experiments.config.env_recipe import in_use, scored_ranges
+from tandemrl.experiments.config.settings import WHEN_NOT_STORED
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
@@ -44,9 +46,15 @@ class Group:
 
     @property
     def env(self) -> str:
-        """The env that the runs were scored on, with its arguments. Only groups that share it are compared."""
+        """The env that the runs were scored on, with its arguments and ranges. Only groups that share it are compared.
+
+        Stacking frames and repeating actions leave the returns comparable, so they count as the agent's options.
+        """
         kwargs = self.config.get("eval_env_kwargs")
-        kwargs = kwargs if isinstance(kwargs, dict) else self.config.get("env_kwargs", {})
+        own = kwargs if isinstance(kwargs, dict) else None
+        kwargs = self.config.get("env_kwargs", {}) if own is None else own
+        if isinstance(ranges := self.config.get("randomize"), dict):
+            kwargs = kwargs | {name: ":".join(map(str, ends)) for name, ends in scored_ranges(ranges, own).items()}
         return " ".join([str(self.config["env_id"]), *(f"{key}={value}" for key, value in sorted(kwargs.items()))])
 
 
@@ -55,7 +63,7 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     groups: dict[str, Group] = {}
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
         saved = read_config(folder)
-        config = {name: value for name, value in saved.items() if name not in _WITHOUT_EFFECT}
+        config = {name: value for name, value in in_use(WHEN_NOT_STORED | saved).items() if name not in _WITHOUT_EFFECT}
         if (code := folder / run_folder.AGENT).is_file() and saved["agent"] not in BUILTIN_AGENTS:
             config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.read_bytes().splitlines())).hexdigest()[:8]
         group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))

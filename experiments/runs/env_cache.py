@@ -8,10 +8,11 @@ import gymnasium
 import torch
 
 from tandemrl._errors import InputError
+from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.runs.envs import build_env
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.registry import make
 
 _MOST_KEPT = 32
 
@@ -28,8 +29,8 @@ class EnvCache:
     def for_training(self, settings: Settings) -> Env:
         """The env that the run trains on. Its spaces must fit those of the env that the run is scored on."""
         options = settings.run
-        env = self._env(options.env_id, options.env_kwargs)
-        scored = self._env(options.env_id, options.scored_on)
+        env = self._env(options.training_env)
+        scored = self._env(options.evaluation_env)
         for name in ("observation_space", "action_space"):
             if not _interchangeable(getattr(env, name), getattr(scored, name)):
                 raise InputError(
@@ -41,12 +42,12 @@ class EnvCache:
     def evaluator(self, settings: Settings, device: torch.device) -> Evaluator:
         """The evaluator that scores the run."""
         options = settings.run
-        env = self._env(options.env_id, options.scored_on)
-        key = options.env_id, options.scored_on, options.eval_episodes, device
+        env = self._env(options.evaluation_env)
+        key = options.evaluation_env, options.eval_episodes, device
         return self._once(key, lambda: Evaluator(env, options.eval_episodes, device))
 
-    def _env(self, env_id: str, kwargs: dict[str, Any]) -> Env:
-        return self._once((env_id, kwargs), lambda: make(env_id, **kwargs))
+    def _env(self, recipe: EnvRecipe) -> Env:
+        return self._once(recipe, lambda: build_env(recipe))
 
     def _once(self, key: object, build: Callable[[], Value]) -> Value:
         holder = self._holder(repr(key))

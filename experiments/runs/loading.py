@@ -15,12 +15,12 @@ from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.agent_specs import spec_of
+from tandemrl.experiments.runs.envs import build_env
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.run import evaluation_seed
 from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.registry import make
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def load(
 ) -> nn.Module:
     """Loads the policy from a run's latest checkpoint.
 
-    If the run's env was registered under an id, register it again first.
+    If the run's env was registered under an id, register it again first. If the run had `frame_stack` or
+    `action_repeat`, play the policy on an env inside the same `FrameStack` or `ActionRepeat`.
 
     Args:
         run_dir: The run's folder.
@@ -61,7 +62,7 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool) 
         raise InputError(f"{folder} is a study, not a run folder. {advice}")
     settings = run_folder.read_settings(folder, trust_code)
     checkpoint = read_checkpoint(folder)
-    env = make(settings.run.env_id, **settings.run.scored_on)
+    env = build_env(settings.run.evaluation_env)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []

@@ -9,6 +9,7 @@ import tomli_w
 from optuna.trial import FrozenTrial
 
 from tandemrl._errors import RunError
+from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
 from tandemrl.experiments.tuning.console import StudySummary, print_line
@@ -19,7 +20,7 @@ from tandemrl.experiments.workers.jobs import Job, JobResult
 from tandemrl.experiments.workers.pool import Pool
 from tandemrl.experiments.workers.whole_runs import WholeRun
 
-_RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes"
+_RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes", "legacy_spaces"
 
 SeedScores = list[float | None]
 """A trial's score on each seed of a stage, with None for a run that failed."""
@@ -69,7 +70,8 @@ def best_run(settings: StudySettings, summary: StudySummary) -> Settings:
 
 def train_keywords(best: Settings) -> Values:
     """The keywords for `train` that repeat this run: every value that shapes it, and none of this machine's."""
-    return {"preset": "none"} | {name: getattr(best.run, name) for name in _RUN_OPTIONS_IN_BEST} | best.values
+    of_run = in_use({name: getattr(best.run, name) for name in (*_RUN_OPTIONS_IN_BEST, *NO_WRAPPERS)})
+    return {"preset": "none"} | of_run | best.values
 
 
 def _best_toml(best: Settings) -> Values:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _ENV_TABLE = "env_kwargs"
 _ENV_PREFIX = f"{_ENV_TABLE}."
+_TUNABLE_RUN_OPTIONS = "frame_stack", "action_repeat"
 _RANGE_KEYS = "low", "high", "log", "step"
 
 Values = dict[str, Any]
@@ -117,7 +118,7 @@ class Space:
         named = {
             name: value
             for name, value in trial.params.items()
-            if returned is None or name in self.agent.options or _ENV_PREFIX in name
+            if returned is None or name in (*self.agent.options, *_TUNABLE_RUN_OPTIONS) or _ENV_PREFIX in name
         }
         try:
             flat = _flat(named) | _flat(returned or {})
@@ -170,7 +171,8 @@ def with_values(base: Settings, values: Values, seed: int) -> Settings:
     """The settings of a trial's run. However its env is tuned, it is scored on the untuned one."""
     of_env = {name.removeprefix(_ENV_PREFIX): value for name, value in values.items() if name.startswith(_ENV_PREFIX)}
     of_agent = {name: value for name, value in values.items() if not name.startswith(_ENV_PREFIX)}
-    run = base.run
+    wrappers = [name for name in _TUNABLE_RUN_OPTIONS if name in values and name not in base.agent.options]
+    run = replace(base.run, **{name: of_agent.pop(name) for name in wrappers})
     if of_env:
         run = replace(run, env_kwargs=run.env_kwargs | as_saved(of_env), eval_env_kwargs=run.scored_on)
     return Settings(base.agent, run, base.values | convert(of_agent, base.agent.options) | {"seed": seed})
@@ -192,14 +194,18 @@ def _flat(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _option(agent: AgentFile, name: str) -> Option | None:
-    """The agent's option of this name, or None for an env's parameter, which only the env can judge."""
+    """The option of this name, or None for an env's parameter, which only the env can judge."""
     if name.startswith(_ENV_PREFIX):
         return None
-    if name == "seed" or name in RUN_OPTIONS:
-        raise InputError(f"{name} cannot be tuned. The agent's options can, and the env's under [env_kwargs].")
-    if name not in agent.options:
-        raise InputError(f"{unknown('option', name, agent.options)} An env's parameters go under [env_kwargs].")
-    return agent.options[name]
+    tunable = {name: RUN_OPTIONS[name] for name in _TUNABLE_RUN_OPTIONS} | agent.options
+    if name == "seed" or name in RUN_OPTIONS.keys() - tunable.keys():
+        raise InputError(
+            f"{name} cannot be tuned. The agent's options can, as can frame_stack, action_repeat and the env's "
+            "parameters under [env_kwargs]."
+        )
+    if name not in tunable:
+        raise InputError(f"{unknown('option', name, tunable)} An env's parameters go under [env_kwargs].")
+    return tunable[name]
 
 
 def _converted(option: Option | None, value: object) -> object:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
+from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
 from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.storage import study_folder, versioned
@@ -115,6 +116,11 @@ def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     both = sorted(space.dimensions.keys() & fixed.keys())
     if both:
         raise InputError(f"{both[0]} is both given as a flag and in the search space. Leave out one of them.")
+    for name in base.run.randomize:
+        if f"env_kwargs.{name}" in space.dimensions:
+            raise InputError(f"{name} is both in --randomize and in the search space. Leave out one of them.")
+    if "action_repeat" in space.dimensions.keys() - agent.options.keys() and options.metric == "reward-per-step":
+        raise InputError("With --metric reward-per-step, more repeats would win by their longer steps. Use return.")
 
     command = _command(base, fixed, options, given_space)
     name = options.study_name or study_folder.default_name(base.run.env_id, agent.name, command)
@@ -144,7 +150,9 @@ def _given_space(agent: AgentFile, python_space: object, file: str | None) -> Sp
 def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space: Space | None) -> dict[str, object]:
     """All that was given and that defines the study, in a form that is the same however it was typed."""
     record = base.record()
-    named = set(record) if fixed.get("config") else {*fixed, "agent", "env_id"}
+    named = {*fixed, "agent", "env_id"}
+    if fixed.get("config"):
+        named |= record.keys() - _added_later(base)
     command = {name: record[name] for name in sorted(named) if name in record and name not in MACHINE_OPTIONS}
     command |= {name: getattr(options, name) or "none" for name in DEFINING_OPTIONS}
     command["agent"] = base.agent.name
@@ -153,6 +161,14 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
     else:
         command["space"] = "function" if space.function else space.record()
     return json.loads(json.dumps(command))
+
+
+def _added_later(base: Settings) -> set[str]:
+    """The options that a study of the first release could not list. Leaving them out lets its command find it again."""
+    added = {"legacy_spaces", *NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()}
+    if base.agent.builtin and base.agent.name != "ppo" and not base.values.get("normalize_obs"):
+        added.add("normalize_obs")
+    return added
 
 
 def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySettings:

@@ -1,0 +1,59 @@
+"""Which env a run's options describe: an id, its arguments, and the wrappers around it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tandemrl._errors import InputError
+from tandemrl.experiments.config.options import parse_literal
+from tandemrl.jaxenvs.parameters import integer, interval
+
+NO_WRAPPERS: Mapping[str, Any] = {"frame_stack": 1, "action_repeat": 1, "randomize": {}}
+"""The run options that wrap the env, with the values at which they do not."""
+
+Ranges = dict[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class EnvRecipe:
+    """All that is needed to build an env, as plain data. The last three fields are the options of those names."""
+
+    env_id: str
+    kwargs: dict[str, Any]
+    frame_stack: int = 1
+    action_repeat: int = 1
+    randomize: Ranges = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        integer("frame_stack", self.frame_stack, minimum=1)
+        integer("action_repeat", self.action_repeat, minimum=1)
+
+
+def in_use(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` without the wrappers that are off, which runs and studies of earlier releases do not list."""
+    return {name: value for name, value in options.items() if name not in NO_WRAPPERS or value != NO_WRAPPERS[name]}
+
+
+def scored_ranges(ranges: Mapping[str, Any], eval_env_kwargs: Mapping[str, Any] | None) -> Ranges:
+    """The ranges of an evaluation: those of training, except for the parameters that it is given a value for."""
+    return {name: ends for name, ends in ranges.items() if name not in (eval_env_kwargs or {})}
+
+
+def as_ranges(given: Mapping[str, Any]) -> Ranges:
+    """The value of `randomize`, from ranges written as "8:12", [8, 12] or {low = 8, high = 12}. "none" drops one."""
+    ranges = {}
+    for name, value in sorted(given.items()):
+        if str(value).lower() == "none":
+            continue
+        ends = value
+        if isinstance(value, str):
+            ends = [parse_literal(end.strip()) for end in value.split(":")]
+        elif isinstance(value, Mapping) and value.keys() == {"low", "high"}:
+            ends = value["low"], value["high"]
+        if not isinstance(ends, tuple | list) or len(ends) != 2:
+            raise InputError(
+                f"randomize needs a range for {name}, not {value!r}. Write {name}=LOW:HIGH in a flag, and "
+                "[LOW, HIGH] in a config file or in Python."
+            )
+        ranges[name] = interval(name, ends)
+    return ranges
