@@ -49,6 +49,7 @@ def dependents(env: Env, attributes: Mapping[str, Any]) -> set[str]:
     name = type(env).__name__
     for attribute in attributes:
         _refuse_class_constants(type(env), attribute)
+        _refuse_renamed_argument(env, attribute)
     usual = _built(env, {attribute: getattr(env, attribute) for attribute in attributes})
     changed = _built(env, attributes)
     for fixed in _FIXED:
@@ -122,6 +123,23 @@ def _arguments(env: Env, attributes: Mapping[str, Any]) -> inspect.BoundArgument
                 f"{name} of its __init__. Add self.{name} = {name}."
             )
     return arguments
+
+
+def _refuse_renamed_argument(env: Env, attribute: str) -> None:
+    """Raises if `attribute` comes from an argument of another name, from which other attributes come too."""
+    for name, default in _arguments(env, {}).arguments.items():
+        if hasattr(env, name) or not _is_number(default):
+            continue
+        try:
+            usual, changed = vars(_built(env, {})), vars(_built(env, {name: default + 1}))
+        except InputError:
+            continue
+        followers = {other for other in usual if not _same(usual[other], changed.get(other))}
+        if {attribute} < followers:
+            raise InputError(
+                f"{type(env).__name__}.__init__ computes both it and self.{min(followers - {attribute})} from its "
+                f"argument {name}. Add self.{name} = {name}, and randomise that."
+            )
 
 
 def _refuse_class_constants(cls: type, attribute: str) -> None:

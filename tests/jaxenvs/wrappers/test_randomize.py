@@ -159,6 +159,11 @@ class Needs(Pays):
         self.mass = self.total = config["mass"]
 
 
+class Renames(Pays):
+    def __init__(self, m=1.0):
+        self.mass, self.total = m, m + 10
+
+
 class InItsBody(Pays):
     mass = 1.0
     total = mass + 10
@@ -184,6 +189,7 @@ class InItsBody(Pays):
         (Branches(), {"mass": (1, 2)}, "be tested by `if`"),
         (Forgets(load=3.0), {"mass": (1, 2)}, "gives another self.total"),
         (Needs({"mass": 1.0}), {"mass": (1, 2)}, "Add self.config = config"),
+        (Renames(), {"mass": (1, 2)}, "Add self.m = m, and randomise that"),
         (InItsBody(), {"mass": (1, 2)}, r"total = mass \+ 10"),
     ],
 )
