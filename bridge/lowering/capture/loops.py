@@ -22,7 +22,7 @@ from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.loop_gradients import RecordedStep, attach_backward
 from tandemrl.bridge.lowering.capture.rows import Rows, Step, call_step, python_loop, refuse_other_forms
 from tandemrl.bridge.lowering.capture.transcript import DIFFERS, Entry, Transcript
-from tandemrl.bridge.lowering.graph import Carry, Link, Scan
+from tandemrl.bridge.lowering.graph import Carry, Link, Ref, Scan
 from tandemrl.bridge.lowering.source import user_line
 
 
@@ -90,13 +90,16 @@ class _Loop:
                 self._unroll("it runs under a transform of torch.func, or with forward-mode gradients")
             sources = [*self._initial, *self._rows.tensors]
             self._needs_grad = [tensor.requires_grad and torch.is_grad_enabled() for tensor in sources]
-            recorded = self._record_steps() if self._outer is None or self._outer.recorded else None
+            is_recorded = self._outer is None or self._outer.recorded
+            # Named before any step runs, or the rows of a tensor from outside would pass for something a step made.
+            source_refs = [self._recorder.use(tensor) for tensor in sources] if is_recorded else []
+            recorded = self._record_steps() if is_recorded else None
             results = self._compare_steps()
             assert self._first is not None
             if self._outer is not None:
                 self._outer.add_scan(self._first, sources + self._first.closed_over, results)
             if recorded is not None:
-                self._add_node(recorded, sources, results)
+                self._add_node(recorded, sources, source_refs, results)
             carried = len(self._initial)
             outputs = trees.unflatten(self._output_spec, results[carried:], lead=(self._rows.length,))
             return trees.unflatten(self._carry_spec, results[:carried]), outputs
@@ -194,10 +197,9 @@ class _Loop:
         self._outputs.append(outputs)
         return transcript, results
 
-    def _add_node(self, step: RecordedStep, sources: list[Tensor], results: list[Tensor]) -> None:
+    def _add_node(self, step: RecordedStep, sources: list[Tensor], outer: list[Ref], results: list[Tensor]) -> None:
         recorder = self._recorder
         carried, length = len(self._initial), self._rows.length
-        outer = [recorder.use(tensor) for tensor in sources]
         finals = [recorder.adopt(tensor) for tensor in results]
         scan = Scan(
             nodes=tuple(step.nodes),
