@@ -14,6 +14,7 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
 from tandemrl.experiments.storage.run_folder import read_config
+from tandemrl.jaxenvs.registry import is_builtin
 
 _WITHOUT_EFFECT = {
     *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),
@@ -63,7 +64,7 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     groups: dict[str, Group] = {}
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
         saved = read_config(folder)
-        config = {name: value for name, value in in_use(WHEN_NOT_STORED | saved).items() if name not in _WITHOUT_EFFECT}
+        config = _options_with_effect(saved)
         if (code := folder / run_folder.AGENT).is_file() and saved["agent"] not in BUILTIN_AGENTS:
             config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.read_bytes().splitlines())).hexdigest()[:8]
         group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))
@@ -78,6 +79,16 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     for rivals in by_env.values():
         _name(rivals)
     return by_env
+
+
+def _options_with_effect(saved: dict[str, Any]) -> dict[str, Any]:
+    """The options of a config.toml that may change its result, in one form whichever release wrote it."""
+    config = {name: value for name, value in in_use(WHEN_NOT_STORED | saved).items() if name not in _WITHOUT_EFFECT}
+    # `legacy_spaces` changes nothing on a built-in env's own spaces. Another env's are not known without running it.
+    changes_spaces = "frame_stack" in config or (config.get("scale_obs") and config["normalize_obs"])
+    if is_builtin(str(config["env_id"])) and not changes_spaces:
+        config["legacy_spaces"] = False
+    return config
 
 
 def _runs_under(path: Path) -> list[Path]:

@@ -1,25 +1,33 @@
-"""The options that wrap a run's env."""
+"""The options that wrap a run's env, and runs and studies that were stored without them."""
 
 import json
 import os
 import re
+import shutil
+import tomllib
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import tomli_w
 import torch
 from studies import QUICK, TOY
 
 import tandemrl
+from tandemrl.agents.action_ranges import rescaling
+from tandemrl.agents.encoders import describe_encoder, encoder
+from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.experiments.cli.dispatch import dispatch
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.config.settings import resolve
 from tandemrl.experiments.reports.groups import find_groups
 from tandemrl.experiments.runs.envs import build_env
+from tandemrl.jaxenvs import registry
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_pictures")
+RELEASED = Path(__file__).parents[2] / "fixtures" / "format-1"
 PAYER = {"env_id": "probes:Payer", "track": False, "total_timesteps": 10, "x": 0.3}
 """The toy agent then acts 1, so a step pays 1 + bonus."""
 
@@ -58,6 +66,7 @@ def test_a_bad_wrapper_is_refused_before_anything_is_written(flags, message):
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_evaluations_and_reports_follow_the_wrappers(capsys):
     def score(*flags):
         capsys.readouterr()
@@ -84,6 +93,53 @@ def test_a_run_stored_without_the_options_is_grouped_with_its_repeats():
     tandemrl.train(TOY, config=config, frame_stack=2, run_dir="runs/stacked")
     [groups] = find_groups([Path("runs")]).values()
     assert {group.name: len(group.runs) for group in groups} == {"toy_agent": 2, "toy_agent frame_stack=2": 1}
+
+
+@pytest.mark.parametrize(
+    ("env_id", "sizes"),
+    [("CartPole-v1", {"dqn": 2}), ("probes:Awkward", {"dqn legacy_spaces=True": 1, "dqn legacy_spaces=False": 1})],
+)
+def test_a_released_run_is_grouped_with_a_new_one_if_their_spaces_are_known_to_be_read_alike(env_id, sizes):
+    old, new = (Path(shutil.copytree(RELEASED / "run", f"runs/{name}")) for name in ("old", "new"))
+    stored = tomllib.loads((old / "config.toml").read_text()) | {"env_id": env_id}
+    (old / "config.toml").write_text(tomli_w.dumps(stored))
+    (new / "config.toml").write_text(resolve(find_agent(stored.pop("agent")), stored | {"seed": 2}).to_toml())
+    (new / "result.json").write_text((old / "result.json").read_text().replace('"seed": 1,', '"seed": 2,'))
+    [groups] = find_groups([Path("runs")]).values()
+    assert {group.name: len(group.runs) for group in groups} == sizes
+
+
+@pytest.mark.parametrize("env_id", [env_id for env_id in registry.env_ids() if registry.is_builtin(env_id)])
+def test_legacy_spaces_changes_nothing_on_a_built_in_env(env_id):
+    env = tandemrl.make(env_id)
+
+    def built(legacy):
+        with legacy_spaces(legacy):
+            module, _ = encoder(env.observation_space, scale=True, for_policy=True)
+            gain = repr(getattr(module, "gain", None))
+            is_box = isinstance(env.action_space, gymnasium.spaces.Box)
+            return repr(module), gain, describe_encoder(module), is_box and rescaling(env.action_space)
+
+    assert built(legacy=True) == built(legacy=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_file", [pytest.param(False, marks=pytest.mark.long), True], ids=["flags", "config"])
+def test_a_released_study_goes_on_with_its_old_spaces_and_no_wrappers(from_file):
+    folder = Path(shutil.copytree(RELEASED / "study", "study"))
+    definition = tomllib.loads((folder / "study.toml").read_text())
+    given = definition["command"]
+    if from_file:  # The command of a study that was given a config file lists every option of its release.
+        Path("mine.toml").write_text("num_envs = 4")
+        definition["command"] = definition["options"] | given
+        (folder / "study.toml").write_text(tomli_w.dumps(definition))
+        given = given | {"config": "mine.toml"}
+    study = tandemrl.tune(**given, study_dir=folder, trials=4, finalists=1, test_seeds=1, track=False, device="cpu")
+    [added] = folder.glob("trials/0003/*/config.toml")
+    for config in ({"config": added}, {"config": folder / "best.toml"}, study.best_config):
+        settings = resolve(find_agent("dqn"), config)
+        assert settings.run.training_env == EnvRecipe("CartPole-v1", {})
+        assert settings.run.legacy_spaces and not settings.values["normalize_obs"]
 
 
 def test_an_agent_keeps_an_option_of_its_own_with_a_wrappers_name():
