@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from tandemrl import Collector, LoweringError, jit, make_vec, scan
 
 STEPS = 5
-slow = pytest.mark.slow
+slow, long = pytest.mark.slow, pytest.mark.long
 
 
 def plain_scan(step, carry, inputs):
@@ -271,20 +271,20 @@ def a_row_and_the_carry_are_empty(scan, net, x):
     "case",
     [
         everything_has_a_gradient,
-        an_unused_weight_keeps_no_gradient,
-        nested_with_random_numbers,
-        the_first_step_shapes_the_carry,
+        pytest.param(an_unused_weight_keeps_no_gradient, marks=slow),
+        pytest.param(nested_with_random_numbers, marks=slow),
+        pytest.param(the_first_step_shapes_the_carry, marks=slow),
         advantages_without_gradients,
         the_rows_are_a_weight,
-        pytest.param(in_inference_mode, marks=slow),
+        pytest.param(in_inference_mode, marks=long),
         pytest.param(nothing_is_contiguous, marks=slow),
-        pytest.param(norms_that_keep_no_statistics, marks=slow),
-        pytest.param(looks_up_and_attends, marks=slow),
+        pytest.param(norms_that_keep_no_statistics, marks=long),
+        pytest.param(looks_up_and_attends, marks=long),
         pytest.param(the_carry_counts_the_steps, marks=slow),
-        pytest.param(the_step_is_jitted, marks=slow),
-        pytest.param(gradients_add_up_over_chunks, marks=slow),
-        pytest.param(the_step_uses_the_inputs_and_the_first_carry_too, marks=slow),
-        pytest.param(a_row_and_the_carry_are_empty, marks=slow),
+        pytest.param(the_step_is_jitted, marks=long),
+        pytest.param(gradients_add_up_over_chunks, marks=long),
+        pytest.param(the_step_uses_the_inputs_and_the_first_carry_too, marks=long),
+        pytest.param(a_row_and_the_carry_are_empty, marks=long),
         pytest.param(only_the_last_carry_is_used, marks=slow),
         pytest.param(a_gradient_takes_several_steps_to_arrive, marks=slow),
         pytest.param(the_carry_is_detached, marks=slow),
@@ -434,14 +434,14 @@ def mapped_over_a_batch(scan, net, x):
         (a_constant_row_is_read, "value to Python"),
         (each_step_has_its_own_array, "same torch calls"),
         (the_carry_counts_in_python, "Python values"),
-        pytest.param(the_step_learns, "takes gradients", marks=slow),
-        pytest.param(mapped_over_a_batch, "torch.func", marks=slow),
+        pytest.param(the_step_learns, "takes gradients", marks=long),
+        pytest.param(mapped_over_a_batch, "torch.func", marks=long),
         pytest.param(one_late_step_has_no_gradients, "same torch calls", marks=slow),
         pytest.param(batch_norm, "in place", marks=slow),
         pytest.param(a_hook_in_the_step, "hooks", marks=slow),
         pytest.param(a_custom_gradient, "autograd.Function", marks=slow),
         pytest.param(a_gradient_penalty, "differentiated again", marks=slow),
-        pytest.param(checkpointed, "", marks=slow),
+        pytest.param(checkpointed, "", marks=long),
         pytest.param(separate_passes_through_separate_outputs, "", marks=slow),
     ],
 )
@@ -453,6 +453,7 @@ def test_a_single_row_needs_no_loop():
     assert "Loops" not in compare(lambda scan, net, x: scan(net.step, net.start, x[:1]))
 
 
+@slow
 def test_a_carry_of_nested_containers():
     @dataclasses.dataclass
     class State:
@@ -477,7 +478,7 @@ def test_a_carry_of_nested_containers():
     assert "Unrolled" not in fast.explain()
 
 
-@slow
+@long
 def test_a_scan_follows_what_changes_between_calls():
     net, dropout = Net(), nn.Dropout(0.5)
 
@@ -504,7 +505,7 @@ def test_a_scan_follows_what_changes_between_calls():
     check(4)
 
 
-@slow
+@long
 def test_autocast_around_a_scan():
     net = Net()
 
@@ -605,6 +606,7 @@ def test_rounds_of_recurrent_updates(device):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@slow
 def test_a_scan_in_a_fused_policy():
     layer = nn.Linear(4, 4)
 
@@ -620,7 +622,7 @@ def test_a_scan_in_a_fused_policy():
     assert len(batch["noise"].unique()) == batch["noise"].numel()
 
 
-@slow
+@long
 def test_a_recurrent_layer_in_a_fused_policy_with_memory():
     gru = nn.GRU(1, 2, batch_first=True)
 
@@ -642,9 +644,9 @@ def test_a_recurrent_layer_in_a_fused_policy_with_memory():
         (lambda: nn.LSTM(3, 4), (6, 2, 3)),
         pytest.param(lambda: nn.LSTM(3, 4, bias=False, proj_size=2, bidirectional=True), (6, 3), marks=slow),
         pytest.param(lambda: nn.GRU(3, 4, 2, batch_first=True, dropout=0.5), (2, 6, 3), marks=slow),
-        pytest.param(lambda: nn.RNN(3, 4, 2, bidirectional=True, dropout=0.5), (6, 2, 3), marks=slow),
-        pytest.param(lambda: nn.GRU(3, 4, 2, dropout=0.5).eval(), (6, 3), marks=slow),
-        pytest.param(lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False), (6, 3), marks=slow),
+        pytest.param(lambda: nn.RNN(3, 4, 2, bidirectional=True, dropout=0.5), (6, 2, 3), marks=long),
+        pytest.param(lambda: nn.GRU(3, 4, 2, dropout=0.5).eval(), (6, 3), marks=long),
+        pytest.param(lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False), (6, 3), marks=long),
     ],
 )
 def test_recurrent_layers_are_loops(build, shape):
@@ -665,8 +667,7 @@ def test_recurrent_layers_are_loops(build, shape):
     assert "6 steps" in fast.explain() and "Unrolled" not in fast.explain()
 
 
-@slow
-@pytest.mark.parametrize("inner_steps", [1, 3])
+@pytest.mark.parametrize("inner_steps", [pytest.param(1, marks=slow), pytest.param(3, marks=long)])
 def test_a_recurrent_layer_in_a_step(inner_steps):
     lstm = nn.LSTM(3, 4, 2, dropout=0.5)
 
@@ -689,7 +690,7 @@ def test_a_recurrent_layer_in_a_step(inner_steps):
     assert "4 steps" in fast.explain() and "Unrolled" not in fast.explain()
 
 
-@slow
+@long
 def test_a_gradient_penalty_through_a_recurrent_layer():
     gru = nn.GRU(3, 4)
 
@@ -703,6 +704,7 @@ def test_a_gradient_penalty_through_a_recurrent_layer():
     assert "differentiated again" in fast.explain()
 
 
+@slow
 def test_a_recurrent_layer_has_as_many_ops_at_any_length():
     def ops(steps):
         fast = jit(lambda x: gru(x)[0])
