@@ -7,6 +7,7 @@ import comparison_tables as comparison
 import guide_tables as guides
 import headline
 import plots
+import recurrence_table
 import rung_diffs
 from pages import fill
 from records import Records
@@ -41,6 +42,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "profile": comparison.gpu_profile(records),
             "comparison": comparison.gpu_comparison(records),
         },
+        "docs/jit.md": {"recurrence": recurrence_table.times(records)},
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
         "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
         "docs/tuning.md": {"searches": guides.searches(records), "workers": guides.workers(records)},
