@@ -238,7 +238,8 @@ def _record_once(
     def note_gradients() -> None:
         nonlocal noted
         for parameter in guards.parameters[noted:]:
-            actual.setdefault(parameter, recorder.leaves.get(parameter, parameter.grad))
+            with torch_compat.without_function_modes():  # or a scan's step would seem to read `.grad` itself
+                actual.setdefault(parameter, recorder.leaves.get(parameter, parameter.grad))
         noted = len(guards.parameters)
 
     try:

@@ -275,7 +275,7 @@ def a_row_and_the_carry_are_empty(scan, net, x):
         pytest.param(nested_with_random_numbers, marks=slow),
         pytest.param(the_first_step_shapes_the_carry, marks=slow),
         advantages_without_gradients,
-        the_rows_are_a_weight,
+        pytest.param(the_rows_are_a_weight, marks=slow),
         pytest.param(in_inference_mode, marks=long),
         pytest.param(nothing_is_contiguous, marks=slow),
         pytest.param(norms_that_keep_no_statistics, marks=long),
@@ -447,6 +447,25 @@ def mapped_over_a_batch(scan, net, x):
 )
 def test_a_scan_that_is_unrolled(case, reason):
     assert reason in compare(case).split("Unrolled scans")[1]
+
+
+def test_weights_that_only_the_step_names_and_whose_gradients_add_up():
+    net = Net()
+
+    def step(h, x):
+        return net.step(h, x)
+
+    def function(scan, x):
+        backward(*scan(step, x[0], x))
+
+    fast, inputs, grads = jit(lambda x: function(scan, x)), torch.randn(3, STEPS, 2, 3), []
+    for form in (fast, lambda x: function(plain_scan, x)):
+        net.zero_grad()
+        for x in inputs:
+            form(x)
+        grads.append([p.grad.clone() for p in (*net.a.parameters(), *net.b.parameters())])
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+    assert "Unrolled" not in fast.explain()
 
 
 def test_a_single_row_needs_no_loop():
