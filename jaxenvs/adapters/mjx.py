@@ -71,9 +71,8 @@ class Warp:
 
     def step(self, state: Any, action: jax.Array) -> Any:
         """Advances `state` by one action."""
-        shapes = {name: getattr(self._blank, name) for name in self._shared}
-        arrays = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes) | state.data._impl  # noqa: SLF001
-        data = state.data.replace(_impl=self._blank.replace(**arrays))
+        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self._blank)
+        data = state.data.replace(_impl=blank.replace(**state.data._impl))  # noqa: SLF001
         return self._without_shared(self.env.step(state.replace(data=data), action))
 
     def _without_shared(self, state: Any) -> Any:
