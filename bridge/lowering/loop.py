@@ -132,8 +132,8 @@ class Loop(_Runner):
         draws = lowered.recording.draws
         in_scans = any(draw.loops for draw in draws)
         if in_scans and (count == 1 or not self._asynchronous):  # the check compares a single row with eager torch
-            for row in zip(*(target.unbind() for target in noise_targets), strict=True):
-                for draw, target in in_eager_order(zip(draws, row, strict=True)):
+            for targets in zip(*(target.unbind() for target in noise_targets), strict=True):
+                for draw, target in in_eager_order(zip(draws, targets, strict=True)):
                     draw.fill(target)
         elif self._asynchronous:  # each fill is a launch
             for draw, target in zip(draws, noise_targets, strict=True):
