@@ -12,9 +12,11 @@ nav:
       - scaling.md
   - Agents:
       - What they share: agents.md
+      - spaces.md
       - algorithms/dqn.md
       - algorithms/pqn.md
       - algorithms/ppo.md
+      - algorithms/ppo_rnn.md
       - algorithms/ddpg.md
       - algorithms/td3.md
       - algorithms/sac.md
@@ -29,6 +31,7 @@ nav:
       - minatar.md
       - other-environments.md
       - writing-an-env.md
+      - wrappers.md
   - Benchmarks:
       - On a CPU: benchmarks.md
       - On a GPU: benchmarks-gpu.md

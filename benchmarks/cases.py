@@ -10,7 +10,8 @@ ROUNDS = 3
 EVAL_EPISODES = 100
 CARTPOLE = "CartPole-v1"
 PENDULUM = "Pendulum-v1"
-SOLVED = {CARTPOLE: 475, PENDULUM: -200}
+CARTPOLE_NO_VEL = "CartPoleNoVel-v1"
+SOLVED = {CARTPOLE: 475, PENDULUM: -200, CARTPOLE_NO_VEL: 475}
 CLASSIC = (CARTPOLE, "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", PENDULUM)
 MINATAR = tuple(f"MinAtar/{game}-v0" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"))
 
@@ -22,6 +23,7 @@ BASE = "Base"
 LIBRARIES = {
     "tandemrl": STEPPING,
     "sb3": "SB3",
+    "sb3-contrib": "sb3-contrib",
     "sbx": "SBX",
     "rejax": "rejax",
     "rltools": "RLtools",
@@ -114,6 +116,26 @@ ZOO_DQN = {
     "target_update_interval": 10,
     "exploration_fraction": 0.16,
     "exploration_final_eps": 0.04,
+}
+# The Zoo's `ppo_lstm` on CartPoleNoVel-v1. Its learning rate and clip range fall linearly to 0.
+ZOO_RECURRENT_PPO = {
+    "total_timesteps": 100_000,
+    "n_envs": 8,
+    "threads": 1,
+    "n_steps": 32,
+    "batch_size": 256,
+    "n_epochs": 20,
+    "gamma": 0.98,
+    "gae_lambda": 0.8,
+    "ent_coef": 0.0,
+    "learning_rate": 1e-3,
+    "clip_range": 0.2,
+    "policy_kwargs": {
+        "ortho_init": False,
+        "lstm_hidden_size": 64,
+        "enable_critic_lstm": True,
+        "net_arch": {"pi": [64], "vf": [64]},
+    },
 }
 ZOO_SAC = {"total_timesteps": 8_000, "learning_rate": 1e-3}
 OUR_ZOO_SAC = {
@@ -250,6 +272,7 @@ _SOLVING = {"solved": len(SEEDS)}
 _DQN = Case("dqn-jit", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN | {"jit": True})
 _CARTPOLE = Case("cartpole-tandemrl", "tandemrl", "dqn", _SOLVING, CARTPOLE, {"jit": True})
 _PENDULUM = Case("pendulum-tandemrl", "tandemrl", "sac", _SOLVING, PENDULUM, {"jit": True})
+_NO_VEL = Case("no-vel-tandemrl", "tandemrl", "ppo_rnn", _SOLVING, CARTPOLE_NO_VEL, {"jit": True})
 
 # The cases of a stage take turns, round by round. Tables that share a peer's runs share a stage.
 STAGES = [
@@ -280,6 +303,11 @@ STAGES = [
     ],
     _warm(_PENDULUM),
     [
+        _NO_VEL,
+        Case("no-vel-sb3-contrib", "sb3-contrib", "ppo_rnn", {"solved": ROUNDS}, CARTPOLE_NO_VEL, ZOO_RECURRENT_PPO),
+    ],
+    _warm(_NO_VEL),
+    [
         Case("pendulum-as-rltools", "tandemrl", "sac", {"rltools": ROUNDS}, PENDULUM, OUR_RLTOOLS_SAC),
         Case("pendulum-rltools", "rltools", "sac", {"rltools": ROUNDS}, PENDULUM, RLTOOLS_SAC),
     ],
@@ -308,6 +336,8 @@ def tiny(case: Case) -> Case:
         small: dict[str, Any] = {"steps": 8, "seconds": 0.01}
     elif case.job == "throughput":
         small = {"quick": True} | ({"num_envs": [4]} if "num_envs" in case.settings else {})
+    elif case.job == "ppo_rnn":
+        small = {"total_timesteps": 512}
     elif case.job == "pqn":
         small = {"total_timesteps": 1_280, "num_envs": 4}
     else:

@@ -23,11 +23,20 @@ from overlays import overlay
 from tandemrl import __version__
 
 WORKERS = venvs.HERE / "workers"
-VENVS = {"sb3": "sb3", "sbx": "sb3", "rejax": "rejax", "gymnax": "gymnax", "envpool": "gymnax", "rltools": "rltools"}
+VENVS = {
+    "sb3": "sb3",
+    "sb3-contrib": "sb3",
+    "sbx": "sb3",
+    "rejax": "rejax",
+    "gymnax": "gymnax",
+    "envpool": "gymnax",
+    "rltools": "rltools",
+}
 """The virtual environment of each peer that needs one."""
 PACKAGES = {
     "tandemrl": ("torch", "jax", "mlflow"),
     "sb3": ("stable_baselines3", "torch", "gymnasium"),
+    "sb3-contrib": ("sb3_contrib", "torch", "gymnasium"),
     "sbx": ("sbx_rl", "jax", "gymnasium"),
     "rejax": ("rejax", "gymnax", "jax"),
     "rltools": ("rltools", "mkl", "gymnasium"),
@@ -82,7 +91,7 @@ def command(case: Case, seed: int) -> list[str]:
     if case.job == "envs":
         worker = "step_envs"
     else:
-        worker = "train_sb3" if case.library == "sbx" else f"train_{case.library}"
+        worker = "train_sb3" if case.library == "sbx" else f"train_{case.library.replace('-', '_')}"
         job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
     return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
 

@@ -5,6 +5,7 @@ It exits with 1 if a run fails, or if a preset no longer reaches the floor that 
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ import tandemrl
 
 JOURNAL = PEERS / "scores.jsonl"
 MODES = ("jit", "eager")
+ENV_KWARGS = {"gymnax:MemoryChain-bsuite": {"memory_length": 30}}
+OVERLAYS = {"brax": "brax", "jumanji": "suites", "pgx": "suites", "xminigrid": "suites"}
+"""The overlay that holds the package behind each prefix of an env id."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,15 @@ SCORES = [
     Score("sac", "MountainCarContinuous-v0", "return", 90),
     Score("ppo", "CartPole-v1", "return", 475, modes=("jit",)),
     Score("ppo", "Pendulum-v1", "return", -200, modes=("jit",)),
+    Score("ppo", "pgx:2048", "return", 3000, modes=("jit",)),
+    Score("pqn", "jumanji:Snake-v1", "return", 15, modes=("jit",)),
+    Score("ppo_rnn", "CartPoleNoVel-v1", "return", 475, modes=("jit",)),
+    Score("ppo_rnn", "PendulumNoVel-v1", "return", -250, modes=("jit",)),
+    Score("ppo_rnn", "gymnax:MemoryChain-bsuite", "return", 0.9, modes=("jit",)),
+    Score("ppo_rnn", "xminigrid:MiniGrid-DoorKey-5x5", "return", 0.9, modes=("jit",)),
+    # These show what an agent without memory reaches, so they have no floor.
+    Score("ppo", "CartPoleNoVel-v1", "return", -math.inf, modes=("jit",)),
+    Score("ppo", "PendulumNoVel-v1", "return", -math.inf, modes=("jit",)),
     Score("dqn", "gymnax:Catch-bsuite", "return", 1, modes=("jit",)),
     Score("sac", "brax:inverted_pendulum", "return", 950, modes=("jit",)),
 ]
@@ -79,6 +92,7 @@ def train(run: Run) -> Result:
     """Train the run in a temporary folder, and return every measure of its final evaluation."""
     with tempfile.TemporaryDirectory(prefix="tandemrl-scores-") as folder:
         options = {"seed": run.seed, "jit": run.mode == "jit", "eval_episodes": EVAL_EPISODES, "track": False}
+        options["env_kwargs"] = ENV_KWARGS.get(run.env_id, {})
         result = tandemrl.train(run.agent, run.env_id, run_dir=Path(folder) / "run", **options)
         summary = json.loads((Path(result.run_dir) / "result.json").read_text())
     scores = result.eval
@@ -89,6 +103,20 @@ def train(run: Run) -> Result:
         "reward a step": float(scores.returns.sum()) / float(scores.lengths.sum()),
         **origin(next(result.policy.parameters()).device.type),
     }
+
+
+def train_with_overlays(pending: list[Run], jobs: int) -> list[Run]:
+    """Train the runs, with one overlay at a time on the path that the workers inherit. Returns those that failed."""
+    groups: dict[str | None, list[Run]] = {}
+    for run in pending:
+        groups.setdefault(OVERLAYS.get(run.env_id.partition(":")[0]), []).append(run)
+    failed = []
+    path = sys.path.copy()
+    for name, runs in groups.items():
+        sys.path[:] = [str(overlay(name)), *path] if name else path
+        failed += train_all(train, runs, jobs, JOURNAL)
+    sys.path[:] = path
+    return failed
 
 
 def entry(score: Score, mode: str, results: list[Result]) -> Entry:
@@ -123,9 +151,7 @@ def main() -> int:
 
     skipped = {} if args.redo else finished(JOURNAL)
     pending = list(dict.fromkeys(run for score, mode in rows for run in score.runs(mode) if run not in skipped))
-    if any(run.env_id.startswith("brax:") for run in pending):
-        sys.path.insert(0, str(overlay("brax")))  # The workers inherit it.
-    failed = train_all(train, pending, args.jobs, JOURNAL)
+    failed = train_with_overlays(pending, args.jobs)
 
     results = finished(JOURNAL)
     records = Records()

@@ -1,8 +1,11 @@
+import functools
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+import tandemrl
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,6 +36,21 @@ def test_each_rung_of_the_porting_guide_learns(rung, monkeypatch):
     names = runpy.run_path(str(ROOT / "examples" / "porting" / f"{rung}.py"))
     assert sum(names["log"].returns[-20:]) / 20 > 45  # random play scores 22
     assert rung == "rung1_envs" or names["collector"].mode == "fused"
+
+
+@pytest.mark.slow
+def test_the_shops_rule_keeps_to_the_mask():
+    names = runpy.run_path(str(ROOT / "examples" / "inventory.py"))
+    rule = functools.partial(names["reorder_rule"], reorder_at=3.0, fill_to=20.0)  # more than the shelves hold
+    batch = tandemrl.Collector(tandemrl.make_vec(names["Shop"](), 16), rule, seed=0, mode="stepwise").collect()
+    assert batch["obs", "action_mask"].gather(-1, batch["action"].unsqueeze(-1)).all()
+    assert names["SHELF"] - names["CASE"] < batch["next_obs", "stock"].max() <= names["SHELF"]
+
+
+@pytest.mark.long
+def test_ppo_earns_more_than_the_shops_best_rule():
+    profits = runpy.run_path(str(ROOT / "examples" / "inventory.py"))["compare"]()
+    assert profits["PPO"] > profits["The rule"] + 30 > 950
 
 
 def test_the_env_in_jax_agrees_with_the_one_in_numpy(capsys):

@@ -22,5 +22,6 @@ def test_the_page_names_the_metrics_that_a_run_logs_and_no_others(agent, tmp_pat
 
     lines = (result.run_dir / "metrics.jsonl").read_text().splitlines()
     logged = {name for line in lines for name in json.loads(line)} - {"step"}
-    section = (PAGES / f"{agent}.md").read_text().partition("## Logged metrics")[2].partition("\n## ")[0]
+    page = "ppo" if agent == "ppo_rnn" else agent  # whose own page points there
+    section = (PAGES / f"{page}.md").read_text().partition("## Logged metrics")[2].partition("\n## ")[0]
     assert set(re.findall(r"`(\w+/\w+)`", section)) == logged

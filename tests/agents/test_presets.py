@@ -13,6 +13,10 @@ STAND_INS = {
     "MinAtar/*": "MinAtar/Freeway-v1",
     "MinAtar/Breakout-*": "MinAtar/Breakout-v1",
     "gymnax:Catch-bsuite": "CartPole-v1",
+    "gymnax:MemoryChain-bsuite": "CartPole-v1",
+    "jumanji:Snake-v1": "MinAtar/Breakout-v1",
+    "pgx:2048": "CartPole-v1",
+    "xminigrid:MiniGrid-DoorKey-5x5": "Doors-v0",
     "brax:inverted_pendulum": "Pendulum-v1",
 }
 
