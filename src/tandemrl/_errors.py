@@ -1,8 +1,16 @@
 """The exceptions that every layer shares, and the wording that their messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import PurePath
+from urllib.parse import quote, unquote
+
+# People leave @, / and spaces in a password unescaped, so it runs to the last @. Digits alone are a port.
+_PASSWORD_BEFORE_HOST = re.compile(r"(:/{1,2}[^\s/:\[]*:)((?:(?!://)\S)+|(?!\d+\b)(?:(?!://).)+)(?=@)")
+_PASSWORD_IN_QUERY = re.compile(
+    r"((?:[?&;]|%3B)\w*(?:password|passwd|pwd|token|secret)(?:=|%3D))((?:(?!%3B)[^\s&;'\"`])+)", re.IGNORECASE
+)
 
 
 class InputError(ValueError):
@@ -56,3 +64,21 @@ def refuse_file_as_module(reference: str) -> None:
 def counted(number: int, noun: str) -> str:
     """The number with its noun, as in "1 trial" or "2,000 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def without_password(text: str, url: str = "") -> str:
+    """`text` with *** for the password of each URL in it.
+
+    Args:
+        url: The URL that `text` is about, if it is a library's error. Its password is then hidden outside of URLs too,
+            whole or in pieces, since a parser that stumbles over a password quotes the piece where it did.
+    """
+    patterns = _PASSWORD_BEFORE_HOST, _PASSWORD_IN_QUERY
+    passwords = [match[2] for pattern in patterns for match in pattern.finditer(url)]
+    for pattern in patterns:
+        text = pattern.sub(r"\1***", text)
+    forms = {form for password in passwords for form in (password, unquote(password), quote(password, safe=""))}
+    pieces = {piece for password in passwords for piece in re.split(r"[@:/?#\[\]\s]", password) if len(piece) > 2}
+    for secret in sorted(forms | pieces, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text, flags=re.IGNORECASE)
+    return text
