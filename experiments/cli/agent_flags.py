@@ -7,12 +7,11 @@ from typing import Any
 from tandemrl._errors import InputError
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
-from tandemrl.experiments.config.env_recipe import NO_WRAPPERS
-from tandemrl.experiments.config.settings import RUN_OPTIONS, all_options
+from tandemrl.experiments.config.settings import RUN_OPTIONS, YIELDING, all_options
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
-RUN_FLAGS = {name: option for name, option in RUN_OPTIONS.items() if name not in NO_WRAPPERS}
-"""The run's options except for the wrappers', which `read_with_agent` adds unless the agent has their names."""
+RUN_FLAGS = {name: option for name, option in RUN_OPTIONS.items() if name not in YIELDING}
+"""The run's options except for the `YIELDING` ones, which `read_with_agent` adds unless the agent has their names."""
 
 
 def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, dict[str, Any]]:
@@ -22,13 +21,13 @@ def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, di
     parser.epilog = f"AGENT is {choices}. `%(prog)s AGENT --help` also lists that agent's own flags."
     name = _agent_name(arguments)
     if name is None:
-        _add_wrappers(parser, taken=())
+        _add_yielding(parser, taken=())
         if {"-h", "--help"} & set(arguments):
             parser.read(["--help"])
         parser.error(f"name an agent: {choices}")
     agent = find_agent(name)
     arguments.remove(name)
-    _add_wrappers(parser, taken=agent.options)
+    _add_yielding(parser, taken=agent.options)
     all_options(agent)  # refuses a Config whose fields clash with the run's options
     parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
     precedence = "A preset overrides these defaults, a config file overrides the preset, and flags override both."
@@ -41,8 +40,9 @@ def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, di
     return agent, vars(parser.read(arguments))
 
 
-def _add_wrappers(parser: Parser, taken: Collection[str]) -> None:
-    parser.add_options("wrappers", (RUN_OPTIONS[name] for name in NO_WRAPPERS if name not in taken))
+def _add_yielding(parser: Parser, taken: Collection[str]) -> None:
+    free = YIELDING.difference(taken)
+    parser.add_options("more of the run", (option for name, option in RUN_OPTIONS.items() if name in free))
 
 
 def _agent_name(arguments: list[str]) -> str | None:

@@ -61,6 +61,12 @@ class RunOptions:
     """Also save the networks in CleanRL's format (DQN, DDPG and TD3 only). checkpoint.pt is always saved."""
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
+    eval_every: int | None = None
+    """Also score the greedy policy after each this many transitions, and keep the best one in best.pt."""
+    init_from: str | None = None
+    """Start from the networks and normalisers of the run in this folder, or from the policy in its best.pt."""
+    quiet: bool = False
+    """Print nothing but warnings and errors."""
     checkpoint_every: int | None = None
     """Transitions between checkpoints (default: one every two minutes)."""
     threads: int | None = None
@@ -69,7 +75,7 @@ class RunOptions:
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 
     def __post_init__(self) -> None:
-        for name in ("frame_stack", "action_repeat", "eval_episodes", "checkpoint_every", "threads"):
+        for name in ("frame_stack", "action_repeat", "eval_episodes", "eval_every", "checkpoint_every", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
         if not self.cuda and self.device not in (None, "cpu"):
@@ -103,6 +109,8 @@ class RunOptions:
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
+YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "legacy_spaces"}
+"""Run options that are newer than the first release. An agent with an option of such a name keeps it for itself."""
 WHEN_NOT_STORED = {"legacy_spaces": True, "normalize_obs": False}
 """Options that the first release did not store for every agent, with the values under which its runs repeat."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
@@ -143,9 +151,9 @@ class Settings:
         return self.agent.module.Config(**self.values)
 
     def record(self) -> dict[str, Any]:
-        """The settings as config.toml holds them. The two paths are left out, so that a repeat gets its own folder."""
-        options = {"agent": self.agent.reference, **vars(self.run), **self.values}
-        return {name: plain(value) for name, value in options.items() if name not in ("config", "run_dir")}
+        """The settings as config.toml holds them. What belongs to one command alone, such as its folder, is left out."""
+        run = {name: value for name, value in vars(self.run).items() if name not in ("config", "run_dir", "quiet")}
+        return {name: plain(value) for name, value in {"agent": self.agent.reference, **run, **self.values}.items()}
 
     def to_toml(self) -> str:
         """The text of config.toml."""
@@ -156,11 +164,8 @@ class Settings:
 
 
 def all_options(agent: AgentFile) -> dict[str, Option]:
-    """The run's options and the agent's. It refuses an agent whose options clash with tandemrl's own.
-
-    The wrappers' options are the exception. An agent with a `frame_stack` of its own, say, keeps that name for itself.
-    """
-    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS} - NO_WRAPPERS.keys()):
+    """The run's options and the agent's. It refuses an agent whose options clash with any that are not `YIELDING`."""
+    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS} - YIELDING):
         raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
     return RUN_OPTIONS | agent.options
 
@@ -198,6 +203,8 @@ def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
 
 def _run_options(agent: AgentFile, chosen: dict[str, Any]) -> RunOptions:
     values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS and name not in agent.options}
+    if values.get("init_from"):  # so that the run can be resumed or repeated from another working folder
+        values["init_from"] = str(Path(values["init_from"]).expanduser().absolute())
     values["randomize"] = as_ranges(values.get("randomize", {}))
     values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
     return RunOptions(**values)

@@ -1,10 +1,6 @@
-"""What a run prints: its progress, its scores and its closing summary."""
+"""The words in which a run reports its scores, its closing summary and how to go on."""
 
 import shlex
-import shutil
-import sys
-import time
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,57 +11,9 @@ from tandemrl._errors import counted
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.config.user_modules import code_named
 from tandemrl.experiments.runs import torchrun
+from tandemrl.experiments.runs.output import quietly as quietly
+from tandemrl.experiments.runs.output import say as say
 from tandemrl.jaxenvs.registry import registered
-
-_TEXT_WIDTH = 68
-"""The columns that the bar leaves for the text beside it."""
-
-
-class ProgressBar:
-    """A run's progress: one redrawn line on a terminal, and a new line every five seconds anywhere else."""
-
-    def __init__(self, total_steps: int, first_step: int = 0) -> None:
-        self._total_steps = max(total_steps, 1)
-        self._first_step = self._step = first_step
-        self._episode_return: float | None = None
-        self._on_terminal = sys.stdout.isatty()
-        self._period = 0.2 if self._on_terminal else 5.0
-        self._start = time.perf_counter()
-        self._next_draw = self._start + self._period
-        # Speed is taken over the last few seconds, so that compiling at the start soon stops counting.
-        self._recent = deque([(self._start, first_step)], maxlen=15 if self._on_terminal else 2)
-
-    def update(self, step: int, episode_return: float | None) -> None:
-        """Notes where the run is, and shows it if enough time has passed."""
-        self._step = step
-        self._episode_return = episode_return
-        now = time.perf_counter()
-        if now >= self._next_draw:
-            self._next_draw = now + self._period
-            self._recent.append((now, step))
-            then, earlier_step = self._recent[0]
-            speed = (step - earlier_step) / (now - then)
-            left = _clock(max(self._total_steps - step, 0) / speed) if speed else "?"
-            self._draw(speed, f"{left} left")
-
-    def close(self) -> None:
-        """Shows the final state, with the whole run's speed and time."""
-        seconds = max(time.perf_counter() - self._start, 1e-9)
-        self._draw((self._step - self._first_step) / seconds, f"in {_clock(seconds)}")
-        if self._on_terminal:
-            print()
-
-    def _draw(self, speed: float, when: str) -> None:
-        share = min(self._step / self._total_steps, 1.0)
-        score = "-" if self._episode_return is None else f"{self._episode_return:.1f}"
-        line = f"{share:4.0%}  step {self._step:,}  return {score}  {speed:,.0f} steps/s  {when}"
-        if not self._on_terminal:
-            print(line, flush=True)
-            return
-        available = shutil.get_terminal_size().columns - 1
-        width = max(min(available - _TEXT_WIDTH, 30), 8)
-        line = f"[{'#' * int(share * width):-<{width}}] {line}"
-        print(f"\r{line[:available]}\x1b[K", end="", flush=True)
 
 
 def describe_scores(summary: dict[str, Any]) -> str:
@@ -126,8 +74,3 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

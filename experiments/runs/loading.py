@@ -35,7 +35,11 @@ class SavedRun:
 
 
 def load(
-    run_dir: str | os.PathLike[str], *, device: str | torch.device | None = None, trust_code: bool = False
+    run_dir: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    device: str | torch.device | None = None,
+    trust_code: bool = False,
 ) -> nn.Module:
     """Loads the policy from a run's latest checkpoint.
 
@@ -44,6 +48,7 @@ def load(
 
     Args:
         run_dir: The run's folder.
+        best: Loads the policy that scored best under `eval_every` instead.
         device: Where to put the policy. By default, a GPU if there is one.
         trust_code: Allows the code that the run names to be run. A run made with an agent file, a `network` or a
             `module:Class` env cannot be loaded without it.
@@ -51,17 +56,17 @@ def load(
     Returns:
         A module in eval mode that takes a batch of observations and gives greedy actions.
     """
-    return open_run(Path(run_dir).expanduser(), device, trust_code).policy
+    return open_run(Path(run_dir).expanduser(), device, trust_code, best).policy
 
 
-def open_run(folder: Path, device: str | torch.device | None, trust_code: bool) -> SavedRun:
+def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, best: bool = False) -> SavedRun:
     """`load`, with the run's env and settings."""
     if (folder / study_folder.DEFINITION).is_file():
         runs = study_folder.held_out_runs(folder)
         advice = f"Name a held-out run of its winner, such as {runs[0]}." if runs else "It has no winner yet."
         raise InputError(f"{folder} is a study, not a run folder. {advice}")
     settings = run_folder.read_settings(folder, trust_code)
-    checkpoint = read_checkpoint(folder)
+    checkpoint = read_checkpoint(folder, run_folder.BEST if best else run_folder.CHECKPOINT)
     env = build_env(settings.run.evaluation_env)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.

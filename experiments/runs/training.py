@@ -10,8 +10,9 @@ from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop import devices
 from tandemrl.experiments.evaluation.evaluator import Evaluator
-from tandemrl.experiments.runs.console import ProgressBar, resume_command, shown
+from tandemrl.experiments.runs.console import resume_command, shown
 from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.runs.progress_bar import ProgressBar
 from tandemrl.experiments.runs.run import Run
 from tandemrl.experiments.storage import atomic
 

@@ -16,6 +16,7 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_impor
 from tandemrl.jaxenvs.registry import canonical_id
 
 AGENT = AGENT_COPY
+BEST = "best.pt"
 CHECKPOINT = "checkpoint.pt"
 CONFIG = "config.toml"
 CURVE = "curve.png"
