@@ -119,7 +119,7 @@ class Gymnax(Env):
 
     def __tandemrl_hints__(self) -> Hints:
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(self.shapes))
-        return Hints(costly_reset=size > _COSTLY_STATE)
+        return Hints(costly_reset=size > _COSTLY_STATE or _is_craftax(self.env))  # It generates a world.
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, state = self.env.reset_env(key, self.params)
@@ -129,7 +129,7 @@ class Gymnax(Env):
         obs, after, reward, done, info = self.env.step_env(key, state, action, self.params)
         if self.finite_horizon:
             terminated = jnp.logical_or(done, _is_truncated(self.env, after, self.params))
-            truncated = False
+            truncated: Any = False
         else:
             # `done` may include the limit. Some observations depend on that, so it is lifted for the flags alone.
             env, params = _without_limit(self.env, self.params)
@@ -179,7 +179,7 @@ def _like(usual: Any, value: Any) -> Any:
 def _replace(params: Any, changes: dict[str, Any]) -> Any:
     if not changes:
         return params
-    return params._replace(**changes) if isinstance(params, tuple) else dataclasses.replace(params, **changes)
+    return params._replace(**changes) if hasattr(params, "_replace") else dataclasses.replace(params, **changes)
 
 
 def _time_limit(env: Any, params: Any) -> int | None:

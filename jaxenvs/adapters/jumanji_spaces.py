@@ -117,7 +117,7 @@ def _before_first(space: Any) -> gymnasium.Space:
     """The space of one index, widened to hold -1."""
     if isinstance(space, spaces.Discrete):
         return spaces.Discrete(space.n + 1, start=-1)
-    return spaces.Box(np.float32([-1]), space.high)
+    return spaces.Box(np.array([-1], np.float32), space.high)
 
 
 def _bounds(spec: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -29,10 +29,10 @@ class Randomized:
         """Draws a model, and starts an episode with it."""
         model_key, key = jax.random.split(key)
         models, axes = self._randomizer(self.env.mjx_model, model_key[None])
-        leaves, structure = jax.tree.flatten(models)
+        structure: Any = jax.tree.structure(models)
         drawn = [
             None if axis is None else jnp.take(leaf, 0, axis)
-            for leaf, axis in zip(leaves, structure.flatten_up_to(axes), strict=True)
+            for leaf, axis in zip(jax.tree.leaves(models), structure.flatten_up_to(axes), strict=True)
         ]
         state = self._env_with(drawn).reset(key)
         return state.replace(info=state.info | {_DRAWN: drawn})
@@ -48,7 +48,7 @@ class Randomized:
         usual, structure = jax.tree.flatten(self.env.mjx_model)
         leaves = [old if new is None else new for old, new in zip(usual, drawn, strict=True)]
         env = copy.copy(self.env)
-        env._mjx_model = structure.unflatten(leaves)  # noqa: SLF001  # as Playground's own wrapper sets it
+        env._mjx_model = jax.tree.unflatten(structure, leaves)  # noqa: SLF001  # as Playground's own wrapper sets it
         return env
 
 

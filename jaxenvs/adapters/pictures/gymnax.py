@@ -30,7 +30,7 @@ def find(env: Any, params: Any, state: Any, obs: Any) -> Draw | None:
         # A subclass with a state of its own may no longer be what its base class was.
         if package == "gymnax" and cls.__name__ in _DRAWINGS and type(state).__module__ == cls.__module__:
             return _DRAWINGS[cls.__name__]
-    shape = getattr(obs, "shape", ())
+    shape: tuple[int, ...] = getattr(obs, "shape", ())
     if len(shape) == 3 and shape[-1] == 3 and obs.dtype == np.uint8 and _can_observe(env, params, state, obs):
         return _pixels
     return None

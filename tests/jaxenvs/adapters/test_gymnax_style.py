@@ -54,6 +54,11 @@ def rows(envs, actions):
     return [[value.item() for value in envs.step(torch.tensor([action]))[1:4]] for action in actions]
 
 
+def on_host(state):
+    """A state as `render` gets it: NumPy arrays, except for JAX's random keys."""
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x), state)
+
+
 @pytest.fixture(autouse=True)
 def ids(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
@@ -125,10 +130,10 @@ def test_craftax_steps_as_its_own_and_truncates(env_id):
     env = tandemrl.make(env_id, max_timesteps=4)
     assert env.max_episode_steps == 4 and env.__tandemrl_hints__().costly_reset
     both = jax.jit(lambda key, state: (env.step(key, state, 2), env.env.step_env(key, state, 2, env.params)))
-    state = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), jax.jit(env.reset)(KEY)[0])
+    state = on_host(jax.jit(env.reset)(KEY)[0])
     for key in jax.random.split(KEY, 4):
         ours, (obs, state, reward, done, _) = both(key, state)
-        state = jax.tree.map(np.asarray, state)
+        state = on_host(state)
         assert np.array_equal(ours.obs, obs) and ours.reward == reward and not ours.terminated
     assert done and env.render(state).std() > 10
 
