@@ -8,6 +8,7 @@ nav:
   - getting-started.md
   - Training:
       - runs.md
+      - watching.md
       - tuning.md
       - scaling.md
   - Agents:

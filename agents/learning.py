@@ -69,6 +69,12 @@ def updates_due(config: _UpdateSchedule, step: int) -> int:
     return max(0, last_round - warmup_rounds) * config.gradient_steps
 
 
+def updates_in_a_round(config: _UpdateSchedule, rollout: int) -> int:
+    """The most updates that can fall due during one rollout of this many transitions."""
+    rounds = -(-rollout // config.train_frequency)
+    return min(rounds * config.gradient_steps, updates_due(config, config.total_timesteps))
+
+
 def horizon(config: _RunLength) -> int:
     """The step at which the schedules end. A run that is extended keeps it."""
     return config.schedule_timesteps or config.total_timesteps

@@ -378,7 +378,8 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
 def sizes(config: Config) -> Sizes:
     """How many transitions the agent handles at a time."""
-    return Sizes(rollout=config.num_envs * config.num_steps, batch=config.num_envs // config.num_minibatches)
+    rollout = config.num_envs * config.num_steps
+    return Sizes(rollout=rollout, batch=config.num_envs // config.num_minibatches, drawn=config.update_epochs * rollout)
 
 
 SPEC = AgentSpec(action_spaces=(Discrete, MultiDiscrete, MultiBinary, Box), build_policy=build_policy, sizes=sizes)

@@ -308,6 +308,7 @@ def sizes(config: Config) -> Sizes:
     return Sizes(
         rollout=config.num_envs * config.num_steps,
         batch=config.batch_size,
+        drawn=config.batch_size * learning.updates_in_a_round(config, config.num_envs * config.num_steps),
         replay=config.buffer_size,
         warmup=config.learning_starts,
     )

@@ -23,7 +23,9 @@ class Sizes:
     rollout: int
     """Transitions that one collection gathers, summed over envs."""
     batch: int = 256
-    """Transitions in one update, roughly. It decides only how many threads torch gets."""
+    """Transitions in one update, roughly."""
+    drawn: int = 0
+    """Transitions in all the updates that follow one rollout, if they are gathered at once."""
     replay: int = 0
     """Transitions that the replay memory holds."""
     warmup: int = 0

@@ -17,7 +17,10 @@ from tandemrl.experiments.config.resume_options import RESUME_OPTIONS, ResumeOpt
 from tandemrl.experiments.config.settings import Settings, convert, resolve
 from tandemrl.experiments.runs import gpus, torchrun
 from tandemrl.experiments.runs.console import describe_result
+from tandemrl.experiments.runs.exclusive import ONE_RUN
+from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.runs.user_callback import UserCallback, check_callback
 from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.workers import seeds
@@ -29,12 +32,15 @@ AgentName = str | os.PathLike[str]
 def train(agent: AgentName, env_id: str | None = None, *, seeds: None = None, **options: Any) -> Result: ...
 @overload
 def train(agent: AgentName, env_id: str | None = None, *, seeds: Sequence[int], **options: Any) -> list[Result]: ...
-def train(agent: AgentName, env_id: str | None = None, **options: Any) -> Result | list[Result]:
+def train(
+    agent: AgentName, env_id: str | None = None, *, callback: UserCallback | None = None, **options: Any
+) -> Result | list[Result]:
     """Trains an agent, evaluates it, and fills a run folder.
 
     Args:
         agent: A built-in agent's name, such as "dqn", or the path of an agent file.
         env_id: The environment. A preset or a config file may name it instead.
+        callback: Is called with each `Progress`. If it returns True, training ends there, and the run is finished as usual.
         **options: The flags of `tandemrl train AGENT --help`, with underscores for hyphens.
 
     Returns:
@@ -45,13 +51,18 @@ def train(agent: AgentName, env_id: str | None = None, **options: Any) -> Result
         RunError: The run began and could not go on.
     """
     many, given = seeds.split({"env_id": env_id, **options})
-    settings = resolve(find_agent(agent), given)
+    agent_file = find_agent(agent)
+    if callback is not None and "callback" in agent_file.options:  # An agent's own option of that name comes first.
+        given["callback"] = callback
+        callback = None
+    check_callback(callback)
+    settings = resolve(agent_file, given)
     if many is None:
-        return _run_here(settings)
-    return [fetch() for fetch in seeds.run_all(settings, many)]
+        return _run_here(settings, callback=callback)
+    return [fetch() for fetch in seeds.run_all(settings, many, callback=callback)]
 
 
-def resume(run_dir: str | os.PathLike[str], **options: Any) -> Result:
+def resume(run_dir: str | os.PathLike[str], *, callback: UserCallback | None = None, **options: Any) -> Result:
     """Continues a run from its checkpoint, or from the start if it has none.
 
     On a CPU, the run ends exactly as if it had never stopped. A finished run is returned as it is, unless
@@ -59,55 +70,60 @@ def resume(run_dir: str | os.PathLike[str], **options: Any) -> Result:
 
     Args:
         run_dir: The run's folder.
+        callback: As in `train`.
         **options: The flags of `tandemrl resume --help`, with underscores for hyphens.
     """
     from tandemrl.experiments.runs.resuming import reopened
 
+    check_callback(callback)
     folder = Path(run_dir).expanduser().absolute()
     chosen = ResumeOptions(**convert(options, RESUME_OPTIONS))
     with reopened(folder, chosen) as settings:
         if settings:
-            return _run_here(settings, resumed=folder)
+            return _run_here(settings, resumed=folder, callback=callback)
         from tandemrl.experiments.runs.loading import result_of_finished
 
         return result_of_finished(folder, chosen.device, chosen.trust_code)
 
 
-def _run_here(settings: Settings, *, resumed: Path | None = None, own_process: bool = False) -> Result:
+def _run_here(
+    settings: Settings, *, resumed: Path | None = None, callback: UserCallback | None = None, own_process: bool = False
+) -> Result:
     """Carries out one run in this process, with a progress bar and tracking.
 
     Args:
         resumed: The folder of a run to continue, which the caller has locked.
         own_process: Whether the process exists only for this run, so that its garbage collector may be changed.
     """
-    started = time.perf_counter()
     requested = None
     if settings.run.run_dir and not resumed:
         requested = Path(settings.run.run_dir).expanduser()
         run_folder.check_free(requested)
-    with Sidecar(track=settings.run.track) as sidecar:
-        with _garbage_collector_paused(freeze=own_process):
-            from tandemrl.experiments.runs import training
-            from tandemrl.experiments.runs.run import Run
-            from tandemrl.experiments.storage import checkpoints, policy_pickle
+    with ONE_RUN, quietly(settings.run.quiet):
+        started = time.perf_counter()
+        with Sidecar(track=settings.run.track) as sidecar:
+            with _garbage_collector_paused(freeze=own_process):
+                from tandemrl.experiments.runs import training
+                from tandemrl.experiments.runs.run import Run
+                from tandemrl.experiments.storage.checkpoints import checkpoint_if_any
 
-            run = Run(settings, checkpoint=checkpoints.checkpoint_if_any(resumed), started=started)
-        with run, training.advice_on_stopping(run):
-            if resumed:
-                run.reopen(resumed)
-            else:
-                run.warn_if_short()
-                run.create(requested)
-            print(training.headline(run, resumed is not None), flush=True)
-            sidecar.watch(run.folder)
-            training.train_with_progress_bar(run)
-            if settings.run.track:
-                policy_pickle.pickle_policy(run.progress.policy, run.folder / run_folder.MODEL)
-            scores, _ = run.finish(on_logged=lambda: sidecar.draw_curve(run.folder))
-    run_id = sidecar.run_ids.get(run.folder)
-    result = versioned.amend_json(run.folder / run_folder.RESULT, seconds=run.seconds, mlflow_run_id=run_id)
-    assert result is not None
-    print(describe_result(result, run.folder), flush=True)
+                run = Run(settings, checkpoint=checkpoint_if_any(resumed), callback=callback, started=started)
+            with run, training.advice_on_stopping(run):
+                if resumed:
+                    run.reopen(resumed)
+                else:
+                    run.warn_if_short()
+                    run.create(requested)
+                say(training.headline(run, resumed is not None))
+                sidecar.watch(run.folder)
+                training.train_with_progress_bar(run)
+                scores, _ = run.finish(on_logged=lambda: sidecar.draw_curve(run.folder))
+        run_id = sidecar.run_ids.get(run.folder)
+        with training.advice_on_the_folder(run):
+            result = versioned.amend_json(run.folder / run_folder.RESULT, seconds=run.seconds, mlflow_run_id=run_id)
+        if result is None:
+            raise training.folder_is_gone(run.folder)
+        say(describe_result(result, run.folder))
     return Result(policy=run.progress.policy, eval=scores, run_dir=run.folder)
 
 

@@ -1,8 +1,13 @@
 """Enters the built-in envs in Gymnasium's registry, without importing them."""
 
+import os
+
 import gymnasium
 
 from tandemrl.jaxenvs.registry import env_ids, gymnasium_id
+
+REGISTERED_IN = os.getpid()
+"""The process that imported tandemrl. Any other that finds these ids was forked from it."""
 
 # Gymnasium applies the time limit itself, and wants it before an env is built.
 _LIMITS_AND_THRESHOLDS = {

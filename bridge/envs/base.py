@@ -1,8 +1,8 @@
 """What JAX envs and host envs have in common as vector envs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium
 import torch
@@ -28,12 +28,28 @@ def _accept(rollout: Mapping[str, Any]) -> None:
     """The default `check_rollout`, which finds fault with nothing."""
 
 
+Infos = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+"""The infos of all the envs: nested tensors from JAX envs, or a list of the dicts that Gymnasium's own gave."""
+
+
+class InfoObserver(Protocol):
+    """Something that sees the info of every step that a vector env takes, whoever asks for the step."""
+
+    def observe(self, infos: Infos, ended: Tensor) -> None:
+        """Takes one step or a rollout. `ended` marks the last steps of episodes, as `[envs]` or `[steps, envs]`."""
+
+    def restart(self) -> None:
+        """The envs have been reset, and their unfinished episodes are void."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hooks:
     """What the owner of a vector env asks of every collector that runs on it."""
 
     check_rollout: Callable[[Mapping[str, Any]], None] = _accept
     """Sees each rollout before an invalid action in it is reported, so that it can raise for the cause instead."""
+    infos: InfoObserver | None = None
+    """Sees the envs' infos. An env that is written in JAX and has none costs it nothing."""
     seed_offset: int = 0
     """Is added to the collector's seed, so that the ranks of one run play different episodes."""
 
@@ -95,3 +111,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def check_actions(self) -> None:
         """Raises for an invalid action that `step` has not reported yet, as happens on a GPU."""
+
+    def release(self) -> None:
+        """Closes any of Gymnasium's own envs until they are next needed, so that others can be opened meanwhile."""

@@ -10,8 +10,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from tandemrl._errors import InputError, unknown
-from tandemrl.bridge.envs.numpy_batch import JaxBatch
-from tandemrl.jaxenvs.registry import make
+from tandemrl.bridge.envs.forked import open_batch
 
 _METADATA = {"render_modes": ["rgb_array"], "render_fps": 30}
 
@@ -23,7 +22,7 @@ class SingleEnv(gymnasium.Env):
 
     def __init__(self, env_id: str, render_mode: str | None = None, **kwargs: Any) -> None:
         self.render_mode = _checked_mode(render_mode)
-        self._batch = JaxBatch(make(env_id, **kwargs), 1, limit=None)
+        self._batch = open_batch(env_id, kwargs, 1, limit=None)
         self.observation_space, self.action_space = self._batch.spaces()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -38,6 +37,9 @@ class SingleEnv(gymnasium.Env):
 
     def render(self) -> Any:
         return self._batch.render([0])[0] if self.render_mode else None
+
+    def close(self) -> None:
+        self._batch.close()
 
 
 class NumpyVectorEnv(gymnasium.vector.VectorEnv):
@@ -58,7 +60,7 @@ class NumpyVectorEnv(gymnasium.vector.VectorEnv):
             raise unknown("autoreset_mode", str(autoreset_mode), (mode.value for mode in AutoresetMode)) from None
         self.metadata = _METADATA | {"autoreset_mode": self._mode}
         self.render_mode = _checked_mode(render_mode)
-        self._batch = JaxBatch(make(env_id, **kwargs), num_envs, None if max_episode_steps == -1 else max_episode_steps)
+        self._batch = open_batch(env_id, kwargs, num_envs, None if max_episode_steps == -1 else max_episode_steps)
         self.num_envs = self._batch.num_envs
         self.single_observation_space, self.single_action_space = self._batch.spaces()
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -105,6 +107,9 @@ class NumpyVectorEnv(gymnasium.vector.VectorEnv):
 
     def render(self) -> Any:
         return self._batch.render(range(self.num_envs)) if self.render_mode else None
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._batch.close()
 
 
 def _row(tree: Any, index: Any) -> Any:

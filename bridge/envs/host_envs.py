@@ -1,5 +1,7 @@
 """Gymnasium's own envs, which are Python objects on the host, as a NumPy batch and behind `make_vec`."""
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
+from tandemrl.bridge.envs.host_instance import HostInstance
 from tandemrl.bridge.envs.numpy_batch import NumpyBatch, NumpyStep
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.spaces import space_structs
@@ -20,31 +23,42 @@ from tandemrl.jaxenvs.spaces import space_structs
 class HostBatch(NumpyBatch):
     """A `NumpyBatch` of Gymnasium envs, which step one after another.
 
-    Their infos are dropped, as their keys may come and go. With `filmed`, the first env is made able to render.
+    With `filmed`, the first env is made able to render. After `close`, they open again when they are next used.
+
+    Attributes:
+        infos: Each env's info from the latest step. They are not batched, since their keys may come and go.
+        first_index: Makes a reset seed these envs as it would those from this index on in a larger batch.
     """
 
     def __init__(self, env: HostEnv, num_envs: int, limit: int | None, filmed: bool = False) -> None:
         super().__init__(env, num_envs, limit)
         camera = {"render_mode": "rgb_array"} if filmed else {}
-        self._envs = [
-            env.create(max_episode_steps=self.limit or -1, **(camera if index == 0 else {}))
-            for index in range(self.num_envs)
-        ]
-        self._obs: list[Any] = [None] * self.num_envs
+        self.infos: list[dict[str, Any]] = []
+        self.first_index = 0
+        self._instances: list[HostInstance] = []
+        create = functools.partial(env.create, max_episode_steps=self.limit or -1)
+        try:
+            for index in range(self.num_envs):
+                self._instances.append(HostInstance(functools.partial(create, **camera) if index == 0 else create))
+        except BaseException:
+            self.close()
+            raise
         self._returns = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, np.int32)
 
     def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
-        return tuple(_frame(self._envs[index]) for index in indices)
+        return tuple(_frame(self._instances[index].env) for index in indices)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with contextlib.ExitStack() as closing:  # One that fails to close does not keep the others open.
+            for instance in self._instances:
+                closing.callback(instance.close)
 
     def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
-        seeds = None if stream is None else np.random.SeedSequence(stream.tolist()).generate_state(self.num_envs)
+        count = self.first_index + self.num_envs
+        seeds = None if stream is None else np.random.SeedSequence(stream.tolist()).generate_state(count)
         for index in range(self.num_envs) if mask is None else np.flatnonzero(mask):
-            self._obs[index], _ = self._envs[index].reset(seed=None if seeds is None else int(seeds[index]))
+            self._instances[index].reset(None if seeds is None else int(seeds[self.first_index + index]))
             self._returns[index] = self._lengths[index] = 0
         return self._stacked_obs()
 
@@ -52,8 +66,10 @@ class HostBatch(NumpyBatch):
         reward = np.zeros(self.num_envs)
         terminated, truncated = np.zeros((2, self.num_envs), bool)
         actions = actions.astype(self.env.action_space.dtype)
-        for index, env in enumerate(self._envs):
-            self._obs[index], reward[index], terminated[index], truncated[index], _ = env.step(actions[index])
+        self.infos = []
+        for index, instance in enumerate(self._instances):
+            _, reward[index], terminated[index], truncated[index], info = instance.step(actions[index])
+            self.infos.append(dict(info))  # The env may clear its own dict when it resets.
         self._returns += reward
         self._lengths += 1
         return NumpyStep(
@@ -69,7 +85,7 @@ class HostBatch(NumpyBatch):
     def _stacked_obs(self) -> Any:
         space = self.env.observation_space
         empty: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, self._obs, empty)
+        return concatenate(space, [instance.obs for instance in self._instances], empty)
 
 
 def _frame(env: gymnasium.Env) -> np.ndarray:
@@ -90,18 +106,24 @@ class HostVectorEnv(VectorEnv):
         self._structs = space_structs(batch.env.observation_space)
         self._obs: Any = None
         self._episode_counts = np.zeros(self.num_envs, np.int32)
+        self._has_stepped = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env."""
         begin_reset(self, seed, options)
         self._obs = self._batch.reset(seed)
         self._episode_counts += 1
+        if self.hooks.infos:
+            self.hooks.infos.restart()
         return self.observation(), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
         self._obs, ended, step = self._batch.step_and_restart(actions)
         self._episode_counts += ended
+        self._has_stepped = True
+        if self.hooks.infos:
+            self.hooks.infos.observe(self._batch.infos, torch.from_numpy(ended))
         arrays = step.reward, step.terminated, step.truncated, step.episode_return, step.episode_length, ended
         reward, terminated, truncated, returns, lengths, mask = (torch.from_numpy(x).to(self.device) for x in arrays)
         info = {"final_obs": self._tensors(step.obs), "episode": {"r": returns, "l": lengths}, "_episode": mask}
@@ -116,10 +138,15 @@ class HostVectorEnv(VectorEnv):
         return {"episodes": torch.from_numpy(self._episode_counts.copy())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Starts new episodes, from a seed that `state` fixes."""
+        """Starts new episodes, from a seed that `state` fixes. Envs that are at the start of those episodes stay."""
         counts = state["episodes"].cpu().numpy()
+        if self.started and not self._has_stepped and np.array_equal(counts, self._episode_counts):
+            return
         self.reset(seed=int(np.random.SeedSequence(counts.tolist()).generate_state(1)[0]))
         self._episode_counts[:] = counts + 1
+
+    def release(self) -> None:
+        self._batch.close()
 
     def close_extras(self, **kwargs: Any) -> None:
         self._batch.close()

@@ -64,6 +64,8 @@ class JaxVectorEnv(VectorEnv):
         else:
             counts.zero_()
         self._packed, obs = program(staging.send())
+        if self.hooks.infos:
+            self.hooks.infos.restart()
         return export_tree(obs), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -82,8 +84,10 @@ class JaxVectorEnv(VectorEnv):
         else:
             self._report(invalid.item())
         self._packed = state
-        info |= {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
-        return obs, reward, terminated, truncated, info
+        if info and self.hooks.infos:
+            self.hooks.infos.observe(info, ended)
+        episode = {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
+        return obs, reward, terminated, truncated, info | episode
 
     def render(self) -> tuple[np.ndarray, ...]:
         """One RGB frame for each env."""

@@ -183,6 +183,8 @@ class FusedRollouts:
             self._envs.hooks.check_rollout(entries)
             self._envs.commit(played.env_state, played.invalid_action)
             lowered.store(played.mutable, self._steps)
+        if "info" in entries and self._envs.hooks.infos:
+            self._envs.hooks.infos.observe(entries["info"], entries["terminated"] | entries["truncated"])
 
         # The policy's result ends with the next carry, whose place the given one takes in the batch.
         leaves = played.outputs + played.given_carry

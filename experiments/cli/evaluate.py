@@ -12,7 +12,7 @@ from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges
 from tandemrl.experiments.config.options import Option
 from tandemrl.experiments.config.resume_options import RESUME_OPTIONS
 from tandemrl.experiments.config.settings import RUN_OPTIONS, RunOptions, as_saved, convert
-from tandemrl.experiments.runs.console import describe_scores
+from tandemrl.experiments.runs.console import describe_info, describe_scores
 from tandemrl.jaxenvs import registry
 
 _OPTIONS = [
@@ -23,6 +23,11 @@ _OPTIONS = [
     replace(
         RUN_OPTIONS["randomize"],
         help="Draw these parameters anew for each episode, as in g=8:12. g=none turns off one that the run drew.",
+    ),
+    Option(
+        name="num_envs",
+        kind="int",
+        help="Of Gymnasium's own envs, the most to open at once (default: as in the run, or 10).",
     ),
     RUN_OPTIONS["device"],
 ]
@@ -38,6 +43,7 @@ def run(parser: Parser, arguments: list[str]) -> None:
     """Score a saved run's policy, a model that CleanRL saved, or random play."""
     add = parser.add_argument
     add("run_dir", metavar="DIR", type=Path, nargs="?", help="A run's folder, or a .cleanrl_model file.")
+    add("--best", action="store_true", help="Score the best policy that --eval-every found, not the last one.")
     add("--random", action="store_true", help="Play random actions, on the run's env or on --env-id.")
     add("--gif", metavar="FILE", type=Path, help="Save the first episode as an animation.")
     add("--json", action="store_true", help="Print the scores as one JSON object.")
@@ -59,18 +65,19 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
     from tandemrl.experiments.evaluation.evaluator import Evaluator
     from tandemrl.experiments.runs.envs import build_env
     from tandemrl.experiments.runs.loading import open_run
-    from tandemrl.experiments.runs.run import evaluation_seed
+    from tandemrl.experiments.runs.scoring import evaluation_seed
     from tandemrl.experiments.storage import cleanrl_models
 
     use_compilation_cache()
     if args.run_dir and not model_file:
-        saved = open_run(args.run_dir, given.get("device"), args.trust_code)
+        saved = open_run(args.run_dir, given.get("device"), args.trust_code, args.best)
         env_id = saved.settings.run.env_id
         env, device, policy = saved.env, saved.device, saved.policy
         if "randomize" in given:
             recipe = saved.settings.run.evaluation_env
             env = build_env(replace(recipe, randomize=as_ranges(recipe.randomize | given["randomize"])))
         defaults = {"episodes": saved.settings.run.eval_episodes, "seed": evaluation_seed(saved.settings.seed)}
+        defaults["num_envs"] = saved.settings.num_envs
     else:
         env_id = registry.canonical_id(given["env_id"])
         counts = {name: given[name] for name in ("frame_stack", "action_repeat") if name in given}
@@ -82,7 +89,7 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         defaults = {"episodes": RunOptions.eval_episodes, "seed": 0}
     chosen: dict[str, Any] = defaults | {"epsilon": float(args.random)} | given
 
-    evaluator = Evaluator(env, chosen["episodes"], device, chosen.get("max_steps"))
+    evaluator = Evaluator(env, chosen["episodes"], device, chosen.get("max_steps"), most_open=chosen.get("num_envs"))
     film = args.gif is not None
     if film and not evaluator.renders:
         raise InputError(f"{env_id} has no render(state), so there can be no GIF.")
@@ -94,6 +101,8 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         evaluator.write_gif(args.gif)
     summary = evaluator.summarize(scores, chosen["seed"], chosen["epsilon"])
     print(json.dumps(summary) if args.json else f"{env_id}: {describe_scores(summary)}")
+    if not args.json and (info := describe_info(summary)):
+        print(f"Env info: {info}")
 
 
 def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) -> None:
@@ -105,6 +114,8 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
             f"{model} is not a run folder. For a model that CleanRL saved, add --agent and --env-id, "
             "as in --agent dqn --env-id CartPole-v1."
         )
+    if args.best and (model or args.random or not args.run_dir):
+        raise InputError("--best scores a policy in a run's folder. It takes neither --random nor a model file.")
     if args.agent and not model:
         raise InputError("--agent goes with a .cleanrl_model file. A run folder names its own agent.")
     if args.run_dir and not model and given.keys() & {"env_id", "env_kwargs"}:

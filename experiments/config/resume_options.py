@@ -21,12 +21,14 @@ class ResumeOptions:
     """Transitions between checkpoints (default: as before)."""
     device: str | None = None
     """Where to go on: cpu, cuda or cuda:N (default: as before)."""
+    quiet: bool = False
+    """Print nothing but warnings and errors."""
     trust_code: bool = False
     """Run the code that the folder names: its agent file, network or env."""
 
     def applied_to(self, saved: Settings) -> Settings:
         """The settings that the run goes on with."""
-        run = saved.run
+        run = replace(saved.run, quiet=self.quiet)
         if self.checkpoint_every is not None:
             run = replace(run, checkpoint_every=self.checkpoint_every)
         if self.device not in (None, run.device):  # The saved number of threads suited the old device.

@@ -137,6 +137,11 @@ class Settings:
         return self.values["total_timesteps"]
 
     @property
+    def num_envs(self) -> int:
+        """The run's `num_envs`. Every agent's Config has this field."""
+        return self.values["num_envs"]
+
+    @property
     def jit(self) -> bool:
         """Whether the agent has the option `jit`, and it is on."""
         return bool(self.values.get("jit"))

@@ -4,9 +4,10 @@ import contextlib
 import copy
 import math
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,17 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError, LoweringError, counted
 from tandemrl.bridge.envs.actions import Actions
-from tandemrl.bridge.envs.base import VectorEnv
+from tandemrl.bridge.envs.base import Hooks, VectorEnv
 from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop.devices import default_generator, resolve_device
+from tandemrl.bridge.interop.free_memory import free_memory, in_words
 from tandemrl.bridge.rollout import stepwise
 from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Policy
 from tandemrl.experiments.evaluation import media
+from tandemrl.experiments.evaluation.infos import InfoTally
 from tandemrl.experiments.evaluation.policies import (
     RandomActions,
     epsilon_greedy,
@@ -34,6 +37,7 @@ from tandemrl.experiments.evaluation.policies import (
     may_compile,
     without_extras,
 )
+from tandemrl.experiments.evaluation.scoreboard import BYTES_PER_EPISODE, Scoreboard
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_data
@@ -51,7 +55,7 @@ _GIF_STEPS = 240
 # lasted this long, and only if it may last as long again.
 _STEPS_BEFORE_FUSING = 1024
 _FUSED_STEPS = 64
-_SCORED_ENTRIES = ("terminated", "truncated", "episode_return", "episode_length")
+_SCORED_ENTRIES = ("terminated", "truncated", "episode_return", "episode_length", "info")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,11 +66,14 @@ class Scores:
         returns: The sum of the episode's rewards.
         lengths: Its number of steps.
         terminated: Whether it reached a true end, rather than a time limit.
+        info: One figure for each scalar entry of the env's info. For a number it is the mean over all steps. For a
+            flag, such as `is_success`, it is the share of the episodes in which it was ever true.
     """
 
     returns: np.ndarray
     lengths: np.ndarray
     terminated: np.ndarray
+    info: dict[str, float] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -92,6 +99,7 @@ def evaluate(
     max_steps: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
     device: str | torch.device | None = None,
+    num_envs: int | None = None,
 ) -> Scores:
     """Scores a policy on whole episodes.
 
@@ -108,6 +116,7 @@ def evaluate(
         max_steps: Cuts episodes off earlier than the env's own limit. Without either, the limit is 10,000 steps.
         env_kwargs: The env's parameters, if `env_id` is an id.
         device: Where observations arrive. By default, the device of the policy's weights.
+        num_envs: Of Gymnasium's own envs, the most to open at once. By default 10. The episodes do not depend on it.
     """
     if not callable(policy):
         is_path = isinstance(policy, str | os.PathLike)
@@ -116,7 +125,7 @@ def evaluate(
     env = as_env(env_id, env_kwargs)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
-    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps, compile_users_code=False)
+    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps, most_open=num_envs, compile_users_code=False)
     scores = evaluator.run(policy, seed, epsilon)
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
@@ -124,39 +133,6 @@ def evaluate(
         message = f"{subject} cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
         warnings.warn(message, stacklevel=2)
     return scores
-
-
-class _Scoreboard:
-    """The scores of an evaluation in progress.
-
-    Env `i` of `n` plays the episodes `i`, `i + n` and so on. Taking the first ones to end would favour short episodes.
-    """
-
-    def __init__(self, episodes: int, num_envs: int) -> None:
-        self.scores = Scores(
-            returns=np.zeros(episodes), lengths=np.zeros(episodes, np.int64), terminated=np.zeros(episodes, bool)
-        )
-        self.playing = np.arange(num_envs)  # the number of each env's current episode
-        self.remaining = episodes
-
-    def add(self, rows: Mapping[str, Tensor]) -> None:
-        """Enters the episodes that ended in one step, or in a rollout."""
-        num_envs = len(self.playing)
-
-        def column(name: str) -> np.ndarray:
-            return rows[name].numpy(force=True).reshape(-1, num_envs)
-
-        terminated = column("terminated")
-        owing = self.playing < len(self.scores.returns)
-        ended = (terminated | column("truncated")) & owing
-        for step in np.flatnonzero(ended.any(1)):
-            scored = ended[step] & (self.playing < len(self.scores.returns))
-            episodes = self.playing[scored]
-            self.scores.returns[episodes] = column("episode_return")[step, scored]
-            self.scores.lengths[episodes] = column("episode_length")[step, scored]
-            self.scores.terminated[episodes] = terminated[step, scored]
-            self.playing[scored] += num_envs
-            self.remaining -= len(episodes)
 
 
 class Evaluator:
@@ -170,6 +146,7 @@ class Evaluator:
         episodes: How many episodes an evaluation scores.
         device: Where the policy's observations arrive.
         max_steps: Cuts episodes off earlier than the env's own limit.
+        most_open: Of Gymnasium's own envs, the most to open at once. The same episodes are then played in waves.
         compile_users_code: Whether a module of the user's own may be fused. A run's may, as in the run's collector.
     """
 
@@ -180,13 +157,18 @@ class Evaluator:
         device: torch.device,
         max_steps: int | None = None,
         *,
+        most_open: int | None = None,
         compile_users_code: bool = True,
     ) -> None:
         self._compiles_users_code = compile_users_code
         self._env = env
         self._device = device
         self._episodes = integer("episodes", episodes, minimum=1)
-        self._num_envs = min(self._episodes, _MAX_HOST_ENVS if isinstance(env, HostEnv) else _MAX_ENVS)
+        _check_room(self._episodes)
+        most_open = _MAX_ENVS if most_open is None else integer("num_envs", most_open, minimum=1)
+        self._lanes = self._num_envs = min(self._episodes, _MAX_HOST_ENVS if isinstance(env, HostEnv) else _MAX_ENVS)
+        if isinstance(env, HostEnv):
+            self._num_envs = min(self._lanes, most_open)
         self._actions = Actions(env.action_space, self._num_envs)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
@@ -198,11 +180,16 @@ class Evaluator:
         with contextlib.suppress(InputError):  # A mask in a layout of the user's own is for their policy to read.
             self._choices = masked_choices(env, device)
         self._snapshots: list[Any] = []
+        self._compiling = threading.Lock()
 
     def compile(self) -> None:
-        """Compiles the envs ahead of the first `run`. It draws no random numbers, and runs no program."""
+        """Compiles the envs ahead of the first `run`. It draws no random numbers, and runs no program.
+
+        Another thread may call this, and a `run` then waits for it.
+        """
         if self._jax_envs is not None:
-            self._jax_envs.compile()
+            with self._compiling:
+                self._jax_envs.compile()
 
     def run(self, policy: Callable[..., Any], seed: int, epsilon: float = 0.0, *, film: bool = False) -> Scores:
         """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
@@ -211,24 +198,18 @@ class Evaluator:
         act = without_extras(policy)
         if epsilon:
             act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
-        board = _Scoreboard(self._episodes, self._num_envs)
+        board = Scoreboard(self._episodes, self._lanes)
+        infos = InfoTally(self._num_envs)
         self._snapshots = []
-        with self._started(seed, film) as (envs, snapshot), evaluating(policy, seed, self._device):
+        with self._opened(film) as batch, evaluating(policy, seed, self._device):
             player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self._device)
-            first_carry = [tensor.clone() for tensor in player.initial_carry]  # the policy may write into its carry
-            steps = stepwise.play(envs, player, first_carry, {}, copies=False)
-            taken = 0
-            while board.remaining:
-                if film and board.playing[0] == 0 and taken < _GIF_STEPS:
-                    self._snapshots.append(snapshot())
-                row, carry = next(steps)
-                self._score(row, board)
-                taken += 1
-                if taken == _STEPS_BEFORE_FUSING and may_compile(policy, self._compiles_users_code):
-                    carry = self._finish_fused(player, carry, board)
-                    steps = stepwise.play(envs, player, carry, {}, copies=False)  # for any episodes that it has left
-            envs.check_actions()
-        return board.scores
+            fuses = may_compile(policy, self._compiles_users_code)
+            for first_lane in range(0, self._lanes, self._num_envs):
+                infos.restart(quotas=board.begin(first_lane, self._num_envs))
+                envs = self._start(batch, seed, Hooks(infos=infos), first_lane)
+                self._play(envs, player, board, fuses, self._camera(batch) if film else None)
+        info = {name: mean.value for name, mean in infos.take().items()}
+        return Scores(returns=board.returns, lengths=board.lengths, terminated=board.terminated, info=info)
 
     def capped(self, scores: Scores) -> int:
         """How many episodes were cut off by a limit that is not the env's own."""
@@ -238,6 +219,7 @@ class Evaluator:
 
     def summarize(self, scores: Scores, seed: int, epsilon: float = 0.0) -> dict[str, Any]:
         """The `eval` object of result.json."""
+        finite = {name: value if math.isfinite(value) else None for name, value in scores.info.items()}
         return {
             "episodes": len(scores.returns),
             "mean": scores.mean,
@@ -249,6 +231,7 @@ class Evaluator:
             "max_steps": self._limit,
             "epsilon": epsilon,
             "seed": seed,
+            **({"info": finite} if finite else {}),
         }
 
     def play_randomly(self, seed: int, *, film: bool = False) -> Scores:
@@ -262,8 +245,9 @@ class Evaluator:
 
     def check_rendering(self) -> None:
         """Draws one frame, so that a missing package shows before a long run."""
-        with self._started(0, film=True) as (_, snapshot):
-            self._frame(snapshot())
+        with self._opened(film=True) as batch:
+            self._start(batch, 0, Hooks())
+            self._frame(self._camera(batch)())
 
     def write_gif(self, path: Path) -> None:
         """Saves what the last `run` filmed as an animation."""
@@ -271,12 +255,30 @@ class Evaluator:
         stride = 1 if every_step else math.ceil(len(self._snapshots) / _GIF_FRAMES)
         media.write_gif(path, map(self._frame, self._snapshots[::stride]))
 
-    def _score(self, rows: Mapping[str, Any], board: _Scoreboard) -> None:
+    def _play(
+        self, envs: VectorEnv, player: Policy, board: Scoreboard, fuses: bool, camera: Callable[[], Any] | None
+    ) -> None:
+        """Plays the episodes that the envs owe to `board`."""
+        first_carry = [tensor.clone() for tensor in player.initial_carry]  # the policy may write into its carry
+        steps = stepwise.play(envs, player, first_carry, {}, copies=False)
+        taken = 0
+        while board.remaining:
+            if camera and board.playing[0] == 0 and taken < _GIF_STEPS:
+                self._snapshots.append(camera())
+            row, carry = next(steps)
+            self._score(row, board)
+            taken += 1
+            if taken == _STEPS_BEFORE_FUSING and fuses:
+                carry = self._finish_fused(player, carry, board)
+                steps = stepwise.play(envs, player, carry, {}, copies=False)  # for any episodes that it has left
+        envs.check_actions()
+
+    def _score(self, rows: Mapping[str, Any], board: Scoreboard) -> None:
         if self._choices is not None:
             self._choices.check({"obs": rows["obs"]})
         board.add(rows)
 
-    def _finish_fused(self, player: Policy, carry: list[Tensor], board: _Scoreboard) -> list[Tensor]:
+    def _finish_fused(self, player: Policy, carry: list[Tensor], board: Scoreboard) -> list[Tensor]:
         """Plays the remaining episodes in fused rollouts, unless that cannot pay or be done. Returns the carry."""
         most_steps = self._limit * math.ceil(self._episodes / self._num_envs)
         # An env with a costly reset is a physics engine, whose own step takes most of the time, and compiles slowly.
@@ -297,25 +299,43 @@ class Evaluator:
         return RandomActions(self._env, self._actions, generator)
 
     @contextlib.contextmanager
-    def _started(self, seed: int, film: bool) -> Iterator[tuple[VectorEnv, Callable[[], Any]]]:
-        """The envs after a reset, and a function that takes a snapshot of the first one, for `_frame`."""
-        if isinstance(self._env, HostEnv):
-            batch = HostBatch(self._env, self._num_envs, self._limit, filmed=film)
-            with contextlib.closing(HostVectorEnv(batch, self._device)) as host_envs:
-                _reset(host_envs, seed)
-                yield host_envs, lambda: batch.render([0])[0].copy()
-        else:
-            envs = self._jax_envs
-            assert envs is not None
-            _reset(envs, seed)
-            yield envs, lambda: envs.env_states([0])[0]
+    def _opened(self, film: bool) -> Iterator[HostBatch | None]:
+        """Gymnasium's own envs, for the length of one evaluation. A JAX env needs no opening."""
+        if not isinstance(self._env, HostEnv):
+            yield None
+            return
+        with contextlib.closing(HostBatch(self._env, self._num_envs, self._limit, filmed=film)) as batch:
+            yield batch
+
+    def _start(self, batch: HostBatch | None, seed: int, hooks: Hooks, first_lane: int = 0) -> VectorEnv:
+        """The envs, at the start of the first episodes of their lanes."""
+        envs: VectorEnv | None = self._jax_envs
+        if batch is not None:
+            batch.first_index = first_lane
+            envs = HostVectorEnv(batch, self._device)
+        assert envs is not None
+        envs.hooks = hooks
+        # A reset seeds this space, which belongs to the caller's env, and from which the caller may be sampling.
+        envs.single_action_space = copy.deepcopy(envs.single_action_space)
+        with self._compiling:
+            envs.reset(seed=seed)
+        return envs
+
+    def _camera(self, batch: HostBatch | None) -> Callable[[], Any]:
+        """A function that takes a snapshot of the first env, for `_frame`."""
+        if batch is not None:
+            return lambda: batch.render([0])[0].copy()
+        envs = self._jax_envs
+        assert envs is not None
+        return lambda: envs.env_states([0])[0]
 
     def _frame(self, snapshot: Any) -> np.ndarray:
         """A snapshot's picture. That of a JAX env is its state, so that only the frames in the GIF are drawn."""
         return snapshot if isinstance(self._env, HostEnv) else np.asarray(self._env.render(snapshot))
 
 
-def _reset(envs: VectorEnv, seed: int) -> None:
-    # A reset seeds this space, which belongs to the caller's env, and from which the caller may be sampling.
-    envs.single_action_space = copy.deepcopy(envs.single_action_space)
-    envs.reset(seed=seed)
+def _check_room(episodes: int) -> None:
+    need = BYTES_PER_EPISODE * episodes
+    if need > (free := free_memory(torch.device("cpu"))):
+        problem = f"The scores of {episodes:,} episodes need {in_words(need)}, but {in_words(free)} is free."
+        raise InputError(f"{problem} Evaluate on fewer episodes.")

@@ -1,6 +1,7 @@
 """Fits any callable to the collector's policy protocol for an evaluation, and decides whether it may be compiled."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,9 @@ from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 
 Act = Callable[..., dict[str, Any]]
 """A policy that returns a tensor under "action" and, if it was given a carry, the next one under "carry"."""
+
+GENERATORS = threading.RLock()
+"""Torch's default generators serve all threads. Whoever seeds them, or counts on their stream, holds this meanwhile."""
 
 
 class RandomActions(nn.Module):
@@ -134,7 +138,7 @@ def evaluating(policy: object, seed: int, device: torch.device) -> Iterator[None
     try:
         if isinstance(policy, nn.Module):
             policy.eval()
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with GENERATORS, torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             default_generator(device).manual_seed(seed)
             yield

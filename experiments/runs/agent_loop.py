@@ -1,8 +1,10 @@
 """An agent's `train` generator, started on its envs and advanced one `Progress` at a time."""
 
 import contextlib
+import copy
+import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,9 +18,13 @@ from tandemrl.bridge.interop import clock, reads
 from tandemrl.bridge.lowering.function import is_enabled
 from tandemrl.bridge.vector import vectorize
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.infos import InfoTally
+from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.runs.agent_specs import agents_for
 from tandemrl.experiments.runs.divergence import RolloutCheck, check_weights
+from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage.checkpoints import Checkpoint
+from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 
 _SEEDS_BETWEEN_RANKS = 1_000_003
@@ -32,9 +38,18 @@ class AgentLoop(contextlib.ExitStack):
     Args:
         config: An instance of the agent's `Config`.
         checkpoint: The checkpoint to go on from. It is empty for a new run.
+        warm_start: The run whose networks a new run starts with, if any.
     """
 
-    def __init__(self, settings: Settings, config: Any, env: Env, device: torch.device, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config: Any,
+        env: Env,
+        device: torch.device,
+        checkpoint: Checkpoint,
+        warm_start: WarmStart | None = None,
+    ) -> None:
         super().__init__()
         self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
         """The seconds spent inside the loop so far, by activity."""
@@ -42,25 +57,39 @@ class AgentLoop(contextlib.ExitStack):
         self._round = reads.one_round if settings.jit and is_enabled() else contextlib.nullcontext
         state = _state_of_this_rank(checkpoint)
         first_step = checkpoint.get("step", 0)
-        hooks = Hooks(check_rollout=RolloutCheck(first_step), seed_offset=ranks.rank * _SEEDS_BETWEEN_RANKS)
-        with contextlib.ExitStack() as cleanup:
-            self.envs = cleanup.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
+        self.infos = InfoTally(config.num_envs)
+        """Sees the info of every step that the agent's envs take."""
+        seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
+
+        def start(state: dict[str, Any] | None) -> None:
+            hooks = Hooks(check_rollout=RolloutCheck(first_step), infos=self.infos, seed_offset=seed_offset)
+            self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
             with legacy_spaces(settings.run.legacy_spaces):
                 self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
-                cleanup.callback(getattr(self._reports, "close", lambda: None))
+                self.callback(getattr(self._reports, "close", lambda: None))
                 self.progress = self._first_report(settings, first_step)
                 """The agent's latest report."""
-            self.push(cleanup.pop_all())
+
+        try:
+            with GENERATORS:
+                start(state)
+                if warm_start:
+                    self._warm_up(warm_start, start, settings)
+        except BaseException:
+            self.close()
+            raise
+        if not isinstance(env, HostEnv):  # whose episodes do not outlive a checkpoint
+            self.infos.load_state_dict(checkpoint.get("info", {}))
         if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
-            torch.manual_seed(config.seed + hooks.seed_offset)
+            torch.manual_seed(config.seed + seed_offset)
 
     def advance(self) -> bool:
         """Runs the agent up to its next `Progress`. Returns False if its loop has ended instead."""
         before = clock.totals()
         started = time.perf_counter()
         try:
-            with self._round():
+            with GENERATORS, self._round():
                 report = next(self._reports, None)
         except InputError:  # An invalid action may be the first sign that the weights have diverged.
             check_weights(self.progress.step, self.progress.policy)
@@ -71,6 +100,16 @@ class AgentLoop(contextlib.ExitStack):
         if report is not None:
             self.progress = report
         return report is not None
+
+    def _warm_up(self, source: WarmStart, start: Callable[[dict[str, Any]], None], settings: Settings) -> None:
+        """Starts `train` again, from its own first state with the saved networks in it. That is its only way in."""
+        untrained = self.progress.policy.state_dict()
+        policy = source.policy(untrained)
+        if len(inspect.signature(settings.agent.module.train).parameters) > 2:
+            if state := source.state(copy.deepcopy(self.progress.state_dict()), untrained):
+                self.close()
+                start(state)
+        self.progress.policy.load_state_dict(policy)
 
     def _first_report(self, settings: Settings, first_step: int) -> Progress:
         agent = settings.agent

@@ -5,15 +5,16 @@ import warnings
 from pathlib import Path
 
 import gymnasium
-import torch
 
 from tandemrl._errors import InputError
 from tandemrl.agents.progress import Progress
+from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
+from tandemrl.experiments.runs.output import say
+from tandemrl.experiments.runs.scoring import aside
 from tandemrl.experiments.storage import cleanrl_models, run_folder
 from tandemrl.jaxenvs.adapters.extras import require
-from tandemrl.jaxenvs.core import Env
 
 _VIDEOS = 5
 """How many videos a run gets, besides the one at step 0."""
@@ -38,15 +39,15 @@ class Callback:
         """The run is over, finished or not."""
 
 
-def callbacks_for(settings: Settings, env: Env, device: torch.device, resumed_at: int | None) -> list[Callback]:
+def callbacks_for(settings: Settings, envs: VectorEnv, resumed_at: int | None) -> list[Callback]:
     """The callbacks that the run's flags ask for. `resumed_at` is the step that a resumed run starts from."""
     callbacks: list[Callback] = []
     if settings.run.tensorboard:
         callbacks.append(TensorBoard(settings, resumed_at))
     if settings.run.capture_video:
-        callbacks.append(Videos(settings, env, device, resumed_at))
+        callbacks.append(Videos(settings, envs, resumed_at))
     if settings.run.save_model:
-        callbacks.append(CleanRLModel(settings, env.observation_space))
+        callbacks.append(CleanRLModel(settings, envs.single_observation_space))
     return callbacks
 
 
@@ -81,12 +82,14 @@ class TensorBoard(Callback):
 class Videos(Callback):
     """`--capture-video`: films one greedy episode at the start, and at each fifth of the run."""
 
-    def __init__(self, settings: Settings, env: Env, device: torch.device, resumed_at: int | None) -> None:
+    def __init__(self, settings: Settings, envs: VectorEnv, resumed_at: int | None) -> None:
         self._settings = settings
+        self._training_envs = envs
         self._next_video = 0 if resumed_at is None else self._fifths_done(resumed_at) + 1
-        self._evaluator = Evaluator(env, 1, device)
+        self._evaluator = Evaluator(envs.env, 1, envs.device)
         if not self._evaluator.renders:
             raise InputError(f"{settings.run.env_id} cannot render, so --capture-video has nothing to film.")
+        envs.release()
         self._evaluator.check_rendering()
 
     def on_open(self, folder: Path) -> None:
@@ -97,7 +100,8 @@ class Videos(Callback):
         if fifths >= self._next_video:
             self._next_video = fifths + 1
             self._folder.mkdir(exist_ok=True)
-            self._evaluator.run(progress.policy, self._settings.seed, film=True)
+            with aside(progress.policy, self._training_envs):
+                self._evaluator.run(progress.policy, self._settings.seed, film=True)
             self._evaluator.write_gif(self._folder / f"step-{progress.step}.gif")
 
     def _fifths_done(self, step: int) -> int:
@@ -120,4 +124,4 @@ class CleanRLModel(Callback):
             warnings.warn(f"{obstacle}, so the model is saved in {run_folder.CHECKPOINT} alone.", stacklevel=2)
             return
         cleanrl_models.write(self._path, agent.name, progress.state_dict())
-        print(f"Model saved to {self._path}", flush=True)
+        say(f"Model saved to {self._path}")

@@ -1,42 +1,64 @@
 """Checks on a run's sizes before it starts: against the memory that is free, and against its step budget."""
 
 import contextlib
+import itertools
 import math
-import re
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import torch
+from torch import nn
 
 from tandemrl._errors import InputError, counted
 from tandemrl.agents.spec import Sizes
+from tandemrl.bridge.interop.free_memory import free_memory, in_words
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_structs
 
 _FEWEST_ROLLOUTS = 10
 _SCALAR_BYTES = 14
 """A transition's reward, its two flags and its episode's two totals."""
+_COPIES_OF_WEIGHTS = 6
+"""The weights, their gradients and Adam's two moments, and half as much again for a checkpoint."""
+_OUT_OF_MEMORY = "can't allocate memory", "out of memory", "RESOURCE_EXHAUSTED", "size calculation overflowed"
 
 
-def check_memory(sizes: Sizes, env: Env, device: torch.device) -> None:
-    """Refuses a run whose replay memory and rollout cannot fit on `device`.
+class _Need(NamedTuple):
+    """The least memory that one part of a run takes."""
 
-    Each counts twice, because a checkpoint copies the replay memory and a learner copies the rollout.
+    size: float
+    """In bytes."""
+    statement: str
+    flags: str
+
+
+def check_memory(sizes: Sizes, config: Any, env: Env, device: torch.device, policy: nn.Module | None = None) -> None:
+    """Refuses a run that cannot fit on `device`, and names the part of it that needs the most.
+
+    Each part's size is a lower bound, from `sizes` and from those of the options that have the built-in agents' names.
+
+    Args:
+        policy: Once it has been built, its weights are counted instead of being estimated.
     """
-    row = _transition_bytes(env)
+    needs = [*_transitions(sizes, config, _transition_bytes(env)), _networks(config, policy)]
     free = free_memory(device)
-    if 2 * row * (sizes.replay + sizes.rollout) <= free:
-        return
-    if sizes.replay > sizes.rollout:
-        need = f"A replay memory of {sizes.replay:,} transitions needs {_size(row * sizes.replay)}"
-        purpose = "to be saved"
-        flags = "--buffer-size"
-    else:
-        need = f"A rollout of {sizes.rollout:,} transitions needs {_size(row * sizes.rollout)}"
-        purpose = "to be learned from"
-        flags = "--num-envs or --num-steps"
-    raise InputError(f"{need}, and as much again {purpose}, but {_size(free)} is free on {device}. Lower {flags}.")
+    if sum(need.size for need in needs) > free:
+        _, statement, flags = max(needs)
+        raise InputError(f"{statement}, but {in_words(free)} is free on {device}. Lower {flags}.")
+
+
+@contextlib.contextmanager
+def out_of_memory_as(kind: type[Exception], advice: str) -> Iterator[None]:
+    """Turns a failure to allocate, by Python, torch or XLA, into an error of this kind."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)):
+            raise
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise kind(f"There is not enough memory ({cause}). {advice}") from None
 
 
 def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int) -> None:
@@ -51,21 +73,42 @@ def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int) -> None:
         warnings.warn(f"{message} Lower --num-envs, or raise --total-timesteps.", stacklevel=2)
 
 
-def free_memory(device: torch.device) -> float:
-    """The bytes that this process can still take on `device`, or infinity where the system does not tell."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    import resource  # noqa: PLC0415  # Windows lacks it, and can still load and evaluate a run.
+def _transitions(sizes: Sizes, config: Any, row: int) -> Iterator[_Need]:
+    """What the replay memory, a rollout, one batch and a round's batches need. A transition takes `row` bytes."""
+    replay = f"A replay memory of {sizes.replay:,} transitions needs {in_words(row * sizes.replay)}"
+    yield _Need(2 * row * sizes.replay, f"{replay}, and as much again to be saved", "--buffer-size")
+    rollout = f"A rollout of {sizes.rollout:,} transitions needs {in_words(row * sizes.rollout)}"
+    flags = "--num-envs or --num-steps"
+    yield _Need(2 * row * sizes.rollout, f"{rollout}, and as much again to be learned from", flags)
 
-    free = [_proc_bytes("/proc/meminfo", "MemAvailable", math.inf)]
-    for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-        most = resource.getrlimit(limit)[0]
-        if most != resource.RLIM_INFINITY:
-            free.append(most - _proc_bytes("/proc/self/status", used, 0))
-    for path in _cgroup_limits():
-        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-            free.append(int(path.read_text()) - _proc_bytes("/proc/self/status", "RssAnon", 0))
-    return max(min(free), 0)
+    size = sizes.batch * (row + 4 * sum(_widths(config)))  # with each layer's output, kept for the backward pass
+    yield _Need(size, f"A batch of {sizes.batch:,} transitions needs {in_words(size)}", "--batch-size")
+    if sizes.drawn > sizes.batch:
+        size = row * sizes.drawn
+        flags = "--gradient-steps, --batch-size or --num-steps" if sizes.replay else "--update-epochs"
+        yield _Need(size, f"One round's updates draw {sizes.drawn:,} transitions, which need {in_words(size)}", flags)
+
+
+def _networks(config: Any, policy: nn.Module | None) -> _Need:
+    if policy is None:
+        memory = _whole(getattr(config, "memory_size", 0))
+        weights = 3 * memory**2 + sum(a * b for a, b in itertools.pairwise([1, *_widths(config), 1]))
+    else:
+        weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+    size = 4 * _COPIES_OF_WEIGHTS * weights
+    flags = [name for name in ("hidden_sizes", "memory_size") if hasattr(config, name)]
+    named = " or ".join(f"--{name.replace('_', '-')}" for name in flags) or "its size"
+    return _Need(size, f"A network of {weights:,} weights or more needs {in_words(size)} to be trained", named)
+
+
+def _widths(config: Any) -> list[int]:
+    widths = getattr(config, "hidden_sizes", ())
+    return list(map(_whole, widths)) if isinstance(widths, tuple | list) else []
+
+
+def _whole(value: object) -> int:
+    """A user's agent may mean anything by an option's name."""
+    return value if isinstance(value, int) else 0
 
 
 def _transition_bytes(env: Env) -> int:
@@ -74,26 +117,3 @@ def _transition_bytes(env: Env) -> int:
     action_parts = jax.tree.leaves(space_structs(env.action_space))
     action = sum(part.size * (4 if part.dtype.kind == "f" else 8) for part in action_parts)
     return 2 * obs + action + _SCALAR_BYTES
-
-
-def _cgroup_limits() -> list[Path]:
-    """The files that may hold a container's memory limit: of this process's cgroup and those above it, v2 and v1."""
-    root = Path("/sys/fs/cgroup")
-    groups = [Path()]
-    with contextlib.suppress(OSError):
-        for group in re.findall(r"^\d+:(?:memory)?:/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE):
-            groups += [Path(group), *Path(group).parents]
-    return [root / group / "memory.max" for group in groups] + [
-        root / "memory" / group / "memory.limit_in_bytes" for group in groups
-    ]
-
-
-def _proc_bytes(path: str, field: str, default: float) -> float:
-    with contextlib.suppress(OSError):
-        if match := re.search(rf"^{field}:\s*(\d+) kB", Path(path).read_text(), re.MULTILINE):
-            return 1024 * int(match[1])
-    return default
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"

@@ -15,6 +15,8 @@ from tandemrl.experiments.runs.output import quietly as quietly
 from tandemrl.experiments.runs.output import say as say
 from tandemrl.jaxenvs.registry import registered
 
+_MOST_INFOS = 5
+
 
 def describe_scores(summary: dict[str, Any]) -> str:
     """One line on an evaluation, from the "eval" entry of result.json."""
@@ -28,12 +30,25 @@ def describe_scores(summary: dict[str, Any]) -> str:
     )
 
 
+def describe_info(summary: dict[str, Any]) -> str:
+    """The first few of an evaluation's figures from the env's info, with any success flag in front."""
+    figures = {name: value for name, value in summary.get("info", {}).items() if value is not None}
+    names = sorted(figures, key=lambda name: "success" not in name)
+    words = [f"{name} {figures[name]:.4g}" for name in names[:_MOST_INFOS]]
+    return ", ".join(words) + (f", and {len(names) - len(words)} more" if len(names) > len(words) else "")
+
+
 def describe_result(result: dict[str, Any], folder: Path) -> str:
     """The closing summary of a run, from its result.json."""
     timing = result["timing"] | {"other": max(result["seconds"] - sum(result["timing"].values()), 0.0)}
     parts = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in timing.items())
-    lines = [
-        f"Evaluation  {describe_scores(result['eval'])}",
+    lines = [f"Evaluation  {describe_scores(result['eval'])}"]
+    if info := describe_info(result["eval"]):
+        lines.append(f"Env info    {info}")
+    if best := result.get("best"):
+        fresh = f"return {best['eval']['mean']:.2f} +/- {best['eval']['std']:.2f} on the same episodes"
+        lines.append(f"Best        step {best['step']:,}: {fresh}, {best['selected']['mean']:.2f} when it was chosen")
+    lines += [
         f"Work        {counted(result['steps'], 'step')}, {counted(result['updates'], 'update')}",
         f"Time        {result['seconds']:.1f} s: {parts}",
         f"Run folder  {shown(folder)}",

@@ -12,6 +12,7 @@ from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.envs import build_env
+from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 
 _MOST_KEPT = 32
@@ -43,8 +44,9 @@ class EnvCache:
         """The evaluator that scores the run."""
         options = settings.run
         env = self._env(options.evaluation_env)
-        key = options.evaluation_env, options.eval_episodes, device
-        return self._once(key, lambda: Evaluator(env, options.eval_episodes, device))
+        most_open = settings.num_envs if isinstance(env, HostEnv) else None
+        key = options.evaluation_env, options.eval_episodes, device, most_open
+        return self._once(key, lambda: Evaluator(env, options.eval_episodes, device, most_open=most_open))
 
     def _env(self, recipe: EnvRecipe) -> Env:
         return self._once(recipe, lambda: build_env(recipe))

@@ -14,10 +14,11 @@ from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.runs.agent_specs import spec_of
 from tandemrl.experiments.runs.envs import build_env
 from tandemrl.experiments.runs.result import Result
-from tandemrl.experiments.runs.run import evaluation_seed
+from tandemrl.experiments.runs.scoring import evaluation_seed
 from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.jaxenvs.core import Env
@@ -61,17 +62,14 @@ def load(
 
 def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, best: bool = False) -> SavedRun:
     """`load`, with the run's env and settings."""
-    if (folder / study_folder.DEFINITION).is_file():
-        runs = study_folder.held_out_runs(folder)
-        advice = f"Name a held-out run of its winner, such as {runs[0]}." if runs else "It has no winner yet."
-        raise InputError(f"{folder} is a study, not a run folder. {advice}")
+    study_folder.refuse_as_run(folder)
     settings = run_folder.read_settings(folder, trust_code)
     checkpoint = read_checkpoint(folder, run_folder.BEST if best else run_folder.CHECKPOINT)
     env = build_env(settings.run.evaluation_env)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), legacy_spaces(settings.run.legacy_spaces):
+    with GENERATORS, torch.random.fork_rng(gpus), legacy_spaces(settings.run.legacy_spaces):
         policy = _untrained_policy(settings, env, device)
     try:
         policy.load_state_dict(checkpoint["policy"])
@@ -85,8 +83,9 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
 def result_of_finished(folder: Path, device: str | None, trust_code: bool) -> Result:
     """The result of a finished run. Its final evaluation is played again, to get each episode's score."""
     saved = open_run(folder, device, trust_code)
-    evaluator = Evaluator(saved.env, saved.settings.run.eval_episodes, saved.device)
-    scores = evaluator.run(saved.policy, evaluation_seed(saved.settings.seed))
+    settings = saved.settings
+    evaluator = Evaluator(saved.env, settings.run.eval_episodes, saved.device, most_open=settings.num_envs)
+    scores = evaluator.run(saved.policy, evaluation_seed(settings.seed))
     return Result(policy=saved.policy, eval=scores, run_dir=folder)
 
 

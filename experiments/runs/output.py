@@ -26,6 +26,8 @@ def quietly(quiet: bool) -> Iterator[None]:
             stack.callback(_silencers.remove, stack)
         if sys.stdout is not None and not isinstance(sys.stdout, _Forgiving):
             stack.enter_context(contextlib.redirect_stdout(_Forgiving(sys.stdout)))
+        if sys.stderr is not None and not isinstance(sys.stderr, _Forgiving):
+            stack.enter_context(contextlib.redirect_stderr(_Forgiving(sys.stderr)))
         yield
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.resume_options import ResumeOptions
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 
@@ -24,7 +25,8 @@ def reopened(folder: Path, options: ResumeOptions, lock: bool = True) -> Iterato
         result = versioned.read_json(folder / run_folder.RESULT)
         planned = saved.total_steps
         if result and result["steps"] >= planned and options.total_timesteps in (None, planned):
-            print(f"{folder} has finished its {result['steps']:,} steps. A larger --total-timesteps extends it.")
+            with quietly(options.quiet):
+                say(f"{folder} has finished its {result['steps']:,} steps. A larger --total-timesteps extends it.")
             yield None
             return
         if (result or (folder / run_folder.CHECKPOINT).exists()) and "state" not in read_checkpoint(folder):

@@ -4,29 +4,33 @@ import contextlib
 import math
 import time
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from tandemrl._errors import InputError, LateInputError
+from tandemrl._errors import InputError, LateInputError, RunError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.encoders import describe_encoder
 from tandemrl.agents.progress import Progress
+from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
 from tandemrl.experiments.config.settings import Settings, plain
+from tandemrl.experiments.deploy.mlflow_model import stage_model
 from tandemrl.experiments.evaluation.evaluator import Scores
 from tandemrl.experiments.runs import capacity, divergence
 from tandemrl.experiments.runs.agent_loop import AgentLoop
 from tandemrl.experiments.runs.agent_specs import sizes_of
 from tandemrl.experiments.runs.callbacks import callbacks_for
 from tandemrl.experiments.runs.env_cache import EnvCache
+from tandemrl.experiments.runs.exclusive import ONE_RUN
 from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
+from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics
+from tandemrl.experiments.runs.user_callback import UserCallback, asks_to_stop
+from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage import atomic, run_folder, versioned
 from tandemrl.experiments.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from tandemrl.experiments.storage.metrics import MetricsLog
@@ -37,15 +41,6 @@ _WORK_FOR_THREADS = 5_000_000
 _SECONDS_BETWEEN_CHECKPOINTS = 120.0
 _TRAINING_PER_SAVE = 20
 """A slow checkpoint is followed by at least this many times its duration of training."""
-
-Summary = dict[str, Any]
-"""An evaluation's figures, as result.json holds them under "eval"."""
-
-
-def evaluation_seed(seed: int) -> int:
-    """The seed of a run's evaluations: fixed by the training seed, and never equal to it."""
-    derived = zlib.crc32(f"evaluation {seed}".encode()) >> 1
-    return derived + 1 if derived == seed else derived
 
 
 @contextlib.contextmanager
@@ -68,6 +63,7 @@ class Run(contextlib.ExitStack):
         resumable: Whether checkpoints hold the agent's whole state, and are written as training goes. Otherwise they
             hold the policy alone, and are written at the end or on request.
         cache: Shares envs and their compiled programs with other runs.
+        callback: The user's function, which sees each `Progress` and may end the training.
         started: When the run began, by `time.perf_counter`, if that was before this call.
     """
 
@@ -78,6 +74,7 @@ class Run(contextlib.ExitStack):
         checkpoint: Checkpoint | None = None,
         resumable: bool = True,
         cache: EnvCache | None = None,
+        callback: UserCallback | None = None,
         started: float | None = None,
     ) -> None:
         super().__init__()
@@ -91,8 +88,13 @@ class Run(contextlib.ExitStack):
         """The step of the latest checkpoint."""
         self.opened = False
         """Whether the run has its folder. Under torchrun, only the first rank ever does."""
+        self._user_callback = callback
+        self._unseen: Progress | None = None
+        """The first report of a new run, until the user's callback has seen it."""
         try:
-            self._build(settings, saved, cache or EnvCache())
+            self.enter_context(ONE_RUN)
+            with capacity.out_of_memory_as(InputError, "Lower the sizes of the networks, the envs or the memory."):
+                self._build(settings, saved, cache or EnvCache())
         except BaseException:
             self.close()
             raise
@@ -126,7 +128,7 @@ class Run(contextlib.ExitStack):
         if not settings.agent.builtin:
             (folder / run_folder.AGENT).write_bytes(settings.agent.source)
         self._open(folder)
-        self._record()
+        self._unseen = self._record()
 
     def reopen(self, folder: Path) -> None:
         """Goes on in the folder that the checkpoint came from. The caller has locked it."""
@@ -135,7 +137,7 @@ class Run(contextlib.ExitStack):
         self._open(folder)
         self.log.load_state_dict(self._saved_log, finished=finished)
         if self.progress.step != self.saved_step:
-            self._record()
+            self._unseen = self._record()
         if finished:  # In this order, a kill at any point leaves the run either finished or extended.
             write_checkpoint(folder, read_checkpoint(folder) | {"log": self.log.state_dict()})
         atomic.write_text(folder / run_folder.CONFIG, self.settings.to_toml())
@@ -143,15 +145,25 @@ class Run(contextlib.ExitStack):
 
     @_as_run_error()
     def advance(self, until: float = math.inf, on_progress: Callable[[Progress], None] = lambda _: None) -> None:
-        """Trains up to step `until`, or to the end of the agent's loop.
+        """Trains up to step `until`, to the end of the agent's loop, or until the user's callback says to stop.
 
         In a resumable run, Ctrl-C and SIGTERM wait for the next `Progress`, save a checkpoint and raise `Interrupted`.
         """
         interrupts = Interrupts()
-        with interrupts if self._resumable else contextlib.nullcontext():
-            while self.progress.step < until and self._loop.advance():
-                self._record()
-                on_progress(self.progress)
+        out_of_memory = capacity.out_of_memory_as(RunError, "Lower --batch-size, --num-envs or the networks' sizes.")
+        with interrupts if self._resumable else contextlib.nullcontext(), out_of_memory:
+            first, self._unseen = self._unseen, None
+            stopped = first is not None and self._is_stopped_at(first)
+            while not stopped and self.progress.step < until:
+                step_before = self.progress.step
+                if not self._loop.advance():
+                    break
+                report = self._record()
+                scores = self._scores_due(step_before)
+                on_progress(report)
+                stopped = self._is_stopped_at(replace(report, metrics=report.metrics | scores))
+                if scores and not stopped and report.step < self.total_steps:  # The last step has the final scores.
+                    self.log.write(scores)
                 due, signal = ranks.largest(self._checkpoint_due(), interrupts.pending)
                 if due or signal:
                     self.save()
@@ -176,34 +188,50 @@ class Run(contextlib.ExitStack):
         if self.opened:
             if self._resumable:
                 contents |= {"log": self.log.state_dict(), "timing": self._loop.timing, "seconds": self.seconds}
+                contents["info"] = self._loop.infos.state_dict()
             write_checkpoint(self.folder, contents | {"policy": progress.policy.state_dict()})
         self.saved_step = int(progress.step)
         now = time.perf_counter()
         self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVE * (now - began))
 
     @_as_run_error()
-    def evaluate(self, *, film: bool = False) -> tuple[Scores, Summary]:
+    def evaluate(self) -> tuple[Scores, Summary]:
         """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
-        divergence.check_weights(self.progress.step, self.progress.policy)
-        seed = evaluation_seed(self.settings.seed)
-        scores = self.evaluator.run(self.progress.policy, seed, film=film)
-        return scores, self.evaluator.summarize(scores, seed)
+        return self.scoring.score(self.progress)
+
+    def release_envs(self) -> None:
+        """Closes any of Gymnasium's own envs until the run next trains."""
+        self._loop.envs.release()
 
     @_as_run_error()
-    def finish(self, *, gif: bool = True, on_logged: Callable[[], None] = lambda: None) -> tuple[Scores, Summary]:
-        """Evaluates the trained policy, and writes result.json.
+    def finish(
+        self, *, gif_and_model: bool = True, on_logged: Callable[[], None] = lambda: None
+    ) -> tuple[Scores, Summary]:
+        """Evaluates the trained policy, leaves it in eval mode, and writes result.json.
 
         Args:
-            gif: Whether to film the first episode, if the env can render.
+            gif_and_model: Whether to film the first episode if the env can render, and to stage MLflow's model if the
+                run is tracked.
             on_logged: Is called as soon as metrics.jsonl is complete.
         """
+        envs = self._loop.envs
+        self.progress.policy.eval()
+        if gif_and_model and self.settings.run.track:
+            spaces = EnvSpaces(envs.single_observation_space, envs.single_action_space)
+            stage_model(self.progress.policy, spaces, self.folder)
+        if self.settings.run.eval_every:
+            self.scoring.compete(self.progress)
+        best = self.scoring.best(self.progress)
         # Gymnasium's own envs need extra packages to render, so they are filmed only on request.
-        wanted = self.settings.run.capture_video or not isinstance(self._loop.envs.env, HostEnv)
-        film = gif and wanted and self.evaluator.renders
-        scores, summary = self.evaluate(film=film)
+        wanted = self.settings.run.capture_video or not isinstance(envs.env, HostEnv)
+        film = gif_and_model and wanted and self.evaluator.renders
+        scores, summary = self.scoring.score(self.progress, film=film)
         for callback in self._callbacks:
             callback.on_finish(self.progress, scores)
-        self.log.flush({f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")})
+        metrics = as_metrics(summary)
+        if best:
+            metrics |= {"best/mean": best["eval"]["mean"], "best/std": best["eval"]["std"], "best/step": best["step"]}
+        self.log.flush(metrics)
         on_logged()
         if film:
             self._save_gif()
@@ -218,6 +246,7 @@ class Run(contextlib.ExitStack):
             "seconds": self.seconds,
             "timing": {name: round(seconds, 3) for name, seconds in self._loop.timing.items()},
             "eval": summary,
+            **({"best": best} if best else {}),
             "mlflow_run_id": None,
         }
         versioned.write_json(self.folder / run_folder.RESULT, result)
@@ -225,39 +254,65 @@ class Run(contextlib.ExitStack):
 
     def _build(self, settings: Settings, checkpoint: Checkpoint, cache: EnvCache) -> None:
         use_compilation_cache()
+        warm_start = WarmStart(settings) if settings.run.init_from and not checkpoint else None
+        if warm_start and warm_start.legacy_spaces:
+            settings = replace(settings, run=replace(settings.run, legacy_spaces=True))
         options = settings.run
         config = settings.build_config()
         self.device = resolve_device(options.device if options.cuda else "cpu")
         self.enter_context(_deterministic_cudnn(options.torch_deterministic))  # XLA's programs follow it
         env = cache.for_training(settings)
         self._sizes = sizes_of(settings.agent, config)
-        capacity.check_memory(self._sizes, env, self.device)
-        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint))
+        capacity.check_memory(self._sizes, config, env, self.device)
+        self.evaluator = cache.evaluator(settings, self.device)
+        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start))
+        if not checkpoint:  # A restored replay memory has taken its room by now, and would count twice.
+            capacity.check_memory(self._sizes, config, env, self.device, self.progress.policy)
         ranks.largest(0)  # A barrier: no file changes before every rank has read it.
         threads = options.threads or _default_threads(settings, self.device, self.progress.policy, self._sizes.batch)
         self.enter_context(_torch_threads(threads))
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
         """The settings as config.toml records them, with the device and the threads decided."""
-        self.evaluator = cache.evaluator(settings, self.device)
-        self._callbacks = callbacks_for(self.settings, env, self.device, self.saved_step)
+        self.scoring = Scoring(self.evaluator, self._loop.envs, settings.seed)
+        self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)
 
     def _open(self, folder: Path) -> None:
         self.folder = folder
+        self.scoring.open(folder, from_the_start=self.saved_step is None)
         for callback in self._callbacks:
             callback.on_open(folder)
         listeners = [callback.on_metrics for callback in self._callbacks]
         self.log = MetricsLog(folder / run_folder.METRICS, self.total_steps, listeners)
         self.opened = True
 
-    def _record(self) -> None:
-        """Logs and checks the latest `Progress`."""
+    def _record(self) -> Progress:
+        """Logs and checks the latest `Progress`. Returns it, with the env's info among its metrics."""
+        progress = self.progress
+        infos = {f"env/{name}": mean for name, mean in self._loop.infos.take().items()}
+        infos = {name: mean for name, mean in infos.items() if name not in progress.metrics}
+        report = replace(progress, metrics=progress.metrics | {name: mean.value for name, mean in infos.items()})
         if self.opened:
-            self.log.add(self.progress.step, self.progress.metrics)
-        divergence.check_losses(self.progress.step, self.progress.metrics)
+            self.log.add(report.step, report.metrics, {name: mean.count for name, mean in infos.items()})
+        divergence.check_losses(progress.step, progress.metrics)
         for callback in self._callbacks:
-            callback.on_progress(self.progress)
+            callback.on_progress(report)
+        return report
+
+    def _scores_due(self, step_before: int) -> dict[str, float]:
+        """The greedy policy's scores, if the latest round has passed a multiple of `eval_every`."""
+        every = self.settings.run.eval_every
+        if every and self.opened and self.progress.step // every > step_before // every:
+            return as_metrics(self.scoring.compete(self.progress))
+        return {}
+
+    def _is_stopped_at(self, report: Progress) -> bool:
+        try:
+            return self._user_callback is not None and asks_to_stop(self._user_callback(report))
+        except Exception:
+            self.save()  # A slip in a callback costs no training.
+            raise
 
     def _checkpoint_due(self) -> bool:
         if not self._resumable:

@@ -1,20 +1,25 @@
 """Taking a run to its end in the foreground: with a progress bar, and with advice if it stops early."""
 
 import contextlib
+import errno
+import os
 import signal
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 from tandemrl._errors import DivergedError, RunError
 from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.progress import Progress
-from tandemrl.bridge.interop import devices
+from tandemrl.bridge.interop import clock, devices
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.console import resume_command, shown
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.runs.progress_bar import ProgressBar
 from tandemrl.experiments.runs.run import Run
-from tandemrl.experiments.storage import atomic
+from tandemrl.experiments.storage import atomic, run_folder
+
+_NOT_WRITABLE = errno.EACCES, errno.EPERM, errno.EROFS
 
 
 def headline(run: Run, resumed: bool) -> str:
@@ -28,6 +33,8 @@ def headline(run: Run, resumed: bool) -> str:
     lines = [f"{task}: {details}"]
     if run.encoder:
         lines.append(f"Encoder: {run.encoder}")
+    if options.init_from and run.saved_step is None:
+        lines.append(f"Networks: from {shown(Path(options.init_from))}")
     policy = run.progress.policy
     if isinstance(policy, StochasticActor) and policy.ignores_bounds:
         lines.append("Actions: a bound of a million or more counts as none, so exploration starts at about 1")
@@ -40,7 +47,8 @@ def train_with_progress_bar(run: Run) -> None:
     compiler = threading.Thread(target=_compile_quietly, args=(run.evaluator,))
 
     def on_progress(progress: Progress) -> None:
-        bar.update(progress.step, run.log.latest_return)
+        greedy = run.scoring.latest["mean"] if run.scoring.latest else None
+        bar.update(progress.step, run.log.latest_return, greedy, clock.totals()["compile"])
         # The agent's own compiling is over, so a core is free. On a GPU, XLA tries kernels out while it compiles, and
         # from another thread nothing would order those after torch's work.
         if progress.updates and compiler.ident is None and not devices.is_asynchronous(run.device):
@@ -56,26 +64,60 @@ def train_with_progress_bar(run: Run) -> None:
 
 @contextlib.contextmanager
 def advice_on_stopping(run: Run) -> Iterator[None]:
-    """Adds to an interrupt, a full disk or a divergence what is left of the run, and how to go on."""
+    """Adds to an interrupt or a divergence what is left of the run, and how to go on."""
     try:
-        yield
+        with advice_on_the_folder(run):
+            yield
     except BaseException as error:
         if not run.opened:
             raise
-        command = resume_command(run.folder, run.settings)
-        step = run.saved_step
-        kept = "There is no checkpoint yet." if step is None else f"The checkpoint of step {step:,} is kept."
         if isinstance(error, KeyboardInterrupt):
             number = error.signal_number if isinstance(error, Interrupted) else signal.SIGINT
-            raise Interrupted(number, f"{kept} To go on: {command}") from None
-        if isinstance(error, OSError) and error.errno in atomic.DISK_FULL:
-            problem = f"Cannot write in {shown(run.folder)}: {error.strerror}."
-            raise RunError(f"{problem} {kept} Make room, then: {command}") from None
-        with contextlib.suppress(OSError):
-            run.log.flush()
+            raise Interrupted(number, f"{_kept(run)} To go on: {resume_command(run.folder, run.settings)}") from None
+        if not isinstance(error, FolderError):
+            with contextlib.suppress(OSError):
+                run.log.flush()
         if isinstance(error, DivergedError):
-            raise DivergedError(f"{error} {kept}") from None
+            raise DivergedError(f"{error} {_kept(run)}") from None
         raise
+
+
+class FolderError(RunError):
+    """A run can no longer write in its folder."""
+
+
+@contextlib.contextmanager
+def advice_on_the_folder(run: Run) -> Iterator[None]:
+    """Turns the error from a folder that has vanished, is read-only or has no room into one message."""
+    try:
+        yield
+    except OSError as error:
+        if not run.opened:
+            raise
+        folder = run.folder
+        if not os.path.exists(folder / run_folder.CONFIG) and error.errno not in _NOT_WRITABLE:
+            raise folder_is_gone(folder) from None
+        if error.errno in atomic.DISK_FULL:
+            remedy = "Make room"
+        elif error.errno in _NOT_WRITABLE and Path(error.filename or folder).is_relative_to(folder):
+            remedy = "Make it writable"
+        else:
+            raise
+        problem = f"Cannot write in {shown(folder)}: {error.strerror}."
+        raise FolderError(f"{problem} {_kept(run)} {remedy}, then: {resume_command(folder, run.settings)}") from None
+
+
+def folder_is_gone(folder: Path) -> FolderError:
+    """The error for a run whose folder was deleted or moved while it trained."""
+    return FolderError(
+        f"The run's folder {folder} was deleted or moved while the run was writing to it. "
+        "If it was moved, `tandemrl resume` goes on in its new place."
+    )
+
+
+def _kept(run: Run) -> str:
+    step = run.saved_step
+    return "There is no checkpoint yet." if step is None else f"The checkpoint of step {step:,} is kept."
 
 
 def _compile_quietly(evaluator: Evaluator) -> None:

@@ -11,7 +11,7 @@ from tandemrl.experiments.storage.metrics import RETURN, Row, read_rows
 
 _SERIES = [  # the metric, its label, its line style and its marker size
     (RETURN, "training", ".-", 3),
-    ("eval/mean", "final greedy evaluation", "o", 7),
+    ("eval/mean", "greedy evaluation", "o-", 5),
 ]
 
 
@@ -30,6 +30,8 @@ def draw_curve(rows: list[Row], title: str) -> bytes:
     for name, label, style, size in _SERIES:
         logged = [row for row in rows if row.get(name) is not None]
         axes.plot([row["step"] for row in logged], [row[name] for row in logged], style, markersize=size, label=label)
+    for row in [row for row in rows if row.get("best/mean") is not None][-1:]:
+        axes.plot(row["best/step"], row["best/mean"], "*", markersize=13, label="best policy, on fresh episodes")
     axes.set(xlabel="env steps", ylabel="episode return")
     axes.set_title(title, parse_math=False)
     axes.set_xlim(left=0)

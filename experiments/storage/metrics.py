@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +46,16 @@ class MetricsLog:
         self._weights: dict[str, float] = defaultdict(float)
         path.touch()
 
-    def add(self, step: int, metrics: dict[str, float]) -> None:
-        """Takes one report, and writes a line if one is due. Returns and lengths are weighted by their episodes."""
+    def add(self, step: int, metrics: dict[str, float], counts: Mapping[str, int] | None = None) -> None:
+        """Takes one report, and writes a line if one is due.
+
+        Returns and lengths are weighted by their episodes, and a metric that is in `counts` by its entry there.
+        """
         self._step = step
         self._now = time.perf_counter()
-        episodes = metrics.get(EPISODES, 1)
+        weights = dict.fromkeys((RETURN, LENGTH), metrics.get(EPISODES, 1)) | dict(counts or {})
         for name, value in metrics.items():
-            weight = episodes if name in (RETURN, LENGTH) else 1
+            weight = weights.get(name, 1)
             self._sums[name] += float(value) * weight
             self._weights[name] += weight
         # The last line waits for the evaluation's scores.
@@ -69,15 +72,18 @@ class MetricsLog:
             row[EPISODES] = round(self._sums[EPISODES])
         row[SPEED] = round(self._step / max(self._now - self._start, 1e-9))
         self.latest_return = row.get(RETURN, self.latest_return)
-        row |= extra or {}
+        self.write(row | (extra or {}))
+        self._written_step = self._step
+        self._sums.clear()
+        self._weights.clear()
+
+    def write(self, row: dict[str, float]) -> None:
+        """Writes a line of these metrics alone, at the latest step. The averaged lines stay as they would have been."""
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": int(self._step), **finite}) + "\n")
         for listener in self._listeners:
             listener(self._step, row)
-        self._written_step = self._step
-        self._sums.clear()
-        self._weights.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the log stands, for a checkpoint.

@@ -98,3 +98,11 @@ def write_definition(folder: Path, **contents: Any) -> None:
     """Writes study.toml, with a new id that tells this folder's trials from others in a shared storage."""
     definition = {"format_version": versioned.FORMAT_VERSION, "id": uuid.uuid4().hex, **contents}
     atomic.write_text(folder / DEFINITION, tomli_w.dumps(definition))
+
+
+def refuse_as_run(folder: Path) -> None:
+    """Raises if `folder` is a study, for those who need one run."""
+    if (folder / DEFINITION).is_file():
+        runs = held_out_runs(folder)
+        advice = f"Name a held-out run of its winner, such as {runs[0]}." if runs else "It has no winner yet."
+        raise InputError(f"{folder} is a study, not a run folder. {advice}")

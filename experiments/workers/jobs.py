@@ -9,6 +9,7 @@ from typing import Any
 
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.runs.user_callback import UserCallback
 from tandemrl.experiments.storage import atomic, run_folder
 
 Files = dict[str, bytes]
@@ -38,6 +39,8 @@ class Job:
     """Whether to warn of too few steps. Of several runs that differ only in their seed, one does."""
     foreground: bool = False
     """Whether the run has the terminal to itself, and so shows a progress bar and says how to go on if it stops."""
+    callback: UserCallback | None = None
+    """The user's function for each `Progress`. Only an inline worker can call it."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
 from tandemrl.experiments.runs.console import describe_result, describe_scores, resume_command, shown, spread
 from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.runs.user_callback import UserCallback
 from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.workers.jobs import Job, JobResult
@@ -61,18 +63,29 @@ def split(given: dict[str, Any]) -> tuple[SeedOptions | None, dict[str, Any]]:
     return options, rest
 
 
-def run_all(settings: Settings, options: SeedOptions, *, command: str | None = None) -> list[Callable[[], Result]]:
+def run_all(
+    settings: Settings, options: SeedOptions, *, command: str | None = None, callback: UserCallback | None = None
+) -> list[Callable[[], Result]]:
     """Trains `settings` on each seed. A seed that fails does so alone, and is raised once the others have finished.
 
     Args:
         command: The shell command that asked for this, without --seeds and --run-dir, for advice on how to go on.
+        callback: Sees each `Progress` of each seed in turn. True ends that seed's training.
 
     Returns:
         For each seed, a function that gives its result. For a `command` the list is empty, which spares
         this process the import of torch.
     """
+    if callback is not None and not options.inline:
+        raise InputError("A callback runs in this process, so it cannot go with jobs= or ray=.")
     parent = _parent_folder(settings)
-    jobs = _jobs(settings, options, parent, policies=command is None)
+    jobs = [replace(job, callback=callback) for job in _jobs(settings, options, parent, policies=command is None)]
+    with quietly(settings.run.quiet):
+        return _run_jobs(jobs, options, command)
+
+
+def _run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list[Callable[[], Result]]:
+    settings = jobs[0].settings
     sidecar = Sidecar(track=settings.run.track, draw=False)
     try:
         with sidecar, _pool(settings, options, len(jobs)) as pool:
@@ -85,10 +98,10 @@ def run_all(settings: Settings, options: SeedOptions, *, command: str | None = N
     finished = [runs.results[job.folder] for job in jobs if job.folder in runs.results]
     if finished:
         means = [result.evaluations[-1].summary["mean"] for result in finished]
-        print(f"Seeds       return {spread(means)} over {len(means)} of {counted(len(jobs), 'seed')}")
+        say(f"Seeds       return {spread(means)} over {len(means)} of {counted(len(jobs), 'seed')}")
         if sidecar.run_ids:
-            print("MLflow      one run for each seed (see them with `tandemrl ui`)")
-        print(f"Compare     tandemrl report {shlex.quote(shown(parent))}", flush=True)
+            say("MLflow      one run for each seed (see them with `tandemrl ui`)")
+        say(f"Compare     tandemrl report {shlex.quote(shown(jobs[0].folder.parent))}")
     if runs.errors:
         errors = {job.folder.name: runs.errors[job.folder] for job in jobs if job.folder in runs.errors}
         failed = [job for job in jobs if job.folder in runs.errors]
@@ -161,7 +174,7 @@ class _SeedRuns:
             if not (self._announced or job.foreground):
                 self._announced = True
                 sizes = f"{counted(len(self._jobs), 'seed')}, {counted(len(self._pool.workers), 'worker')}"
-                print(f"Training {job.settings.agent.name} on {job.settings.run.env_id}: {sizes}", flush=True)
+                say(f"Training {job.settings.agent.name} on {job.settings.run.env_id}: {sizes}")
         if _has_folder(job):
             self._sidecar.watch(job.folder)
 
@@ -169,27 +182,22 @@ class _SeedRuns:
         self.results[job.folder] = result
         self._sidecar.watch(job.folder, "FINISHED")
         stored = versioned.read_json(job.folder / run_folder.RESULT)
-        assert stored is not None
-        if job.foreground:
-            self._print(describe_result(stored, job.folder))
-        else:
-            self._print(f"{job.folder.name}  {describe_scores(stored['eval'])}")
+        if stored and job.foreground:
+            say(describe_result(stored, job.folder))
+        elif stored:
+            say(f"{job.folder.name}  {describe_scores(stored['eval'])}")
 
     def _failed(self, job: Job, error: Exception) -> None:
         self.errors[job.folder] = error
         if _has_folder(job):  # If not, the options may be wrong for every seed, which is better said once.
             self._sidecar.watch(job.folder, "FAILED")
-            self._print(f"{job.folder.name}  failed: {error}")
+            say(f"{job.folder.name}  failed: {error}")
 
     def _advice_on_stopped(self) -> str:
         ended = self.results.keys() | self.errors.keys()
         stopped = [job for job in self._jobs if job.folder not in ended and _has_folder(job)]
         commands = [resume_command(job.folder, job.settings) for job in stopped]
         return f"To go on: {'; '.join(commands)}" if commands else ""
-
-    def _print(self, text: str) -> None:
-        with self._printing:
-            print(text, flush=True)
 
 
 def _has_folder(job: Job) -> bool:

@@ -17,10 +17,11 @@ from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Scores
 from tandemrl.experiments.runs import training
 from tandemrl.experiments.runs.env_cache import EnvCache
+from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.run import Run
-from tandemrl.experiments.storage import checkpoints, curve, run_folder
-from tandemrl.experiments.storage.policy_pickle import pickle_policy, pickled
+from tandemrl.experiments.storage import checkpoints, curve
+from tandemrl.experiments.storage.policy_pickle import pickled
 from tandemrl.experiments.workers.failures import as_bad_options
 from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, Summary, load_result, read_files, write_files
 
@@ -67,11 +68,15 @@ class Trainer:
             checkpoint = checkpoints.read_checkpoint(folder) if job.resumes else None
             settings = self._with_own_agent(job.settings)
             with as_bad_options():
-                run = Run(settings, checkpoint=checkpoint, resumable=job.resumable, cache=self._cache)
+                run = Run(
+                    settings, checkpoint=checkpoint, resumable=job.resumable, cache=self._cache, callback=job.callback
+                )
             self._cleanup.enter_context(run)
             job_run = _JobRun(job, run, self._inline)
             job_run.open(folder)
             self._runs.append(job_run)
+            if len(jobs) > 1:  # The runs take turns, and each turn ends with an evaluation, which releases them again.
+                run.release_envs()
 
     def advance(self, fraction: float) -> list[Evaluation]:
         """See `Worker.advance`."""
@@ -110,7 +115,7 @@ class _JobRun:
             else:
                 self._run.create(folder)
             if self._job.foreground:
-                print(training.headline(self._run, self._job.resumes), flush=True)
+                say(training.headline(self._run, self._job.resumes))
 
     def advance(self, fraction: float) -> Evaluation:
         with self._turn():
@@ -127,14 +132,16 @@ class _JobRun:
     def end(self, *, with_files: bool) -> JobResult:
         run = self._run
         if self._failed or not self._job.resumable:  # A run that will go on keeps its unwritten line in its checkpoint.
-            run.log.flush()
+            with contextlib.suppress(OSError) if self._failed else contextlib.nullcontext():
+                run.log.flush()
         if not (self._failed or self._interrupted) and run.saved_step != run.progress.step:
             with self._turn(), contextlib.suppress(DivergedError):
                 run.save()
         try:
             curve.save_curve(run.folder)
         except Exception as error:  # A run does not fail for want of its picture.
-            warnings.warn(f"The curve was not drawn ({type(error).__name__}: {error}).", stacklevel=1)
+            if not self._failed:
+                warnings.warn(f"The curve was not drawn ({type(error).__name__}: {error}).", stacklevel=1)
         if with_files:
             self._result.files = read_files(run.folder)
         return self._result
@@ -146,9 +153,7 @@ class _JobRun:
             training.train_with_progress_bar(run)
         else:
             run.advance()
-        if job.gif_and_model and job.settings.run.track:
-            pickle_policy(run.progress.policy, run.folder / run_folder.MODEL)
-        scores, summary = run.finish(gif=job.gif_and_model)
+        scores, summary = run.finish(gif_and_model=job.gif_and_model)
         if job.returns_policy:
             self._result.load = self._loader(scores)
         return summary
@@ -164,7 +169,8 @@ class _JobRun:
         """Lends torch's generator to this run, and notes whether the run fails or is interrupted meanwhile."""
         self._generator.set_state(self._generator_state)
         try:
-            with training.advice_on_stopping(self._run) if self._job.foreground else contextlib.nullcontext():
+            advice = training.advice_on_stopping if self._job.foreground else training.advice_on_the_folder
+            with quietly(self._job.settings.run.quiet), advice(self._run):
                 yield
         except Exception:
             self._failed = True

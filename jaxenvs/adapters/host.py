@@ -31,6 +31,7 @@ class HostEnv(Env):
             space_structs(env.observation_space)
         except InputError:
             if not env.observation_space.is_np_flattenable:
+                env.close()
                 raise
             return gymnasium.wrappers.FlattenObservation(env)
         return env

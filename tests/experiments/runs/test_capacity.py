@@ -7,6 +7,7 @@ import pytest
 
 import tandemrl
 from tandemrl._errors import InputError
+from tandemrl.bridge.interop import free_memory
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
 from tandemrl.experiments.runs import capacity
@@ -27,11 +28,26 @@ def train(**options):
     [  # A transition has two observations of 16 bytes, an action of 8, and 14 more.
         ({"buffer_size": 1e12}, r"replay memory of 1,000,000,000,000 transitions needs 54,000\.0 GB.*--buffer-size"),
         ({"num_envs": 1e9, "num_steps": 100}, r"rollout of 100,000,000,000 transitions needs 5,400\.0 GB.*--num-envs"),
+        ({"hidden_sizes": (1e6, 1e6)}, r"network of 1,000,002,000,000 weights or more needs .*--hidden-sizes"),
+        ({"batch_size": 1e12, "train_frequency": 512}, r"batch of 1,000,000,000,000 transitions needs .*--batch-size"),
+        ({"gradient_steps": 1e9, "train_frequency": 512, "batch_size": 10}, r"draw 10,000,000,000 .*--gradient-steps"),
+        ({"eval_episodes": 1e12}, "scores of 1,000,000,000,000 episodes need"),
+        ({"frame_stack": 1e13}, "not enough memory"),
     ],
 )
 def test_what_cannot_fit_is_refused_before_anything_is_written(options, message):
     with pytest.raises(InputError, match=message):
         train(**options)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("agent", "options", "flag"),
+    [("ppo", {"update_epochs": 1e10}, "--update-epochs"), ("ppo_rnn", {"memory_size": 1e7}, "--memory-size")],
+)
+def test_the_on_policy_agents_sizes_are_checked_too(agent, options, flag):
+    with pytest.raises(InputError, match=flag):
+        tandemrl.train(agent, "CartPole-v1", track=False, device="cpu", **options)
     assert not os.listdir()
 
 
@@ -50,7 +66,7 @@ def test_a_memory_cap_counts(limit, used):
 def test_a_containers_cap_counts(tmp_path, monkeypatch):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "small").write_text("1000\n")
-    monkeypatch.setattr(capacity, "_cgroup_limits", lambda: [tmp_path / name for name in ("absent", "none", "small")])
+    monkeypatch.setattr(free_memory, "_cgroup_limits", lambda: [tmp_path / name for name in ("absent", "none", "small")])
     with pytest.raises(InputError, match="but 0 MB is free"):
         train()
 

@@ -1,0 +1,39 @@
+"""Whole runs that take a moment, and what they leave behind."""
+
+import json
+
+import torch
+
+import tandemrl
+from tandemrl.experiments.storage.metrics import read_rows
+
+RUN = {"track": False, "device": "cpu", "preset": "none", "eval_episodes": 4}
+SMALL = {"total_timesteps": 160, "num_envs": 2, "num_steps": 8, "hidden_sizes": (8,)}
+REPLAY = {"learning_starts": 32, "train_frequency": 8, "batch_size": 8, "buffer_size": 256}
+
+
+def short(agent="dqn", env_id="CartPole-v1", **options):
+    """Trains a built-in agent for ten rollouts."""
+    own = REPLAY if agent in ("dqn", "ddpg", "td3", "sac") else {"num_minibatches": 1, "update_epochs": 1}
+    return tandemrl.train(agent, env_id, **RUN | SMALL | own | options)
+
+
+def stored(folder):
+    """The run's result.json."""
+    return json.loads((folder / "result.json").read_text())
+
+
+def lines(folder, name=None):
+    """The run's metrics without the speed, or the lines that have `name`."""
+    rows = [row for row in read_rows(folder / "metrics.jsonl") if name is None or name in row]
+    return [{key: value for key, value in row.items() if key != "charts/SPS"} for row in rows]
+
+
+def state(folder):
+    """The agent's state in the run's checkpoint."""
+    return torch.load(folder / "checkpoint.pt")["state"]
+
+
+def same_weights(first, second):
+    """Raises unless two modules are equal bit for bit."""
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
