@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from tandemrl._errors import InputError
+from tandemrl._errors import InputError, counted
 from tandemrl.experiments.reports import statistics
 from tandemrl.experiments.reports.groups import Group
 from tandemrl.experiments.reports.statistics import Interval
@@ -15,14 +15,17 @@ from tandemrl.experiments.storage import run_folder, versioned
 
 METRICS = {"return": "mean", "reward-per-step": "reward_per_step"}
 """The scores that runs can be compared by, and their names in result.json."""
+_MOST_OF_BUDGET = 0.9
+"""A run that ends before this share of its steps was stopped early. Rounding to whole rollouts loses less."""
 
 Table = list[list[str]]
 
 
 class GroupScores(TypedDict):
-    """One group's scores over its seeds. `iqm` is their interquartile mean."""
+    """One group's scores over its seeds. `iqm` is their interquartile mean, and `total_timesteps` a run's budget."""
 
     name: str
+    total_timesteps: int | None
     scores: list[float]
     mean: float
     std: float | None
@@ -54,10 +57,12 @@ def compare(groups: list[Group], metric: str) -> Comparison:
         for group in groups
         if group.runs
     }
+    budgets = {group.name: group.budget for group in groups}
     enough = {name for name, values in scores.items() if len(values) >= statistics.FEWEST_SEEDS}
     rows = [
         GroupScores(
             name=name,
+            total_timesteps=budgets[name],
             scores=values.tolist(),
             mean=float(values.mean()),
             std=float(values.std(ddof=1)) if len(values) > 1 else None,
@@ -81,11 +86,12 @@ def compare(groups: list[Group], metric: str) -> Comparison:
 
 def tables(comparison: Comparison, metric: str) -> list[Table]:
     """The table of scores and the table of chances, each with its header. An empty one is left out."""
-    scores = [["Group", "Seeds", f"Mean {metric}", "Interquartile mean", "95% interval"]]
+    scores = [["Group", "Seeds", "Step budget", f"Mean {metric}", "Interquartile mean", "95% interval"]]
     for row in comparison["groups"]:
         seeds = str(len(row["scores"]))
         interval = _interval(row["iqm_interval"], ".4g")
-        scores.append([row["name"], seeds, spread(row["scores"]), f"{row['iqm']:.4g}", interval])
+        budget = "unknown" if row["total_timesteps"] is None else f"{row['total_timesteps']:,}"
+        scores.append([row["name"], seeds, budget, spread(row["scores"]), f"{row['iqm']:.4g}", interval])
     chances = [["A run of", "beats one of", "Probability", "95% interval"]]
     for pair in comparison["comparisons"]:
         chances.append([pair["group"], pair["other"], f"{pair['probability']:.2f}", _interval(pair["interval"], ".2f")])
@@ -121,4 +127,8 @@ def _notes(group: Group) -> list[str]:
     ):
         if folders:
             notes.append(f"{group.name}: {why} {', '.join(map(shown, folders))}.")
+    for folder in group.runs.values():
+        steps = (versioned.read_json(folder / run_folder.RESULT) or {}).get("steps")
+        if group.budget and isinstance(steps, int) and steps < _MOST_OF_BUDGET * group.budget:
+            notes.append(f"{group.name}: {shown(folder)} counts, but ended after {counted(steps, 'step')}.")
     return notes

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ _WITHOUT_EFFECT = {
     *("tensorboard", "capture_video", "save_model", "torch_deterministic"),
 }
 """Options that may differ within a group."""
+_OWN_EVAL_EVERY = re.compile(rb"^[ \t]+eval_every[ \t]*:", re.MULTILINE)
+"""A field of that name in an agent's Config. It may change what a run learns, which `--eval-every` does not."""
 _MOST_OPTIONS_IN_NAME = 3
 
 
@@ -46,6 +49,12 @@ class Group:
         return [*self.runs.values(), *self.unfinished][0]
 
     @property
+    def budget(self) -> int | None:
+        """The env steps that each run was given, if its config says so."""
+        steps = self.config.get("total_timesteps")
+        return steps if isinstance(steps, int) else None
+
+    @property
     def env(self) -> str:
         """The env that the runs were scored on, with its arguments and ranges. Only groups that share it are compared.
 
@@ -64,9 +73,9 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     groups: dict[str, Group] = {}
     for folder in dict.fromkeys(folder.resolve() for path in paths for folder in _runs_under(path)):
         saved = read_config(folder)
-        config = _options_with_effect(saved)
-        if (code := folder / run_folder.AGENT).is_file() and saved["agent"] not in BUILTIN_AGENTS:
-            config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.read_bytes().splitlines())).hexdigest()[:8]
+        copy = folder / run_folder.AGENT
+        code = copy.read_bytes() if copy.is_file() and saved["agent"] not in BUILTIN_AGENTS else None
+        config = _options_with_effect(saved, code)
         group = groups.setdefault(json.dumps(config, sort_keys=True, default=str), Group(config))
         result = versioned.read_json(folder / run_folder.RESULT)
         if result is None:
@@ -81,13 +90,23 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
     return by_env
 
 
-def _options_with_effect(saved: dict[str, Any]) -> dict[str, Any]:
-    """The options of a config.toml that may change its result, in one form whichever release wrote it."""
+def _options_with_effect(saved: dict[str, Any], code: bytes | None) -> dict[str, Any]:
+    """The options of a config.toml that may change its result, in one form whichever release wrote it.
+
+    Args:
+        code: The run's agent file, if it is the user's own.
+    """
     config = {name: value for name, value in in_use(WHEN_NOT_STORED | saved).items() if name not in _WITHOUT_EFFECT}
+    if not (code and _OWN_EVAL_EVERY.search(code)):
+        config.pop("eval_every", None)
+    if config.get("init_from") == "none":
+        del config["init_from"]
     # `legacy_spaces` changes nothing on a built-in env's own spaces. Another env's are not known without running it.
     changes_spaces = "frame_stack" in config or (config.get("scale_obs") and config["normalize_obs"])
     if is_builtin(str(config["env_id"])) and not changes_spaces:
         config["legacy_spaces"] = False
+    if code is not None:
+        config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()[:8]
     return config
 
 

@@ -1,44 +1,43 @@
-"""Optuna's samplers and pruners by name, and its storage."""
+"""The samplers and pruners, by the names that `--sampler` and `--pruner` take."""
 
 import inspect
 import math
 import pkgutil
-import re
-import weakref
 import zlib
-from importlib.util import find_spec
-from pathlib import Path
 
-import sqlalchemy
-from optuna import pruners, samplers, storages
+from optuna import pruners, samplers
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.storage.atomic import replacing
 from tandemrl.experiments.tuning.options import TuneOptions
+from tandemrl.experiments.tuning.samplers import GPSampler, GridSampler, NSGAIISampler
 from tandemrl.experiments.tuning.space import Param, Space
-from tandemrl.jaxenvs.adapters.extras import install_command
 
 _REDUCTION = 3
 """Hyperband and successive halving keep one trial in this many at each rung."""
 _LARGEST_GRID = 1_000_000
 
 
-def make_sampler(options: TuneOptions, space: Space, study_seed: int, trials_so_far: int) -> samplers.BaseSampler:
-    """The sampler that `--sampler` names. A resumed study's gets another seed, or it would repeat its first draws."""
-    seed = zlib.crc32(f"{study_seed} {trials_so_far}".encode())
+def make_sampler(options: TuneOptions, space: Space, study_seed: int, first_trial: int) -> samplers.BaseSampler:
+    """The sampler that `--sampler` names.
+
+    Args:
+        first_trial: The number of the first trial that it will serve. A storage gives each number out once, so a
+            resumed study and a second driver get seeds of their own, and repeat no draws.
+    """
+    seed = zlib.crc32(f"{study_seed} {first_trial}".encode())
     match options.sampler:
         case "tpe":
             return samplers.TPESampler(seed=seed)
         case "random":
             return samplers.RandomSampler(seed=seed)
         case "grid":  # It knows which points are done by their order, so its seed must stay.
-            return _Grid(_grid(space), seed=study_seed % 2**32)
+            return GridSampler(_grid(space), seed=study_seed % 2**32)
         case "gp":
-            return samplers.GPSampler(seed=seed)
+            return GPSampler(seed=seed, n_startup_trials=min(max(options.trials // 4, 3), 10))
         case "cmaes":
             return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False, consider_pruned_trials=True)
         case "nsga2":  # The default population of 50 would never breed in a short study.
-            return samplers.NSGAIISampler(seed=seed, population_size=min(max(options.trials // 5, 2), 50))
+            return NSGAIISampler(seed=seed, population_size=min(max(options.trials // 5, 2), 50))
     return _users_sampler(options.sampler, seed)
 
 
@@ -63,38 +62,6 @@ def make_pruner(options: TuneOptions) -> pruners.BasePruner:
     return pruners.NopPruner()
 
 
-def open_storage(url: str) -> storages.RDBStorage:
-    """Optuna's storage in the database at `url`. No error shows the URL's password."""
-    try:
-        parsed = sqlalchemy.make_url(re.sub("^postgres://", "postgresql://", url))
-    except (sqlalchemy.exc.ArgumentError, ValueError):
-        raise InputError("--storage takes a URL, such as postgresql://user@host/name.") from None
-    if parsed.drivername == "postgresql":
-        driver = next(filter(find_spec, ("psycopg", "psycopg2")), None)
-        if driver is None:
-            raise InputError(f"PostgreSQL needs a driver. Run: {install_command('postgres')}")
-        parsed = parsed.set(drivername=f"postgresql+{driver}")
-    try:
-        # A trial may last longer than a server keeps an idle connection.
-        storage = storages.RDBStorage(
-            parsed.render_as_string(hide_password=False), engine_kwargs={"pool_pre_ping": True}
-        )
-    except (sqlalchemy.exc.SQLAlchemyError, ImportError) as error:
-        reason = " ".join(str(getattr(error, "orig", error)).split())
-        raise InputError(f"Cannot open the storage {parsed.render_as_string()}: {reason}") from None
-    # Optuna never closes its connections, and the study that `tune` returns needs them for as long as it lives.
-    weakref.finalize(storage, storage.engine.dispose)
-    return storage
-
-
-def open_file(path: Path) -> storages.RDBStorage:
-    """Optuna's storage in an SQLite file. A new file appears whole or not at all."""
-    if not path.exists():
-        with replacing(path) as scratch:
-            open_storage(_file_url(scratch)).engine.dispose()
-    return open_storage(_file_url(path))
-
-
 def _users_sampler(name: str, seed: int) -> samplers.BaseSampler:
     """An instance of module:Class, which gets `seed` if it takes one."""
     try:
@@ -107,10 +74,6 @@ def _users_sampler(name: str, seed: int) -> samplers.BaseSampler:
     return sampler
 
 
-def _file_url(path: Path) -> str:
-    return sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
-
-
 def _grid(space: Space) -> dict[str, list[Param]]:
     if space.function is not None:
         raise InputError("The grid sampler needs its points in advance, so give a space file, not a function.")
@@ -119,10 +82,3 @@ def _grid(space: Space) -> dict[str, list[Param]]:
     if size > _LARGEST_GRID:
         raise InputError(f"The grid has {size:,} points, and may have {_LARGEST_GRID:,}. Use longer steps.")
     return grid
-
-
-class _Grid(samplers.GridSampler):
-    """A grid sampler that works with `Study.ask` and `Study.tell`."""
-
-    def after_trial(self, *args: object, **kwargs: object) -> None:
-        """Optuna's own stops the study at the last point, which raises outside `Study.optimize`."""

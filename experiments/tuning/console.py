@@ -1,31 +1,38 @@
 """What a study prints. A `summary` is what study.json holds."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from tandemrl._errors import counted
 from tandemrl.experiments.runs.console import mlflow_lines, shown, spread
+from tandemrl.experiments.runs.output import say
+from tandemrl.experiments.tuning.settings import StudySettings
 from tandemrl.experiments.tuning.space import Values
 from tandemrl.experiments.tuning.trials import curve_of, state_of
 
 StudySummary = dict[str, Any]
 
 
-def print_line(text: str) -> None:
-    """Prints a line in one write, so that the lines of several threads do not mix."""
-    print(f"{text}\n", end="", flush=True)
+def print_progress(text: str, settings: StudySettings, *, failed: bool) -> None:
+    """Prints a line on how a run has ended. Under `--quiet` only a failure is shown, as a warning."""
+    if failed and settings.base.run.quiet:
+        warnings.warn(text, stacklevel=1)
+    else:
+        say(text)
 
 
-def print_trial(trial: FrozenTrial) -> None:
+def print_trial(trial: FrozenTrial, settings: StudySettings) -> None:
     """Prints how a trial has ended, and its options."""
     ending = trial.user_attrs.get("note")
     if not ending:
         step, objective = curve_of(trial)[-1]
         ending = f"{objective:.4g} at step {step:,}"
     options = describe_options(trial.user_attrs["options"])
-    print_line(f"Trial {trial.number:<4}{state_of(trial).lower():<10}{ending}  {options}")
+    line = f"Trial {trial.number:<4}{state_of(trial).lower():<10}{ending}  {options}"
+    print_progress(line, settings, failed=trial.state == TrialState.FAIL)
 
 
 def describe_search(summary: StudySummary) -> str:

@@ -11,8 +11,9 @@ from optuna.trial import FrozenTrial
 from tandemrl._errors import RunError
 from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.runs.output import say
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
-from tandemrl.experiments.tuning.console import StudySummary, print_line
+from tandemrl.experiments.tuning.console import StudySummary, print_progress
 from tandemrl.experiments.tuning.settings import StudySettings
 from tandemrl.experiments.tuning.space import Values, with_values
 from tandemrl.experiments.tuning.trials import COUNTED, Trials, curve_of, state_of
@@ -32,11 +33,11 @@ def run_finals(trials: Trials, pool: Pool) -> StudySummary:
     finalists = _finalists(trials)
     finalist_seeds = settings.seeds(study_folder.FINALISTS) if len(finalists) > 1 else []
     if finalist_seeds:
-        print_line(f"Choosing among trials {', '.join(str(trial.number) for trial in finalists)} on new seeds")
+        say(f"Choosing among trials {', '.join(str(trial.number) for trial in finalists)} on new seeds")
     scores = _scores(settings, pool, study_folder.FINALISTS, finalists, finalist_seeds)
     winner = max(finalists, key=lambda trial: _standing(scores[trial.number]))
 
-    print_line(f"Scoring trial {winner.number} on held-out seeds")
+    say(f"Scoring trial {winner.number} on held-out seeds")
     held_out_seeds = settings.seeds(study_folder.HELD_OUT)
     held_out_scores = _scores(settings, pool, study_folder.HELD_OUT, [winner], held_out_seeds)[winner.number]
     held_out = dict(zip(held_out_seeds, held_out_scores, strict=True))
@@ -71,6 +72,8 @@ def best_run(settings: StudySettings, summary: StudySummary) -> Settings:
 def train_keywords(best: Settings) -> Values:
     """The keywords for `train` that repeat this run: every value that shapes it, and none of this machine's."""
     of_run = in_use({name: getattr(best.run, name) for name in (*_RUN_OPTIONS_IN_BEST, *NO_WRAPPERS)})
+    if best.run.init_from:
+        of_run["init_from"] = best.run.init_from
     return {"preset": "none"} | of_run | best.values
 
 
@@ -107,7 +110,7 @@ def _scores(
         versioned.amend_json(job.folder / run_folder.RESULT, evaluations=summaries)
 
     def print_failure(job: Job, error: Exception) -> None:
-        print_line(f"{job.folder.relative_to(settings.folder)} failed: {error}")
+        print_progress(f"{job.folder.relative_to(settings.folder)} failed: {error}", settings, failed=True)
 
     def stored_score(job: Job) -> float | None:
         result = versioned.read_json(job.folder / run_folder.RESULT) or {}

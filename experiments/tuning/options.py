@@ -1,7 +1,7 @@
 """The options of a study, beside those of its runs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tandemrl._errors import InputError, unknown
@@ -47,7 +47,7 @@ class TuneOptions:
     """The study's folder (default: one in studies/ that the same command finds again)."""
     study_name: str | None = None
     """The study's name in Optuna's storage (default: made from the env, the agent and the options)."""
-    storage: str | None = None
+    storage: str | None = field(default=None, repr=False)  # It may hold a password.
     """A database for the trials, such as postgresql://user@host/name (default: study.db in the study's folder)."""
     ray: str | None = None
     """Train on the Ray cluster at this address. "local" starts a cluster on this machine."""

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import optuna
 from optuna.trial import TrialState
 
-from tandemrl._errors import InputError, RunError
+from tandemrl._errors import InputError, LateInputError, RunError
 from tandemrl.experiments.storage import study_folder
-from tandemrl.experiments.tuning.console import describe_options, print_line, print_trial
+from tandemrl.experiments.tuning.console import describe_options, print_progress, print_trial
 from tandemrl.experiments.tuning.population_folder import Generation, PopulationFolder, Schedule
 from tandemrl.experiments.tuning.settings import StudySettings
 from tandemrl.experiments.tuning.space import Range, Space, Values, with_values
@@ -59,6 +59,7 @@ def generations_done(settings: StudySettings) -> int:
 
 def evolve(trials: Trials, pool: Pool) -> None:
     """Trains the population to its end, from wherever it stands, and then records each member as a trial."""
+    _claim(trials)
     settings = trials.settings
     folder = PopulationFolder(settings.folder)
     members = range(trials.budget)
@@ -103,6 +104,16 @@ def explore(values: Values, space: Space, rng: random.Random) -> Values:
             value = rng.uniform(span.low, span.high)
         mutated[name] = span.clamp(value)
     return mutated
+
+
+def _claim(trials: Trials) -> None:
+    """Refuses to train a second population under one name in a storage. Its members would repeat the first one's."""
+    if trials.study.user_attrs.get("population", trials.owner) != trials.owner:
+        raise LateInputError(
+            f"The population {trials.study.study_name!r} in this storage is trained in another folder. "
+            "Give that --study-dir, with --jobs or --ray for more workers, or choose another --study-name."
+        )
+    trials.study.set_user_attr("population", trials.owner)
 
 
 def _mutable(space: Space) -> dict[str, Range]:
@@ -192,7 +203,8 @@ class _MemberTask(Task[Evaluation]):
             ending = f"failed: {generation['error']}"
         else:
             ending = f"{_objective(self.settings, schedule):.4g}"
-        print_line(f"Generation {len(schedule)}, member {self.member}: {ending}  {describe_options(self.values)}")
+        line = f"Generation {len(schedule)}, member {self.member}: {ending}  {describe_options(self.values)}"
+        print_progress(line, self.settings, failed="error" in generation)
 
 
 def _record_as_trial(trials: Trials, folder: PopulationFolder, member: int) -> None:
@@ -211,4 +223,4 @@ def _record_as_trial(trials: Trials, folder: PopulationFolder, member: int) -> N
             trials.report(trial, generation["step"], _objective(settings, schedule[:count]))
     folder.copy(member, study_folder.run_of(settings.folder, study_folder.TRIALS, trial.number, last["seed"]))
     state = TrialState.FAIL if "error" in last else TrialState.COMPLETE
-    print_trial(trials.end(trial, state, last.get("error", "")))
+    print_trial(trials.end(trial, state, last.get("error", "")), settings)

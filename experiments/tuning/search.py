@@ -57,17 +57,17 @@ class _TrialTask(Task[TrialState]):
         return TrialState.COMPLETE
 
     def succeed(self, value: TrialState) -> None:
-        print_trial(self._trials.end(self._trial, value))
+        print_trial(self._trials.end(self._trial, value), self._trials.settings)
 
     def fail(self, error: Exception) -> None:
         self._errors.append(error)
-        print_trial(self._trials.end(self._trial, TrialState.FAIL, str(error)))
+        print_trial(self._trials.end(self._trial, TrialState.FAIL, str(error)), self._trials.settings)
         if len(self._errors) >= _MOST_FAILURES and not any(map(curve_of, self._trials.all())):
             raise RunError(f"{len(self._errors)} trials have failed, and none has worked. The last: {error}") from error
 
     def retry(self) -> None:
         """The next attempt is a new trial, queued in the storage, so that it outlives this command."""
-        print_trial(self._trials.lose(self._trial.number, "Its worker died.", self.attempt))
+        print_trial(self._trials.lose(self._trial.number, "Its worker died.", self.attempt), self._trials.settings)
 
     def abandon(self) -> None:
         self._trials.lose(self._trial.number)

@@ -1,9 +1,7 @@
 """Takes a study through its stages: checks, the search or the population, the finals, and the report."""
 
-import contextlib
 import signal
-import warnings
-from collections.abc import Iterator
+from functools import partial
 
 import optuna
 from optuna.storages import BaseStorage
@@ -11,12 +9,14 @@ from optuna.storages import BaseStorage
 from tandemrl._errors import InputError, counted
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.runs.output import say
 from tandemrl.experiments.storage import atomic, study_folder
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.tuning import algorithms, finals, population, search, study_page
-from tandemrl.experiments.tuning.console import StudySummary, print_line
+from tandemrl.experiments.tuning import algorithms, finals, optuna_storage, population, search, study_page
+from tandemrl.experiments.tuning.console import StudySummary
 from tandemrl.experiments.tuning.options import DEFINING_OPTIONS
-from tandemrl.experiments.tuning.settings import MACHINE_OPTIONS, StudySettings
+from tandemrl.experiments.tuning.optuna_logging import quiet_optuna
+from tandemrl.experiments.tuning.settings import StudySettings, free_options
 from tandemrl.experiments.tuning.space import with_values
 from tandemrl.experiments.tuning.trials import Trials
 from tandemrl.experiments.workers.pool import Pool
@@ -24,7 +24,7 @@ from tandemrl.experiments.workers.pool import Pool
 
 def run_stages(settings: StudySettings, pool: Pool, sidecar: Sidecar) -> tuple[optuna.Study, StudySummary]:
     """Runs the study, or what is left of it. Bad options are refused before anything is written."""
-    with _quiet_optuna():
+    with quiet_optuna(), optuna_storage.failures_explained(settings.options.storage):
         storage = _check(settings, pool)
         _make_folder(settings)
         with atomic.locked(settings.folder):
@@ -32,7 +32,7 @@ def run_stages(settings: StudySettings, pool: Pool, sidecar: Sidecar) -> tuple[o
                 population.check_size(settings)
             trials = _open_trials(settings, storage)
             sidecar.watch(settings.folder)
-            print_line(_headline(trials))
+            say(_headline(trials))
             summary = _train(trials, pool)
             study_page.write_study_page(trials, summary)
     return trials.study, summary
@@ -41,10 +41,10 @@ def run_stages(settings: StudySettings, pool: Pool, sidecar: Sidecar) -> tuple[o
 def _check(settings: StudySettings, pool: Pool) -> BaseStorage | None:
     """Tries the sampler, the space and the runs' options. Returns the storage that `--storage` names, if any."""
     options = settings.options
-    algorithms.make_sampler(options, settings.space, study_seed=0, trials_so_far=0)
+    algorithms.make_sampler(options, settings.space, study_seed=0, first_trial=0)
     if options.scheduler:
         population.check_space(settings.space)
-    storage = algorithms.open_storage(options.storage) if options.storage else None
+    storage = optuna_storage.open_storage(options.storage) if options.storage else None
     pool.check(settings.base, _extremes(settings))
     if storage and settings.name in optuna.get_all_study_names(storage):
         stored = optuna.load_study(study_name=settings.name, storage=storage).user_attrs
@@ -79,15 +79,16 @@ def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) 
     options = settings.options
     if not study_folder.existing_definition(folder, settings.command):
         defining = {name: settings.command[name] for name in DEFINING_OPTIONS}
+        free = free_options(settings.base)
         study_folder.write_definition(
             folder,
             name=settings.name,
             command=settings.command,
             study=defining | {"external_storage": external_storage is not None},
-            options={name: value for name, value in settings.base.record().items() if name not in MACHINE_OPTIONS},
+            options={name: value for name, value in settings.base.record().items() if name not in free},
             space=settings.space.record(),
         )
-    storage = external_storage or algorithms.open_file(folder / study_folder.STORAGE)
+    storage = external_storage or optuna_storage.open_file(folder / study_folder.STORAGE)
     study = optuna.create_study(
         storage=storage,
         study_name=settings.name,
@@ -96,10 +97,9 @@ def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) 
         load_if_exists=True,
     )
     study.set_user_attr("command", settings.command)
-    trials_so_far = len(study.get_trials(deepcopy=False))
-    study.sampler = algorithms.make_sampler(options, settings.space, settings.base.seed, trials_so_far)
+    sampler_from = partial(algorithms.make_sampler, options, settings.space, settings.base.seed)
     owner = study_folder.read_definition(folder)["id"]
-    trials = Trials(settings, study, storage, owner, algorithms.trial_budget(options, settings.space))
+    trials = Trials(settings, study, storage, owner, algorithms.trial_budget(options, settings.space), sampler_from)
     trials.recover()
     return trials
 
@@ -130,15 +130,3 @@ def _train(trials: Trials, pool: Pool) -> StudySummary:
     except KeyboardInterrupt as interrupt:
         number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
         raise Interrupted(number, "The same command resumes the study.") from None
-
-
-@contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
-    finally:
-        optuna.logging.set_verbosity(before)

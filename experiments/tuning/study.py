@@ -13,10 +13,12 @@ from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
 from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
 from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.storage import study_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
+from tandemrl.experiments.tracking.store import tracking_uri
 from tandemrl.experiments.tuning.options import DEFINING_OPTIONS, TUNE_OPTIONS, TuneOptions, sampler_name
-from tandemrl.experiments.tuning.settings import MACHINE_OPTIONS, StudySettings
+from tandemrl.experiments.tuning.settings import StudySettings, free_options
 from tandemrl.experiments.tuning.space import Space, default_space, read_space
 from tandemrl.experiments.workers.pool import open_pool
 from tandemrl.experiments.workers.user_code import UserCode
@@ -67,11 +69,22 @@ def run_study(agent: AgentFile, given: dict[str, Any]) -> Study:
     definition = study_folder.existing_definition(settings.folder, settings.command)
     if definition:
         settings = _as_defined(settings, definition)
+    with quietly(settings.base.run.quiet):
+        return _run(settings, started)
+
+
+def _run(settings: StudySettings, started: float) -> Study:
+    """Starts the sidecar and the workers, and runs what is left of the study."""
     options = settings.options
     base = settings.base
     dimensions = settings.space.dimensions
     networks = dimensions["network"].extremes() if "network" in dimensions else []
     code = UserCode.of(base, networks, shares_disk=options.ray is None)
+    if base.run.track:  # The sidecar makes MLflow's tables as soon as it starts.
+        from tandemrl.experiments.tuning import databases  # noqa: PLC0415
+
+        storage = options.storage or databases.file_url(settings.folder / study_folder.STORAGE)
+        databases.check_tracking(tracking_uri(), storage)
     with (
         Sidecar(track=base.run.track, draw=False, patience=_SERVER_PATIENCE) as sidecar,
         open_pool(code, options.jobs, options.ray, base.run.any_gpu) as pool,
@@ -83,7 +96,7 @@ def run_study(agent: AgentFile, given: dict[str, Any]) -> Study:
     summary["mlflow_run_id"] = sidecar.run_ids.get(settings.folder)
     summary["seconds"] = round(time.perf_counter() - started, 3)
     versioned.write_json(settings.folder / study_folder.SUMMARY, summary)
-    print(console.describe_study(summary, settings.folder), flush=True)
+    say(console.describe_study(summary, settings.folder))
     return Study(
         best_config=finals.train_keywords(finals.best_run(settings, summary)),
         score=math.nan if summary["score"] is None else summary["score"],
@@ -153,7 +166,10 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
     named = {*fixed, "agent", "env_id"}
     if fixed.get("config"):
         named |= record.keys() - _added_later(base)
-    command = {name: record[name] for name in sorted(named) if name in record and name not in MACHINE_OPTIONS}
+    named -= free_options(base)
+    if base.run.init_from is None and "init_from" not in base.values:
+        named.discard("init_from")  # A study of the first release does not list it.
+    command = {name: record[name] for name in sorted(named) if name in record}
     command |= {name: getattr(options, name) or "none" for name in DEFINING_OPTIONS}
     command["agent"] = base.agent.name
     if space is None:
@@ -181,7 +197,8 @@ def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySet
     given = settings.base
     stored = restore(given.agent, definition["options"], path)
     # The env and the network may name code to run. That is the caller's to name, never the folder's.
-    run = replace(stored.run, **{name: getattr(given.run, name) for name in ("env_id", *MACHINE_OPTIONS)})
+    callers = "env_id", "init_from", *free_options(given)
+    run = replace(stored.run, **{name: getattr(given.run, name) for name in callers})
     values = dict(stored.values)
     if "network" in given.values:
         values["network"] = given.values["network"]

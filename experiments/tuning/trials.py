@@ -15,8 +15,10 @@ Beside Optuna's own fields, a trial has these user attributes:
 
 import threading
 import time
+from collections.abc import Callable
 
 import optuna
+from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
@@ -45,17 +47,28 @@ class Trials:
         storage: The storage that `study` is in.
         owner: The study folder's id.
         budget: How many trials the study is to have, not counting the lost ones.
+        sampler_from: Makes the sampler for a driver whose first trial has this number.
     """
 
     def __init__(
-        self, settings: StudySettings, study: optuna.Study, storage: BaseStorage, owner: str, budget: int
+        self,
+        settings: StudySettings,
+        study: optuna.Study,
+        storage: BaseStorage,
+        owner: str,
+        budget: int,
+        sampler_from: Callable[[int], BaseSampler],
     ) -> None:
         self.settings = settings
         self.study = study
         self.budget = budget
         self._storage = storage
-        self._owner = owner
+        self.owner = owner
         self._lock = threading.RLock()
+        self._sampler_from = sampler_from
+        self._expected_first: int | None = len(self.all())
+        """The number that the sampler was made for, until this driver has its first trial."""
+        study.sampler = sampler_from(self._expected_first)
 
     def all(self) -> list[FrozenTrial]:
         """Every trial, in the order of their numbers."""
@@ -74,7 +87,7 @@ class Trials:
         for trial in self._running():
             self.lose(trial.number)
         for trial in self.in_state(*COUNTED, "LOST"):
-            if trial.user_attrs.get("owner") == self._owner:
+            if trial.user_attrs.get("owner") == self.owner:
                 self._write_record(trial.number)
 
     def start(self) -> optuna.Trial | None:
@@ -85,7 +98,10 @@ class Trials:
             queued = self.in_state("WAITING")
             repeated = queued[0].user_attrs.get("retry_of") if queued else None
             trial = self.study.ask(None if repeated is None else self.all()[repeated].distributions)
-            trial.set_user_attr("owner", self._owner)
+            trial.set_user_attr("owner", self.owner)
+            if self._expected_first not in (None, trial.number):  # Another driver may have that number, and its seed.
+                self.study.sampler = self._sampler_from(trial.number)
+            self._expected_first = None
             try:
                 values = trial.user_attrs.get("options") or self.settings.space.suggest(trial)
             except BaseException:
@@ -138,9 +154,12 @@ class Trials:
             return self._write_record(number)
 
     def _running(self) -> list[FrozenTrial]:
-        """This folder's running trials. One that has no owner was killed before it got one."""
-        running = self.in_state("RUNNING")
-        return [trial for trial in running if trial.user_attrs.get("owner", self._owner) == self._owner]
+        """This folder's running trials.
+
+        In its own study.db, one with no owner was killed before it got one. Elsewhere, it may be about to get another.
+        """
+        default = None if self.settings.options.storage else self.owner
+        return [trial for trial in self.in_state("RUNNING") if trial.user_attrs.get("owner", default) == self.owner]
 
     def _write_record(self, number: int) -> FrozenTrial:
         """Writes the trial's trial.json, and returns the trial as it now is."""
