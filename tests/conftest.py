@@ -73,5 +73,7 @@ def inline_workers(tmp_path, monkeypatch):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Runs draw no curve and no GIF, so an untracked one starts no second process."""
-    monkeypatch.setattr("tandemrl.experiments.api.Sidecar.__init__.__kwdefaults__", {"draw": False, "patience": 5})
+    from tandemrl.experiments.tracking.sidecar import Sidecar
+
+    monkeypatch.setitem(Sidecar.__init__.__kwdefaults__, "draw", False)
     monkeypatch.setattr("tandemrl.experiments.runs.run.Run._save_gif", lambda run: None)

@@ -1,6 +1,7 @@
 """Reading the command line of `train` and `tune`, whose flags depend on the agent."""
 
 import argparse
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -19,14 +20,13 @@ def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, di
     choices = f"{', '.join(BUILTIN_AGENTS)} or a .py file"
     parser.usage = "%(prog)s AGENT --env-id ID [flags]"
     parser.epilog = f"AGENT is {choices}. `%(prog)s AGENT --help` also lists that agent's own flags."
-    name = _agent_name(arguments)
-    if name is None:
+    place = _agent_place(parser, arguments)
+    if place is None:
         _add_yielding(parser, taken=())
         if {"-h", "--help"} & set(arguments):
             parser.read(["--help"])
         parser.error(f"name an agent: {choices}")
-    agent = find_agent(name)
-    arguments.remove(name)
+    agent = find_agent(arguments.pop(place))
     _add_yielding(parser, taken=agent.options)
     all_options(agent)  # refuses a Config whose fields clash with the run's options
     parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
@@ -45,8 +45,23 @@ def _add_yielding(parser: Parser, taken: Collection[str]) -> None:
     parser.add_options("more of the run", (option for name, option in RUN_OPTIONS.items() if name in free))
 
 
-def _agent_name(arguments: list[str]) -> str | None:
-    """The first argument, unless it is a flag, and otherwise the first that looks like an agent."""
+def _agent_place(parser: Parser, arguments: list[str]) -> int | None:
+    """Where the agent is: first, unless that is a flag, or else the first word like an agent that is no flag's value."""
     if arguments and not arguments[0].startswith("-"):
-        return arguments[0]
-    return next((word for word in arguments if word.lower() in BUILTIN_AGENTS or word.endswith(".py")), None)
+        return 0
+    for place, word in enumerate(arguments):
+        looks_like_one = word.lower() in BUILTIN_AGENTS or (word.endswith(".py") and "=" not in word)
+        if looks_like_one and not _takes_value(parser, arguments[place - 1], word):
+            return place
+    return None
+
+
+def _takes_value(parser: Parser, flag: str, agent: str) -> bool:
+    """Whether `flag` is one that needs a value, among the command's and those of `agent`."""
+    if not flag.startswith("--") or "=" in flag:
+        return False
+    name = flag[2:].replace("-", "_")
+    options = dict(RUN_OPTIONS)
+    with contextlib.suppress(InputError):
+        options |= find_agent(agent).options
+    return options[name].kind != "bool" if name in options else parser.takes_value(name)

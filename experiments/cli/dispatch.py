@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from tandemrl._errors import InputError, LoweringError, RunError, unknown
+from tandemrl._errors import InputError, LoweringError, RunError, unknown, without_password
 from tandemrl._version import __version__
-from tandemrl.experiments.cli import bench, doctor, envs, evaluate, report, resume, sync, train, tune, ui
+from tandemrl.experiments.cli import bench, doctor, envs, evaluate, export, report, resume, sync, train, tune, ui
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.user_modules import allow_imports_from, users_traceback
 from tandemrl.experiments.runs import gpus
@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
     "train": train.run,
     "resume": resume.run,
     "eval": evaluate.run,
+    "export": export.run,
     "tune": tune.run,
     "report": report.run,
     "envs": envs.run,
@@ -39,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
         dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, LoweringError, RunError) as error:
         notes = [*getattr(error, "__notes__", ()), *getattr(error.__cause__, "__notes__", ())]  # a worker's traceback
-        print(*notes, f"tandemrl: error: {error}", sep="\n", file=sys.stderr)
+        print(*map(without_password, [*notes, f"tandemrl: error: {error}"]), sep="\n", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
         print(f"tandemrl: interrupted. {interrupt}".rstrip(), file=sys.stderr)

@@ -11,12 +11,12 @@ from tandemrl.experiments.config.options import Option, parse_literal, replaced_
 _METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
 _NAMED_METAVARS = {
     **dict.fromkeys(("config", "space"), "FILE"),
-    **dict.fromkeys(("run_dir", "study_dir"), "DIR"),
+    **dict.fromkeys(("run_dir", "study_dir", "init_from"), "DIR"),
     **dict.fromkeys(("preset", "study_name", "sampler"), "NAME"),
     "network": "MODULE:CLASS",
     "env_id": "ID",
     "randomize": "K=LOW:HIGH",
-    "checkpoint_every": "STEPS",
+    **dict.fromkeys(("checkpoint_every", "eval_every"), "STEPS"),
     "storage": "URL",
     "ray": "ADDRESS",
 }
@@ -53,6 +53,10 @@ class Parser(argparse.ArgumentParser):
         if extra:
             self.error(self._describe_extra(extra, tokens, flags))
         return parsed
+
+    def takes_value(self, name: str) -> bool:
+        """Whether there is a flag for the option `name`, and it is no switch."""
+        return any(action.dest == name and action.nargs != 0 for action in self._actions)
 
     def _describe_extra(self, extra: list[str], tokens: list[str], flags: list[str]) -> str:
         """What is wrong with arguments that no flag takes, and what was probably meant."""

@@ -181,6 +181,11 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     chosen = convert(given, options)
     if chosen.get("config"):
         from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
+        if not from_file:
+            problem = f"The config file {chosen['config']} is empty: it sets no option."
+            if not (chosen.get("env_id") or chosen.get("preset")):
+                raise InputError(f"{problem} It needs at least a line such as env_id = \"CartPole-v1\".")
+            warnings.warn(problem, stacklevel=3)
         tables = {"env_kwargs", "randomize"} - agent.options.keys()  # These merge key by key.
         chosen = from_file | chosen | {name: from_file.get(name, {}) | chosen.get(name, {}) for name in tables}
     if not chosen.get("env_id") and chosen.get("preset"):

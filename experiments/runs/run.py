@@ -16,7 +16,6 @@ from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.encoders import describe_encoder
 from tandemrl.agents.progress import Progress
-from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
 from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.deploy.mlflow_model import stage_model
@@ -217,8 +216,7 @@ class Run(contextlib.ExitStack):
         envs = self._loop.envs
         self.progress.policy.eval()
         if gif_and_model and self.settings.run.track:
-            spaces = EnvSpaces(envs.single_observation_space, envs.single_action_space)
-            stage_model(self.progress.policy, spaces, self.folder)
+            stage_model(self.progress.policy, envs.single_observation_space, self.folder)
         if self.settings.run.eval_every:
             self.scoring.compete(self.progress)
         best = self.scoring.best(self.progress)

@@ -26,6 +26,9 @@ RESULT = "result.json"
 VIDEOS = "videos"
 MODEL = ".model.pth"
 """The policy as a pickle, on its way to MLflow. tandemrl never loads it."""
+SERVED_MODEL = ".model.zip"
+"""The same in a form that needs no tandemrl, with a description of its inputs and outputs."""
+MODEL_FILES = MODEL, SERVED_MODEL
 
 
 def check_free(folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import time
 import uuid
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,38 +12,49 @@ from typing import Any
 
 from filelock import FileLock
 
-from tandemrl._errors import InputError
+from tandemrl._errors import InputError, without_password
 from tandemrl._version import __version__
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
-from tandemrl.experiments.storage.metrics import read_rows, seconds_at
+from tandemrl.experiments.storage.metrics import SPEED, read_rows, seconds_at
 from tandemrl.experiments.storage.run_folder import read_config
-from tandemrl.experiments.tracking import store
-from tandemrl.experiments.tracking.remote import Point, RemoteRun, connect, experiment_id
+from tandemrl.experiments.tracking import destinations, store
+from tandemrl.experiments.tracking.destinations import LastingError, Place
+from tandemrl.experiments.tracking.remote import Point, RemoteRun
+from tandemrl.experiments.tracking.store import Destination
 
 _LINK = ".tracking.json"
 _NAME = "mlflow.runName"
 _TRIAL_STATUS = {"RUNNING": "RUNNING", "COMPLETE": "FINISHED", "PRUNED": "FINISHED", "FAIL": "FAILED", "LOST": "KILLED"}
 
 
-def mirror_of(folder: Path) -> "Mirror":
+def mirror_of(folder: Path, wanted: Destination) -> "Mirror":
     """The mirror for a run's folder or a study's."""
-    return _StudyMirror(folder) if (folder / study_folder.DEFINITION).is_file() else _RunMirror(folder)
+    kind = _StudyMirror if (folder / study_folder.DEFINITION).is_file() else _RunMirror
+    return kind(folder, wanted)
 
 
 class Mirror(ABC):
     """Keeps an MLflow run up to date with a folder.
 
     Everything is read from the folder, so a mirror can start at any time, and catch up after any failure.
+
+    Args:
+        wanted: Where the user wants runs to go now. A folder stays where it first went, as long as that place exists.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, wanted: Destination) -> None:
         self.folder = folder
+        self._wanted = wanted
         self.run_id: str | None = None
         self._remote: RemoteRun | None = None
         self._lock = FileLock(folder / ".tracking.lock", thread_local=False)
 
     def update(self, status: str = "RUNNING") -> None:
         """Sends what is new, and ends the run unless `status` is RUNNING. After an error, the next call carries on."""
+        if not self.folder.is_dir():  # The run says so itself. Taking the lock would make the folder again.
+            if self._remote is not None and status != "RUNNING":
+                self._remote.set_status(status)
+            return
         if not self._lock.is_locked:
             self._lock.acquire()  # The sidecar of a killed run may still be at work.
         try:
@@ -54,20 +66,39 @@ class Mirror(ABC):
                 self._conclude(self._remote)
                 self._lock.release()
         except Exception:
-            self._remote = None
+            if self.folder.is_dir():
+                self._remote = None
             raise
 
     def _attach(self) -> RemoteRun:
         link = self._link()
         self._identity = link["id"]
+        uri = store.tracking_uri()
         # Only a store that is a file here is followed: someone else's folder must not send data to their server.
         if link["store"] and Path(link["store"]).is_file() and not os.environ.get("MLFLOW_TRACKING_URI"):
-            self._client = connect(f"sqlite:///{link['store']}")
-        else:
-            self._client = connect(store.tracking_uri())
-        self._experiment = experiment_id(self._client, link["experiment"])
+            uri = f"sqlite:///{link['store']}"
+        # Ids mean nothing in another store, so there only the experiment's name is kept.
+        earlier = link["destination"] if link.get("in") == _fingerprint(uri) else {"experiment": link["experiment"]}
+        try:
+            self._place = self._find(uri, earlier)
+        except LastingError:
+            now = self._wanted or Destination(experiment=self._params()["env_id"])
+            if now == earlier:
+                raise
+            self._place = self._find(uri, now)
+            versioned.write_json(self.folder / _LINK, link | self._choice(uri))
         tags = {_NAME: self.folder.name, "tandemrl.run_dir": str(self.folder), "tandemrl.version": __version__}
-        return RemoteRun(self._client, self._experiment, self._identity, link["started"], tags)
+        return RemoteRun(self._client, self._place, self._identity, link["started"], tags)
+
+    def _find(self, uri: str, destination: Destination) -> Place:
+        destinations.check_name(uri, destination)
+        self._client = destinations.connect(uri)
+        return destinations.find(self._client, destination)
+
+    def _choice(self, uri: str) -> dict[str, Any]:
+        """The link's entries that say where the run goes."""
+        name = self._wanted.get("experiment") or self._params()["env_id"]
+        return {"experiment": name, "destination": self._wanted or {"experiment": name}, "in": _fingerprint(uri)}
 
     def _link(self) -> dict[str, Any]:
         """Which MLflow run belongs to this folder. It is written before the first call, whose answer may be lost."""
@@ -78,7 +109,7 @@ class Mirror(ABC):
                 "id": uuid.uuid4().hex,
                 "started": time.time(),
                 "store": str(file.absolute()) if file else None,
-                "experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME") or self._params()["env_id"],
+                **self._choice(store.tracking_uri()),
             }
             versioned.write_json(path, link)
         if not (re.fullmatch(r"\w+", str(link.get("id"))) and link.keys() >= {"started", "store", "experiment"}):
@@ -111,8 +142,9 @@ class _RunMirror(Mirror):
     def _conclude(self, remote: RemoteRun) -> None:
         remote.log_files(self.folder / name for name in (run_folder.CONFIG, run_folder.CURVE, run_folder.GIF))
         if result := versioned.read_json(self.folder / run_folder.RESULT):
-            remote.log_model(self.folder / run_folder.MODEL, result["steps"], str(result["steps"]))
-            (self.folder / run_folder.MODEL).unlink(missing_ok=True)
+            remote.log_model(self.folder, result["steps"], str(result["steps"]))
+            for name in run_folder.MODEL_FILES:
+                (self.folder / name).unlink(missing_ok=True)
 
 
 class _StudyMirror(Mirror):
@@ -141,9 +173,9 @@ class _StudyMirror(Mirror):
         state = trial["state"]
         name = f"trial {number}" + ("" if state in ("RUNNING", "COMPLETE") else f" ({state.lower()})")
         if path not in self._children:
-            tags = {_NAME: name, "mlflow.parentRunId": parent.run_id}
+            place = Place(self._place.experiment_id, parent=parent.run_id)
             identity = f"{self._identity}_{number}"
-            self._children[path] = RemoteRun(self._client, self._experiment, identity, trial["started"], tags)
+            self._children[path] = RemoteRun(self._client, place, identity, trial["started"], {_NAME: name})
         child = self._children[path]
         if child.status != "RUNNING":
             return
@@ -176,12 +208,19 @@ class _StudyMirror(Mirror):
         scores = {"held_out/mean": summary["score"], "held_out/std": summary["std"], "search": summary["search_score"]}
         remote.log_metrics((f"score/{name}", value, summary["trials"], 0) for name, value in scores.items())
         if summary["model"]:
-            pickled = study_folder.run_of(self.folder, study_folder.HELD_OUT, summary["winner"], summary["model"])
-            remote.log_model(pickled / run_folder.MODEL, summary["trials"], f"{summary['winner']} {summary['model']}")
+            run = study_folder.run_of(self.folder, study_folder.HELD_OUT, summary["winner"], summary["model"])
+            remote.log_model(run, summary["trials"], f"{summary['winner']} {summary['model']}")
 
 
 def _points(folder: Path, prefix: str = "") -> Iterator[Point]:
+    seconds = 0.0
     for row in read_rows(folder / run_folder.METRICS):
-        yield from (
-            (prefix + name, value, row["step"], seconds_at(row)) for name, value in row.items() if name != "step"
-        )
+        if SPEED in row:  # An evaluation's line has none, and takes the time of the line before.
+            seconds = seconds_at(row)
+        yield from ((prefix + name, value, row["step"], seconds) for name, value in row.items() if name != "step")
+
+
+def _fingerprint(uri: str) -> int:
+    """Tells one store from another, and gives away neither its address nor its password."""
+    file = store.sqlite_file(uri)
+    return zlib.crc32(str(file.resolve() if file else without_password(uri).rstrip("/")).encode())

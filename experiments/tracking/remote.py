@@ -1,56 +1,28 @@
 """Calls to MLflow that are safe to repeat: a run gets each parameter, metric and model only once."""
 
+import functools
+import itertools
 import math
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import mlflow
-from filelock import FileLock
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
-from tandemrl.experiments.tracking import store
+from tandemrl.experiments.storage import run_folder
+from tandemrl.experiments.tracking.destinations import Place
 from tandemrl.experiments.tracking.model import write_model
 
 _IDENTITY = "tandemrl.id"
 _MODEL = "tandemrl.model"
 _LONGEST_VALUE = 6000
-_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
-"""Without it, MLflow's pages open on their view for language models."""
 
 Point = tuple[str, float | None, int, float]
 """A metric's name, value, step, and seconds since the run's start."""
-
-
-def connect(uri: str) -> mlflow.MlflowClient:
-    """A client for the store. A new SQLite store appears whole or not at all, even if processes race or are killed."""
-    path = store.sqlite_file(uri)
-    if path is not None and not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                scratch = Path(f"{path}.new")
-                scratch.unlink(missing_ok=True)
-                mlflow.MlflowClient(f"sqlite:///{scratch}").search_experiments(max_results=1)
-                scratch.replace(path)
-    return mlflow.MlflowClient(uri)
-
-
-def experiment_id(client: mlflow.MlflowClient, name: str) -> str:
-    """The id of the experiment with this name, which is created if need be."""
-    experiment = client.get_experiment_by_name(name)
-    if experiment is None:
-        try:
-            return client.create_experiment(name, tags=_TRAINING)
-        except MlflowException:
-            # Another run may have created it in between.
-            if (experiment := client.get_experiment_by_name(name)) is None:
-                raise
-    return experiment.experiment_id
 
 
 class RemoteRun:
@@ -59,20 +31,30 @@ class RemoteRun:
     After a failed call, discard the object and make a new one, which asks MLflow what really arrived.
 
     Args:
+        place: Where the run is, or is to be. If that is a run which is another folder's already, this goes under it.
         identity: Our own id for the run, kept in a tag. The run is created if none has it.
         started: When the run began, in seconds since the epoch.
         tags: The tags that a new run starts with.
     """
 
     def __init__(
-        self, client: mlflow.MlflowClient, experiment: str, identity: str, started: float, tags: dict[str, str]
+        self, client: mlflow.MlflowClient, place: Place, identity: str, started: float, tags: dict[str, str]
     ) -> None:
         self._client = client
-        self._experiment = experiment
+        self._experiment = experiment = place.experiment_id
         self._started = started
         query = f"tags.`{_IDENTITY}` = '{identity}'"
         found = client.search_runs([experiment], query, max_results=1, order_by=["attributes.run_id"])
-        run = found[0] if found else client.create_run(experiment, self._time(0), tags | {_IDENTITY: identity})
+        tags = tags | {_IDENTITY: identity}
+        if found:
+            run = found[0]
+        elif place.run is not None and _IDENTITY not in place.run.data.tags:
+            run = place.run
+            new_tags = [RunTag(*item) for item in tags.items() if item[0] not in run.data.tags]
+            client.log_batch(run.info.run_id, tags=new_tags)
+        else:
+            parent = place.parent if place.run is None else place.run.info.run_id
+            run = client.create_run(experiment, self._time(0), tags | ({"mlflow.parentRunId": parent} if parent else {}))
         self.run_id: str = run.info.run_id
         self.status: str = run.info.status
         self._params = dict(run.data.params)
@@ -98,11 +80,13 @@ class RemoteRun:
         for key in sorted(self._unread):
             self._sent |= {(key, metric.step) for metric in self._client.get_metric_history(self.run_id, key)}
         self._unread.clear()
+        points = sorted(points, key=lambda point: (point[2], point[0] != _cleaned(point[0])))
+        keys = _keys(name for name, *_ in points)
         # The time follows from the point, so MLflow also drops the repeat of a call that it had not yet answered.
         new = {
             (key, step): Metric(key, math.nan if value is None else value, self._time(seconds), step)
             for name, value, step, seconds in points
-            if (key := _key(name), step) not in self._sent
+            if (key := keys[name], step) not in self._sent
         }
         if new:
             self._client.log_batch(self.run_id, metrics=list(new.values()))
@@ -114,13 +98,14 @@ class RemoteRun:
             if path.is_file() and not path.is_symlink():  # A link in someone's folder could point at any file.
                 self._client.log_artifact(self.run_id, str(path), place)
 
-    def log_model(self, pickled: Path, step: int, version: str) -> None:
-        """Uploads a pickled policy as the run's model, unless the run already has the model of this `version`."""
+    def log_model(self, folder: Path, step: int, version: str) -> None:
+        """Uploads the policy that a run's folder has staged, unless the run already has the model of this `version`."""
+        pickled = folder / run_folder.MODEL
         if self._tags.get(_MODEL) == version or not pickled.is_file() or pickled.is_symlink():
             return
         model_id = self._client.create_logged_model(self._experiment, "model", source_run_id=self.run_id).model_id
         with tempfile.TemporaryDirectory(prefix="tandemrl-") as scratch:
-            write_model(Path(scratch), pickled, Model(run_id=self.run_id, model_id=model_id))
+            write_model(Path(scratch), folder, Model(run_id=self.run_id, model_id=model_id))
             self._client.log_model_artifacts(model_id, scratch)
         self._client.finalize_logged_model(model_id, "READY")
         self._client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
@@ -142,18 +127,32 @@ class RemoteRun:
         return int(1000 * (self._started + seconds))
 
 
-def _texts(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def _texts(values: dict[str, Any]) -> dict[str, str]:
     """Nested values as MLflow takes them: flat, with dotted keys, and as text."""
-    texts: dict[str, str] = {}
+    flat = dict(_flattened(values))
+    return {key: str(flat[name])[:_LONGEST_VALUE] for name, key in _keys(flat).items()}
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict):
-            texts |= _texts(value, f"{prefix}{name}.")
+            yield from _flattened(value, f"{prefix}{name}.")
         else:
-            texts[_key(f"{prefix}{name}")] = str(value)[:_LONGEST_VALUE]
-    return texts
+            yield f"{prefix}{name}", value
 
 
-def _key(name: str) -> str:
+def _keys(names: Iterable[str]) -> dict[str, str]:
+    """A key of its own for each name. Of those that are cleaned to the same text, the later ones get -2, -3 and so on."""
+    keys: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        cleaned = _cleaned(name)
+        numbered = (f"{cleaned[:240]}-{number}" for number in itertools.count(2))
+        keys[name] = next(key for key in itertools.chain([cleaned], numbered) if key not in keys.values())
+    return keys
+
+
+@functools.cache
+def _cleaned(name: str) -> str:
     """A name that MLflow accepts: a single bad one would fail its whole batch."""
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts if part)[:250] or "_"

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from tandemrl.experiments.config.systems import refuse_windows
 from tandemrl.experiments.runs.console import shown
-from tandemrl.experiments.tracking.store import client_environment
+from tandemrl.experiments.tracking.store import client_environment, users_destination
 
 _LONGEST_WAIT = 300
 
@@ -31,9 +31,10 @@ class Sidecar:
         track: Whether to copy the watched folders to MLflow.
         draw: Whether to draw their curves. With neither job, no process is started.
         patience: The seconds that a tracking server gets at the end to take what is left.
+        several_runs: Whether it will watch several folders, which then cannot all log in the run of MLFLOW_RUN_ID.
     """
 
-    def __init__(self, *, track: bool, draw: bool = True, patience: float = 5.0) -> None:
+    def __init__(self, *, track: bool, draw: bool = True, patience: float = 5.0, several_runs: bool = False) -> None:
         refuse_windows()  # Every run and study begins here, before it writes anything.
         self.run_ids: dict[Path, str] = {}
         """The MLflow run of each folder, once the sidecar has ended."""
@@ -41,7 +42,8 @@ class Sidecar:
         self._sending = threading.Lock()
         self._process = None
         if track or draw:
-            duties = json.dumps({"track": track, "draw": draw, "patience": patience})
+            destination = users_destination(several_runs=several_runs) if track else {}
+            duties = json.dumps({"track": track, "draw": draw, "patience": patience, "destination": destination})
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tandemrl.experiments.tracking.sidecar_main", duties],
                 stdin=subprocess.PIPE,
@@ -85,12 +87,14 @@ class Sidecar:
             reply = {
                 "run_ids": {},
                 "problems": [],
+                "refused": {},
                 "unsent": dict.fromkeys(map(str, self._folders), "its process died"),
             }
         self.run_ids = {Path(folder): run_id for folder, run_id in reply["run_ids"].items()}
-        for folder, reason in reply["unsent"].items():
-            command = f"tandemrl sync {shlex.quote(shown(Path(folder)))}"
+        for reason, command in _sync_commands(reply["unsent"]).items():
             reply["problems"].append(f"MLflow did not get everything ({reason}). It is all in the folder: `{command}`")
+        for advice, command in _sync_commands(reply["refused"]).items():
+            reply["problems"].append(f"MLflow refused the run, and waiting will not help. {advice}. Then run `{command}`")
         for problem in reply["problems"]:
             warnings.warn(f"{problem}.", stacklevel=2)
 
@@ -98,6 +102,14 @@ class Sidecar:
         if self._process is not None:
             with self._sending, contextlib.suppress(BrokenPipeError):  # `_end` reports it.
                 print(json.dumps({"kind": kind, **message}), file=self._process.stdin, flush=True)
+
+
+def _sync_commands(reasons: dict[str, str]) -> dict[str, str]:
+    """For each reason why folders were not delivered, the command that delivers them all."""
+    commands: dict[str, str] = {}
+    for folder, reason in sorted(reasons.items()):
+        commands[reason] = f"{commands.get(reason, 'tandemrl sync')} {shlex.quote(shown(Path(folder)))}"
+    return commands
 
 
 def _status_after(error: type[BaseException] | None) -> str:

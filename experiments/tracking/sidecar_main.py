@@ -33,17 +33,17 @@ def main() -> None:
         os._exit(0)  # A thread may be stuck in a call to the server.
 
 
-def _serve(track: bool, draw: bool, patience: float) -> Message:
+def _serve(track: bool, draw: bool, patience: float, destination: store.Destination) -> Message:
     messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(messages,), daemon=True).start()
-    reply: Message = {"run_ids": {}, "problems": [], "unsent": {}}
+    reply: Message = {"run_ids": {}, "problems": [], "unsent": {}, "refused": {}}
 
     # MLflow and matplotlib each take seconds to import, so each is loaded only if it has a job.
     tracker = curve = None
     gc.disable()
     if track:
         try:
-            tracker = importlib.import_module("tandemrl.experiments.tracking.tracker").Tracker()
+            tracker = importlib.import_module("tandemrl.experiments.tracking.tracker").Tracker(destination)
             tracker.start()
         except Exception as error:
             reply["problems"].append(f"MLflow did not start ({store.describe(error)})")
@@ -65,7 +65,8 @@ def _serve(track: bool, draw: bool, patience: float) -> Message:
                 try:
                     curve.save_curve(Path(folder))
                 except Exception as error:
-                    reply["problems"].append(f"The curve was not drawn ({store.describe(error)})")
+                    if message.get("status") != "FAILED":  # The run's own error is the one to read.
+                        reply["problems"].append(f"The curve was not drawn ({store.describe(error)})")
         if tracker is not None:
             tracker.messages.put(message)
         if message["kind"] == "end":
@@ -74,7 +75,8 @@ def _serve(track: bool, draw: bool, patience: float) -> Message:
     if tracker is not None:
         tracker.join(patience if store.is_server(store.tracking_uri()) else _LOCAL_PATIENCE)
         reply["run_ids"] = {name: mirror.run_id for name, mirror in dict(tracker.mirrors).items() if mirror.run_id}
-        for folder in watched - set(tracker.delivered):
+        reply["refused"] = dict(tracker.refused)
+        for folder in watched - set(tracker.delivered) - set(reply["refused"]):
             reply["unsent"][folder] = tracker.errors.get(folder, "it is not answering in time")
     return reply
 

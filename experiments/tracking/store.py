@@ -1,9 +1,40 @@
 """Where MLflow keeps its data, and the settings that it must see before it is imported."""
 
 import os
+import sys
 from pathlib import Path
+from typing import TypedDict
+
+from tandemrl._errors import without_password
 
 _SQLITE = "sqlite:///"
+
+
+class Destination(TypedDict, total=False):
+    """Where in a store the user wants runs to go. The first entry that is there decides."""
+
+    run: str
+    """The id of a run to log in."""
+    parent: str
+    """The id of a run to log under."""
+    experiment_id: str
+    experiment: str
+    """An experiment's name."""
+
+
+def users_destination(*, several_runs: bool = False) -> Destination:
+    """What the user has chosen, by MLflow's own functions in this thread or by its environment variables."""
+    mlflow = sys.modules.get("mlflow")  # Without the import there can be no active run.
+    if active := mlflow and mlflow.active_run():
+        return {"parent": active.info.run_id}
+    if run_id := os.environ.get("MLFLOW_RUN_ID"):
+        return {"parent": run_id} if several_runs else {"run": run_id}
+    destination = Destination()
+    if experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # `mlflow.set_experiment` sets it too.
+        destination["experiment_id"] = experiment_id
+    if name := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        destination["experiment"] = name
+    return destination
 
 
 def tracking_uri() -> str:
@@ -36,5 +67,5 @@ def client_environment() -> dict[str, str]:
 
 
 def describe(error: Exception) -> str:
-    """An error as one short line."""
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300].rstrip(".")
+    """An error as one short line, without the store's password."""
+    return " ".join(without_password(f"{type(error).__name__}: {error}", tracking_uri()).split())[:300].rstrip(".")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tandemrl._errors import InputError, RunError
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
-from tandemrl.experiments.tracking import store
+from tandemrl.experiments.tracking import destinations, store
 from tandemrl.experiments.tracking.mirrors import mirror_of
 
 
@@ -20,12 +20,14 @@ def sync(folder: Path) -> str:
     with atomic.locked(folder):
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
-        mirror = mirror_of(folder.absolute())
+        mirror = mirror_of(folder.absolute(), store.users_destination())
         try:
             mirror.update("FINISHED" if (folder / result_file).is_file() else "STOPPED")
         except InputError:
             raise
         except Exception as error:
+            if lasting := destinations.as_lasting(error):
+                raise RunError(f"MLflow refused {folder}. {lasting}. Then run this again.") from None
             raise RunError(f"MLflow did not get everything ({store.describe(error)}). Try again later.") from None
         assert mirror.run_id is not None
         versioned.amend_json(folder / result_file, mlflow_run_id=mirror.run_id)

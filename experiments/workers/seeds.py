@@ -86,7 +86,7 @@ def run_all(
 
 def _run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list[Callable[[], Result]]:
     settings = jobs[0].settings
-    sidecar = Sidecar(track=settings.run.track, draw=False)
+    sidecar = Sidecar(track=settings.run.track, draw=False, several_runs=True)
     try:
         with sidecar, _pool(settings, options, len(jobs)) as pool:
             runs = _SeedRuns(jobs, pool, sidecar, command)

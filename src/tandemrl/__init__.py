@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tandemrl.experiments.api import resume as resume
     from tandemrl.experiments.api import train as train
     from tandemrl.experiments.evaluation.evaluator import evaluate as evaluate
+    from tandemrl.experiments.runs.exporting import export as export
     from tandemrl.experiments.runs.loading import load as load
     from tandemrl.experiments.tuning.study import tune as tune
     from tandemrl.jaxenvs.checker import check_env as check_env
@@ -60,6 +61,7 @@ _HOMES = {
     "Wrapper": "jaxenvs.wrappers.base",
     "check_env": "jaxenvs.checker",
     "evaluate": "experiments.evaluation.evaluator",
+    "export": "experiments.runs.exporting",
     "jit": "bridge.jit",
     "load": "experiments.runs.loading",
     "make": "jaxenvs.registry",
