@@ -6,11 +6,14 @@ use_directory_urls: false # so that site/index.html opens without a server
 nav:
   - Overview: index.md
   - getting-started.md
+  - Tutorial: tutorial.md
   - Training:
       - runs.md
       - watching.md
+      - tracking.md
       - tuning.md
       - scaling.md
+      - deploying.md
   - Agents:
       - What they share: agents.md
       - spaces.md

@@ -93,6 +93,29 @@ def ported(records: Records) -> str:
     return measured_table(header, rows)
 
 
+def samplers(records: Records) -> str:
+    """Each sampler's studies, and how often one beats a random search."""
+    rows = []
+    for entry in records.find("samplers"):
+        scores = entry.figures["held_out"]
+        random = records.one("samplers", sampler="random")
+        pairs = [(ours, theirs) for ours in scores["seeds"] for theirs in random.figures["held_out"]["seeds"]]
+        wins = "" if entry is random else f"{sum(ours > theirs for ours, theirs in pairs)} of {len(pairs)}"
+        cells = [f"`{entry.row['sampler']}`", mean_and_seeds(scores, 0), wins, with_range(entry.figures["minutes"])]
+        rows.append((entry, cells))
+    header = ["Sampler", "Held-out return, and that of each study", "Pairs of studies in which it beats `random`", "Minutes"]
+    return measured_table(header, rows)
+
+
+def watching(records: Records) -> str:
+    """What tracking and evaluating add to a run."""
+    rows = []
+    for entry in records.find("watching"):
+        figures = entry.figures
+        rows.append((entry, [entry.row["side"], with_range(figures["wall"]), f"{figures['times']['median'] - 1:+.0%}"]))
+    return measured_table(["Run", "Seconds", "Added"], rows)
+
+
 def searches(records: Records) -> str:
     """The default search beside random search."""
     rows = []

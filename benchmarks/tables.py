@@ -45,7 +45,12 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
         "docs/jit.md": {"recurrence": recurrence_table.times(records)},
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
         "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
-        "docs/tuning.md": {"searches": guides.searches(records), "workers": guides.workers(records)},
+        "docs/tracking.md": {"watching": guides.watching(records)},
+        "docs/tuning.md": {
+            "samplers": guides.samplers(records),
+            "searches": guides.searches(records),
+            "workers": guides.workers(records),
+        },
         "docs/other-environments.md": {"speed": guides.brax(records)},
         **{f"docs/algorithms/{agent}.md": {"scores": guides.scores(records, agent)} for agent in agents},
     }

@@ -1,4 +1,4 @@
-"""Tune DQN on Doors, beside random search and beside one worker, record the results, and rewrite docs/tuning.md."""
+"""Compare samplers, pruning and numbers of workers, record the results, and rewrite docs/tuning.md."""
 
 import argparse
 import json
@@ -7,10 +7,12 @@ import shutil
 import subprocess
 import sys
 import time
+from statistics import fmean
 from typing import Any
 
+from cases import SEEDS
 from measure import origin
-from records import Entry, Records, from_runs
+from records import Entry, Records, from_runs, spread
 from tables import publish
 from venvs import PEERS, ROOT
 
@@ -18,26 +20,30 @@ FOLDER = PEERS / "tuning"
 STEPS = 500_000
 TRIALS = 40
 DOORS = "tune dqn --env-id Doors-v0 --metric reward-per-step --jit --no-cuda"
+PENDULUM = "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --evaluations 1 --pruner none --jit --no-cuda --no-track"
+TASKS = {"doors": DOORS, "pendulum": PENDULUM}
+"""Each has its search space in examples/."""
+SAMPLERS = ("random", "tpe")
 SAME_WORK = "--sampler random --pruner none --trials 8 --total-timesteps 250000 --finalists 1 --test-seeds 2 --no-track"
 
 
-def study(name: str, flags: str, cores: int = 2) -> dict[str, Any]:
+def study(name: str, flags: str, cores: int = 2, task: str = "doors") -> dict[str, Any]:
     """Run a study from an empty folder with nothing compiled. Returns its study.json and the command's seconds."""
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    words = [*DOORS.split(), *flags.split(), f"--jobs={cores}", f"--space={ROOT}/examples/doors_space.toml"]
+    words = [*TASKS[task].split(), *flags.split(), f"--jobs={cores}", f"--space={ROOT}/examples/{task}_space.toml"]
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     started = time.perf_counter()
     subprocess.run(
-        [sys.executable, "-m", "tandemrl", *words, "--study-dir=doors"],
+        [sys.executable, "-m", "tandemrl", *words, f"--study-dir={task}"],
         cwd=folder,
         env=os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")},
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
         check=True,
     )
     seconds = time.perf_counter() - started
-    summary = json.loads((folder / "doors" / "study.json").read_text())
+    summary = json.loads((folder / task / "study.json").read_text())
     kept = ("trials", "states", "steps", "steps_saved", "search_score", "score")
     held_out = [run["score"] for run in summary["held_out"]]
     return {name: summary[name] for name in kept} | {"held_out": held_out, "seconds": seconds} | origin()
@@ -65,6 +71,18 @@ def searches() -> list[Entry]:
     return [search_entry("TPE and Hyperband", default), search_entry("Random, unpruned", random)]
 
 
+def samplers() -> list[Entry]:
+    """A study with each sampler on each seed."""
+    entries = []
+    for sampler in SAMPLERS:
+        flags = f"--trials {TRIALS} --sampler {sampler}"
+        runs = [study(sampler, f"{flags} --seed {seed}", task="pendulum") | {"seed": seed} for seed in SEEDS]
+        scores = [run["score"] for run in runs]
+        figures = {"held_out": {"mean": fmean(scores), "seeds": scores}, "minutes": spread([run["seconds"] / 60 for run in runs])}
+        entries.append(from_runs("samplers", {"sampler": sampler}, figures, runs))
+    return entries
+
+
 def workers() -> list[Entry]:
     """The same study on one core and on two."""
     one = study("workers-1", SAME_WORK, cores=1)
@@ -76,7 +94,7 @@ def workers() -> list[Entry]:
 
 
 def main() -> None:
-    parts = {"searches": searches, "workers": workers}
+    parts = {"samplers": samplers, "searches": searches, "workers": workers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the tables to measure")
     args = parser.parse_args()

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -123,7 +124,10 @@ def test_the_snippets_run(name, short):
     for language, text in BLOCK.findall(PAGES[name].read_text()):
         short.clear()
         if language == "python":
-            short.update(["dqn"] * (name == "runs"))  # That page loads the model from MLflow.
+            short.update(["ppo_rnn"] * (name == "deploying"))  # That page loads the model from MLflow.
+            if file := re.match(r"# (\w+\.py)\n", text):
+                Path(file[1]).write_text(text)
+                sys.path.append(str(Path.cwd()))
             exec(compile(text, PAGES[name], "exec"), names)
         elif language == "toml":
             Path("space.toml").write_text(text)
