@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,13 +8,14 @@ from scipy import stats
 
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.reports import statistics
-from tandemrl.experiments.reports.comparison_page import band
+from tandemrl.experiments.reports.comparison_page import _figures, band
+from tandemrl.experiments.reports.groups import find_groups
 
 
-def write_run(folder, seed, score, env_id="CartPole-v1", **options):
+def write_run(folder, seed, score, env_id="CartPole-v1", speed=5, **options):
     folder.mkdir(parents=True)
     (folder / "config.toml").write_text(tomli_w.dumps({"agent": "dqn", "env_id": env_id, "seed": seed, **options}))
-    rows = ({"step": step, "charts/episodic_return": step, "charts/SPS": 5} for step in (10, 20))
+    rows = ({"step": step, "charts/episodic_return": step, "charts/SPS": speed} for step in (10, 20))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if score is not None:
         (folder / "result.json").write_text(json.dumps({"format_version": 1, "seed": seed, "eval": {"mean": score}}))
@@ -39,6 +41,17 @@ def test_a_band_spans_only_what_every_run_covers():
     x, mean, deviation = band([np.array([[0, 0], [4, 4.0]]), np.array([[1, 3], [5, 15.0]])])
     assert (x[0], x[-1]) == (1, 4)
     np.testing.assert_allclose([mean, deviation], [2 * x, 2**0.5 * x])
+
+
+def test_a_group_whose_first_seed_compiled_keeps_its_curve_against_seconds(tmp_path, capsys):
+    """The first seed's first line comes after the others' last ones."""
+    for seed, speed in enumerate([1, 10, 10]):
+        write_run(tmp_path / f"seed-{seed}", seed, 1, speed=speed, total_timesteps=2000, eval_every=10 * seed or "none")
+    _, by_seconds = _figures(find_groups([tmp_path])["CartPole-v1"])
+    line = by_seconds.data[-1]
+    assert (line.x[0], line.x[-1], line.y[0], line.y[-1]) == (1, 2, 10, 20)
+    cli.dispatch(["report", str(tmp_path), "--out", str(tmp_path / "report.html")])
+    assert re.search(r"Step budget.*\ndqn +3 +2,000 ", capsys.readouterr().out)
 
 
 def test_runs_are_grouped_compared_and_accounted_for(tmp_path, monkeypatch, capsys):
