@@ -79,7 +79,7 @@ class Choices(nn.Module):
                     f'The env\'s "{MASK}" is {mask_space}, but the actions {action_space} need one entry for each '
                     f"choice: an array of shape ({self.size},){rows}."
                 )
-            self.mask_shape = mask_space.shape
+            self.mask_shape = cast(tuple[int, ...], mask_space.shape)
 
     def table(self, flat: Tensor) -> Tensor:
         """Values of shape [..., size], with the parts end to end, as a table of shape [..., parts, longest]."""

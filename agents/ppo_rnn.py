@@ -153,7 +153,7 @@ class Recurrent(nn.Module):
             for_policy=for_policy,
             masked=True,
         )
-        self.embed = mlp(features, [self.size], 1, config.activation)[:-1]  # one layer and its activation
+        self.embed = nn.Sequential(*list(mlp(features, [self.size], 1, config.activation))[:-1])  # a layer, activated
         self.cell = GRU(self.size) if config.cell == "gru" else LSTM(self.size)
         self.head = mlp(2 * self.size, config.hidden_sizes, outputs, config.activation)
         for layer in (*self.embed, *self.head):

@@ -23,6 +23,8 @@ def scores(records: Records, agent: str) -> str:
         row = entry.row
         figures = entry.figures
         digits = SCORE_DIGITS[row["measure"]]
+        if row["measure"] == "return" and 0 < figures["median"] < 1:
+            digits = 2
         cells = [
             row["env"] if row["measure"] == "return" else f"{row['env']}, {row['measure']}",
             MODES[row["mode"]],
