@@ -105,7 +105,12 @@ def samplers(records: Records) -> str:
         wins = "" if entry is random else f"{sum(ours > theirs for ours, theirs in pairs)} of {len(pairs)}"
         cells = [f"`{entry.row['sampler']}`", mean_and_seeds(scores, 0), wins, with_range(entry.figures["minutes"])]
         rows.append((entry, cells))
-    header = ["Sampler", "Held-out return, and that of each study", "Pairs of studies in which it beats `random`", "Minutes"]
+    header = [
+        "Sampler",
+        "Held-out return, and that of each study",
+        "Pairs of studies in which it beats `random`",
+        "Minutes",
+    ]
     return measured_table(header, rows)
 
 

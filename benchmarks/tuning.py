@@ -20,7 +20,9 @@ FOLDER = PEERS / "tuning"
 STEPS = 500_000
 TRIALS = 40
 DOORS = "tune dqn --env-id Doors-v0 --metric reward-per-step --jit --no-cuda"
-PENDULUM = "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --evaluations 1 --pruner none --jit --no-cuda --no-track"
+PENDULUM = (
+    "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --evaluations 1 --pruner none --jit --no-cuda --no-track"
+)
 TASKS = {"doors": DOORS, "pendulum": PENDULUM}
 """Each has its search space in examples/."""
 SAMPLERS = ("random", "tpe")
@@ -78,7 +80,10 @@ def samplers() -> list[Entry]:
         flags = f"--trials {TRIALS} --sampler {sampler}"
         runs = [study(sampler, f"{flags} --seed {seed}", task="pendulum") | {"seed": seed} for seed in SEEDS]
         scores = [run["score"] for run in runs]
-        figures = {"held_out": {"mean": fmean(scores), "seeds": scores}, "minutes": spread([run["seconds"] / 60 for run in runs])}
+        figures = {
+            "held_out": {"mean": fmean(scores), "seeds": scores},
+            "minutes": spread([run["seconds"] / 60 for run in runs]),
+        }
         entries.append(from_runs("samplers", {"sampler": sampler}, figures, runs))
     return entries
 

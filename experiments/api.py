@@ -40,7 +40,7 @@ def train(
     Args:
         agent: A built-in agent's name, such as "dqn", or the path of an agent file.
         env_id: The environment. A preset or a config file may name it instead.
-        callback: Is called with each `Progress`. If it returns True, training ends there, and the run is finished as usual.
+        callback: Is called with each `Progress`. If it returns True, training ends there, and the run is finished.
         **options: The flags of `tandemrl train AGENT --help`, with underscores for hyphens.
 
     Returns:

@@ -46,7 +46,7 @@ def _add_yielding(parser: Parser, taken: Collection[str]) -> None:
 
 
 def _agent_place(parser: Parser, arguments: list[str]) -> int | None:
-    """Where the agent is: first, unless that is a flag, or else the first word like an agent that is no flag's value."""
+    """Where the agent is: first or, if that is a flag, the first word like an agent that is no flag's value."""
     if arguments and not arguments[0].startswith("-"):
         return 0
     for place, word in enumerate(arguments):

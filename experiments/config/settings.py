@@ -156,7 +156,7 @@ class Settings:
         return self.agent.module.Config(**self.values)
 
     def record(self) -> dict[str, Any]:
-        """The settings as config.toml holds them. What belongs to one command alone, such as its folder, is left out."""
+        """The settings as config.toml holds them. What belongs to one command, such as its folder, is left out."""
         run = {name: value for name, value in vars(self.run).items() if name not in ("config", "run_dir", "quiet")}
         return {name: plain(value) for name, value in {"agent": self.agent.reference, **run, **self.values}.items()}
 
@@ -184,7 +184,7 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
         if not from_file:
             problem = f"The config file {chosen['config']} is empty: it sets no option."
             if not (chosen.get("env_id") or chosen.get("preset")):
-                raise InputError(f"{problem} It needs at least a line such as env_id = \"CartPole-v1\".")
+                raise InputError(f'{problem} It needs at least a line such as env_id = "CartPole-v1".')
             warnings.warn(problem, stacklevel=3)
         tables = {"env_kwargs", "randomize"} - agent.options.keys()  # These merge key by key.
         chosen = from_file | chosen | {name: from_file.get(name, {}) | chosen.get(name, {}) for name in tables}

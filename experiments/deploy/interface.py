@@ -65,7 +65,9 @@ def describe(policy: nn.Module, example: Inputs) -> dict[str, Any]:
         "obs_name": example.obs_name,
     }
     if example.carry is not None:
-        interface["initial_carry"] = {name: x[0].tolist() for name, x in named(initial_carry(policy, 1), "carry").items()}
+        interface["initial_carry"] = {
+            name: x[0].tolist() for name, x in named(initial_carry(policy, 1), "carry").items()
+        }
     return interface
 
 

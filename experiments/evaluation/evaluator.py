@@ -125,7 +125,9 @@ def evaluate(
     env = as_env(env_id, env_kwargs)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
-    evaluator = Evaluator(env, episodes, resolve_device(device), max_steps, most_open=num_envs, compile_users_code=False)
+    evaluator = Evaluator(
+        env, episodes, resolve_device(device), max_steps, most_open=num_envs, compile_users_code=False
+    )
     scores = evaluator.run(policy, seed, epsilon)
     cut = evaluator.capped(scores)
     if cut and max_steps is None:

@@ -105,10 +105,10 @@ class AgentLoop(contextlib.ExitStack):
         """Starts `train` again, from its own first state with the saved networks in it. That is its only way in."""
         untrained = self.progress.policy.state_dict()
         policy = source.policy(untrained)
-        if len(inspect.signature(settings.agent.module.train).parameters) > 2:
-            if state := source.state(copy.deepcopy(self.progress.state_dict()), untrained):
-                self.close()
-                start(state)
+        takes_state = len(inspect.signature(settings.agent.module.train).parameters) > 2
+        if takes_state and (state := source.state(copy.deepcopy(self.progress.state_dict()), untrained)):
+            self.close()
+            start(state)
         self.progress.policy.load_state_dict(policy)
 
     def _first_report(self, settings: Settings, first_step: int) -> Progress:

@@ -13,7 +13,7 @@ _NOTEBOOK_COLUMNS = 110
 
 
 class ProgressBar:
-    """A run's progress: one redrawn line on a terminal or in a notebook, and a new line every five seconds elsewhere."""
+    """A run's progress: one redrawn line on a terminal or in a notebook, and elsewhere a line every five seconds."""
 
     def __init__(self, total_steps: int, first_step: int = 0) -> None:
         self._total_steps = max(total_steps, 1)

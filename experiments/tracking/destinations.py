@@ -1,4 +1,4 @@
-"""Finding the store and the place in it where a run is to go, and telling which failures will not pass by themselves."""
+"""Finding the store and the place in it where a run is to go, and telling lasting failures from passing ones."""
 
 import contextlib
 import sqlite3
@@ -51,12 +51,12 @@ def connect(uri: str) -> mlflow.MlflowClient:
 
 def check_name(uri: str, destination: Destination) -> None:
     """Refuses, without asking it, an experiment's name that Databricks would."""
-    if uri.startswith("databricks") and list(destination) == ["experiment"]:
-        if not (name := destination["experiment"]).startswith("/"):
-            raise LastingError(
-                f"On Databricks an experiment's name is a path in the workspace, which {name!r} is not. "
-                "Set MLFLOW_EXPERIMENT_NAME to one such as /Shared/tandemrl"
-            )
+    by_name = uri.startswith("databricks") and list(destination) == ["experiment"]
+    if by_name and not (name := destination["experiment"]).startswith("/"):
+        raise LastingError(
+            f"On Databricks an experiment's name is a path in the workspace, which {name!r} is not. "
+            "Set MLFLOW_EXPERIMENT_NAME to one such as /Shared/tandemrl"
+        )
 
 
 def find(client: mlflow.MlflowClient, destination: Destination) -> Place:
@@ -72,7 +72,9 @@ def find(client: mlflow.MlflowClient, destination: Destination) -> Place:
             if client.get_experiment(experiment_id).lifecycle_stage == "active":
                 return Place(experiment_id)
         if "experiment" not in destination:
-            raise LastingError(f"The experiment with the id {experiment_id} is deleted or absent. Set {_ANOTHER_EXPERIMENT}")
+            raise LastingError(
+                f"The experiment with the id {experiment_id} is deleted or absent. Set {_ANOTHER_EXPERIMENT}"
+            )
     return Place(_named(client, destination["experiment"]))
 
 
@@ -92,7 +94,9 @@ def as_lasting(error: Exception) -> LastingError | None:
         advice = "Install that package"
     elif "mlflow db upgrade" in text:
         advice = "Back the store up and run `mlflow db upgrade` on it, or set MLFLOW_TRACKING_URI to another"
-    elif code == "ENDPOINT_NOT_FOUND" or any(words in text for words in ("unsupported URI", "not a database", "revision")):
+    elif code == "ENDPOINT_NOT_FOUND" or any(
+        words in text for words in ("unsupported URI", "not a database", "revision")
+    ):
         advice = _ANOTHER_STORE
     else:
         return None

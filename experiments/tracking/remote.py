@@ -54,7 +54,9 @@ class RemoteRun:
             client.log_batch(run.info.run_id, tags=new_tags)
         else:
             parent = place.parent if place.run is None else place.run.info.run_id
-            run = client.create_run(experiment, self._time(0), tags | ({"mlflow.parentRunId": parent} if parent else {}))
+            run = client.create_run(
+                experiment, self._time(0), tags | ({"mlflow.parentRunId": parent} if parent else {})
+            )
         self.run_id: str = run.info.run_id
         self.status: str = run.info.status
         self._params = dict(run.data.params)
@@ -142,7 +144,7 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _keys(names: Iterable[str]) -> dict[str, str]:
-    """A key of its own for each name. Of those that are cleaned to the same text, the later ones get -2, -3 and so on."""
+    """A key of its own for each name. Of those cleaned to the same text, the later ones get -2, -3 and so on."""
     keys: dict[str, str] = {}
     for name in dict.fromkeys(names):
         cleaned = _cleaned(name)

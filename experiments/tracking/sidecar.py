@@ -94,7 +94,9 @@ class Sidecar:
         for reason, command in _sync_commands(reply["unsent"]).items():
             reply["problems"].append(f"MLflow did not get everything ({reason}). It is all in the folder: `{command}`")
         for advice, command in _sync_commands(reply["refused"]).items():
-            reply["problems"].append(f"MLflow refused the run, and waiting will not help. {advice}. Then run `{command}`")
+            reply["problems"].append(
+                f"MLflow refused the run, and waiting will not help. {advice}. Then run `{command}`"
+            )
         for problem in reply["problems"]:
             warnings.warn(f"{problem}.", stacklevel=2)
 

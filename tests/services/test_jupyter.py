@@ -8,7 +8,7 @@ jupyter_client = pytest.importorskip("jupyter_client")
 
 CELL = """
 import tandemrl
-tandemrl.train("dqn", "CartPole-v1", total_timesteps=30_000, eval_every=10_000, eval_episodes=5, track=False, device="cpu")
+tandemrl.train("dqn", "CartPole-v1", total_timesteps=30_000, eval_every=10_000, track=False, device="cpu")
 print("and my own print")
 """
 

@@ -67,7 +67,10 @@ def test_the_model_is_served_on_dict_observations():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve = f"models serve -m {folder} --env-manager local --host 127.0.0.1 --port {port}".split()
-    variables = {"PYTHONPATH": str(Path("hiding").absolute()), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    variables = {
+        "PYTHONPATH": str(Path("hiding").absolute()),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
     body = json.dumps({"inputs": {name: array.tolist() for name, array in flat(obs).items()}}).encode()
     request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
 
@@ -75,7 +78,9 @@ def test_the_model_is_served_on_dict_observations():
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    with started([sys.executable, "-m", "mlflow", *serve], env=os.environ | variables, start_new_session=True) as server:
+    with started(
+        [sys.executable, "-m", "mlflow", *serve], env=os.environ | variables, start_new_session=True
+    ) as server:
         try:
             wait_for(is_up, server)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:

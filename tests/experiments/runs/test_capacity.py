@@ -66,7 +66,9 @@ def test_a_memory_cap_counts(limit, used):
 def test_a_containers_cap_counts(tmp_path, monkeypatch):
     (tmp_path / "none").write_text("max\n")
     (tmp_path / "small").write_text("1000\n")
-    monkeypatch.setattr(free_memory, "_cgroup_limits", lambda: [tmp_path / name for name in ("absent", "none", "small")])
+    monkeypatch.setattr(
+        free_memory, "_cgroup_limits", lambda: [tmp_path / name for name in ("absent", "none", "small")]
+    )
     with pytest.raises(InputError, match="but 0 MB is free"):
         train()
 

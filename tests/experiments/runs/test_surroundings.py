@@ -32,7 +32,9 @@ def test_a_closed_pipe_ends_nothing():
     reader, writer = os.pipe()
     os.close(reader)
     flags = "train dqn --env-id CartPole-v1 --total-timesteps 2000 --eval-episodes 2 --no-track --run-dir run"
-    assert subprocess.run([sys.executable, "-m", "tandemrl", *flags.split()], stdout=writer, stderr=writer).returncode == 0
+    assert (
+        subprocess.run([sys.executable, "-m", "tandemrl", *flags.split()], stdout=writer, stderr=writer).returncode == 0
+    )
     os.close(writer)
     assert stored(Path("run"))["steps"] >= 2000
 
@@ -69,7 +71,9 @@ def test_a_folder_that_turns_read_only_gives_one_message(monkeypatch):
         if progress.step == 48:
             monkeypatch.setattr(Path, "open", refuse)
 
-    with pytest.raises(tandemrl.RunError, match="Read-only file system. The checkpoint of step 32 is kept. Make it wri"):
+    with pytest.raises(
+        tandemrl.RunError, match=r"Read-only file system\. The checkpoint of step 32 is kept\. Make it wri"
+    ):
         short(run_dir="run", checkpoint_every=32, callback=callback)
     monkeypatch.setattr(Path, "open", real_open)
     same_weights(tandemrl.resume("run").policy, short().policy)

@@ -95,7 +95,9 @@ def test_the_advice_on_a_deleted_experiment_works(mlflow, chosen):
 )
 def test_a_store_that_will_never_work_is_named_and_another_does(mlflow, monkeypatch, uri, advice):
     with contextlib.closing(sqlite3.connect("optuna.db")) as database:
-        database.executescript("CREATE TABLE alembic_version (version_num); INSERT INTO alembic_version VALUES ('v3.2.0.a')")
+        database.executescript(
+            "CREATE TABLE alembic_version (version_num); INSERT INTO alembic_version VALUES ('v3.2.0.a')"
+        )
     with monkeypatch.context() as patch, pytest.raises(RunError, match=advice) as refused:
         patch.setitem(os.environ, "MLFLOW_TRACKING_URI", uri)
         if uri == "databricks":  # Nothing may try to reach it.
