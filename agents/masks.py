@@ -13,6 +13,7 @@ from tandemrl._errors import InputError
 from tandemrl.agents.observations import MASK, Observation, has_part
 from tandemrl.bridge.interop import reads
 from tandemrl.jaxenvs.spaces import space_bounds
+from tandemrl.jaxenvs.wrappers.legal import NOTHING_LEGAL_ADVICE, LegalActions
 
 CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 """The action spaces whose actions are made of parts with a few choices each. A `Discrete` action is one part."""
@@ -73,12 +74,7 @@ class Choices(nn.Module):
         self.mask_shape: tuple[int, ...] = ()
         if self.masked:
             mask_space = cast(spaces.Dict, observation_space)[MASK]
-            if mask_space.shape not in ((self.size,), exists.shape, (*low.shape, len(columns))):
-                rows = f", or {exists.shape} with one row for each part" if len(counts) > 1 else ""
-                raise InputError(
-                    f'The env\'s "{MASK}" is {mask_space}, but the actions {action_space} need one entry for each '
-                    f"choice: an array of shape ({self.size},){rows}."
-                )
+            LegalActions(mask_space, action_space)  # raises unless the mask fits
             self.mask_shape = cast(tuple[int, ...], mask_space.shape)
 
     def table(self, flat: Tensor) -> Tensor:
@@ -124,7 +120,7 @@ class Choices(nn.Module):
                 what = f"choice for part {part} of the action" if stuck.shape[-1] > 1 else "action"
                 raise InputError(
                     f'Env {env} reached a state that is not terminal, but whose "{MASK}" leaves no legal {what}. '
-                    "Terminate the episode there, or always allow something, such as waiting."
+                    + NOTHING_LEGAL_ADVICE
                 )
 
         reads.check([stuck.any()], raise_if)

@@ -218,6 +218,8 @@ class Actor(StochasticActor):
         return self.network.blank(num_envs)
 
     def forward(self, obs: Observation, carry: Tensor) -> dict[str, Tensor]:
+        if not isinstance(carry, Tensor):
+            raise TypeError('The carry is one tensor: initial_carry(num_envs) at first, and then the last "carry".')
         output, carry = self.network(self.normalizer(obs), carry)
         return {"action": self.most_likely(output, obs), "carry": carry}
 

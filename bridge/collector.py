@@ -40,6 +40,7 @@ class Collector:
             "auto" is fused if it can be. With `TANDEMRL_JIT=0` in the environment, every mode runs stepwise.
         carry: The initial value of the policy's memory: tensors with one row for each env. The policy takes it as the
             keyword `carry` and returns the next under "carry". An env's rows start again when its episode ends.
+            By default it is the policy's `initial_carry(num_envs)`, if it has that and cannot do without a carry.
     """
 
     def __init__(
@@ -58,6 +59,8 @@ class Collector:
             raise unknown("mode", mode, _MODES)
         self._envs = envs
         self._steps = integer("steps", steps, minimum=1)
+        if carry is None and hasattr(policy, "initial_carry") and _requires_carry(policy):
+            carry = policy.initial_carry(envs.num_envs)
         self._policy = Policy(policy, envs.actions, carry, envs.device)
         self._stepwise = StepwiseRollouts(envs, self._policy, self._steps)
         self._fused = None
@@ -145,3 +148,8 @@ class Collector:
         self._fused = None
         message = f"Collecting step by step in torch, which is slower. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
+
+
+def _requires_carry(policy: Callable[..., Any]) -> bool:
+    parameter = inspect.signature(getattr(policy, "forward", policy)).parameters.get("carry")
+    return parameter is not None and parameter.default is parameter.empty

@@ -96,7 +96,7 @@ def _run_here(settings: Settings, *, resumed: Path | None = None, own_process: b
             if resumed:
                 run.reopen(resumed)
             else:
-                run.warn_if_short()
+                run.warn_of_likely_mistakes()
                 run.create(requested)
             print(training.headline(run, resumed is not None), flush=True)
             sidecar.watch(run.folder)

@@ -1,8 +1,10 @@
 """Environments by id. Importing this module does not import JAX."""
 
+import difflib
 import importlib
 import pkgutil
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -162,8 +164,13 @@ def _imported(module: str, name: str) -> Any:
     try:
         factory = pkgutil.resolve_name(f"{module}:{name}")
     except (ModuleNotFoundError, AttributeError, ValueError) as error:
+        if module in sys.modules:
+            near = [f"{module}:{other}" for other in difflib.get_close_matches(name, dir(sys.modules[module]), 1)]
+        else:
+            near = [f"{source}:{name}" for source in difflib.get_close_matches(module, _SOURCES, 1)]
         sources = ", ".join(f"{source}:" for source in _SOURCES)
-        raise InputError(f"Cannot import the env {module}:{name}: {error}. The other prefixes are {sources}") from None
+        advice = f"Did you mean {near[0]}?" if near else f"The other prefixes are {sources}"
+        raise InputError(f"Cannot import the env {module}:{name}: {error}. {advice}") from None
     if not callable(factory):
         raise InputError(f"{module}:{name} must be an Env class, or a function that returns an Env.")
     return factory

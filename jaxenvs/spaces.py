@@ -70,6 +70,8 @@ def conform(value: Any, structs: Any, name: str) -> Any:
         return {key: conform(value[key], part, f"{name}[{key!r}]") for key, part in structs.items()}
     if isinstance(value, Mapping):
         raise InputError(f"{name} is a dict, but should be one array. Dicts need a gymnasium.spaces.Dict.")
+    if isinstance(value, tuple | list) and len({jnp.shape(part) for part in value}) > 1:
+        raise InputError(f"{name} is {len(value)} arrays of unlike shapes, but should be one of shape {structs.shape}.")
     array = jnp.asarray(value)
     if array.shape != structs.shape:
         raise InputError(f"{name} has shape {array.shape}, but should have shape {structs.shape}.")

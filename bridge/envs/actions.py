@@ -1,6 +1,6 @@
 """Takes actions in any form that users have them, and finds those that the env must not get."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -19,6 +19,11 @@ def as_tensor(actions: Any) -> torch.Tensor:
     """`actions` itself if it is a tensor, and otherwise a tensor copy of the array or list."""
     if isinstance(actions, torch.Tensor):
         return actions
+    if isinstance(actions, Mapping):
+        hint = ' Pass its ["action"].' if "action" in actions else ""
+        raise InputError(
+            f"Actions must be a tensor or an array of numbers, not a dict of {list(actions.keys())}.{hint}"
+        )
     try:
         return torch.from_numpy(np.array(actions, order="C"))
     except (TypeError, ValueError):

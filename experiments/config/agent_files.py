@@ -90,6 +90,8 @@ def find_agent(reference: str | os.PathLike[str]) -> AgentFile:
     if not text.endswith(".py"):
         if os.path.isfile(os.path.expanduser(f"{text}.py")):
             raise InputError(f"Unknown agent {text!r}. Did you mean the file {text}.py?")
+        if name in ("ppo_lstm", "ppo_gru"):
+            raise InputError(f"Unknown agent {text!r}. Use ppo_rnn with --cell {name.removeprefix('ppo_')}.")
         raise InputError(f"{unknown('agent', text, BUILTIN_AGENTS)} Or give the path of a .py file.")
     path = Path(text).expanduser().absolute()
     if not path.is_file():

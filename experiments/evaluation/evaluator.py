@@ -117,7 +117,14 @@ def evaluate(
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
     evaluator = Evaluator(env, episodes, resolve_device(device), max_steps, compile_users_code=False)
-    scores = evaluator.run(policy, seed, epsilon)
+    try:
+        scores = evaluator.run(policy, seed, epsilon)
+    except (RuntimeError, LookupError) as error:  # what torch raises for observations of another shape
+        error.add_note(
+            f"The env's observations are {env.observation_space}. A policy that was trained with wrappers or "
+            "env_kwargs needs the same ones here. For a saved run, `tandemrl eval DIR` applies them."
+        )
+        raise
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
         subject = f"{counted(cut, 'episode')} {'was' if cut == 1 else 'were'}"

@@ -31,6 +31,7 @@ from tandemrl.experiments.storage import atomic, run_folder, versioned
 from tandemrl.experiments.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from tandemrl.experiments.storage.metrics import MetricsLog
 from tandemrl.jaxenvs.adapters.host import HostEnv
+from tandemrl.jaxenvs.wrappers.legal import warn_of_a_misnamed_mask
 
 _WORK_FOR_THREADS = 5_000_000
 """Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
@@ -113,8 +114,9 @@ class Run(contextlib.ExitStack):
         network = self.settings.values.get("network")
         return str(plain(network)) if network else describe_encoder(self.progress.policy)
 
-    def warn_if_short(self) -> None:
-        """Warns if the run has too few steps to learn anything."""
+    def warn_of_likely_mistakes(self) -> None:
+        """Warns if the run has too few steps to learn anything, or an action mask that it would not see as one."""
+        warn_of_a_misnamed_mask(self._loop.envs.env)
         capacity.warn_if_short(self._sizes, self.total_steps, self._loop.envs.num_envs)
 
     def create(self, requested: Path | None) -> None:

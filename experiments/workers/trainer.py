@@ -48,7 +48,7 @@ class Trainer:
     def check(self, base: Settings, variants: dict[str, Settings]) -> None:
         """See `Worker.check`."""
         with as_bad_options(), Run(self._with_own_agent(base), cache=self._cache) as run:
-            run.warn_if_short()
+            run.warn_of_likely_mistakes()
         for name, settings in variants.items():
             try:
                 with as_bad_options():
@@ -104,7 +104,7 @@ class _JobRun:
     def open(self, folder: Path) -> None:
         with self._turn():
             if self._job.warns_if_short:
-                self._run.warn_if_short()
+                self._run.warn_of_likely_mistakes()
             if self._job.resumes:
                 self._run.reopen(folder)
             else:

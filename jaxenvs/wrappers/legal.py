@@ -1,5 +1,7 @@
 """Reads an env's action mask, for code that plays actions which no agent chose in that state."""
 
+import contextlib
+import warnings
 from typing import Any
 
 import gymnasium
@@ -13,6 +15,12 @@ from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_bounds
 
 MASK = "action_mask"
+_OTHER_NAMES = "action_masks", "mask", "legal_actions", "legal_action_mask", "avail_actions", "valid_actions"
+"""What other libraries call it."""
+_CHOICE_SPACES = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+NOTHING_LEGAL_ADVICE = (
+    "Terminate the episode there, or always allow something, such as waiting. A time limit does not terminate it."
+)
 
 
 class LegalActions:
@@ -37,6 +45,11 @@ class LegalActions:
                 f'The env\'s "{MASK}" is {mask_space}, but the actions {action_space} need one entry for each choice: '
                 f"an array of shape ({counts.sum()},){rows}."
             )
+        if space_bounds(mask_space)[1].max() <= 0:
+            raise InputError(
+                f'The env\'s "{MASK}" is {mask_space}, as if it were to be added to the logits. '
+                "Make it 1 for each legal choice, and 0 for the others."
+            )
 
     def table(self, obs: Any) -> Any:
         """Which choices are legal, of shape [parts, longest]. Shorter parts are padded with false."""
@@ -58,7 +71,20 @@ class LegalActions:
 def legal_actions(env: Env) -> LegalActions | None:
     """The reader of the env's mask, or `None` if it has no mask or its actions are not choices."""
     space = env.observation_space
-    has_choices = isinstance(env.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-    if has_choices and isinstance(space, spaces.Dict) and MASK in space.spaces:
+    if isinstance(env.action_space, _CHOICE_SPACES) and isinstance(space, spaces.Dict) and MASK in space.spaces:
         return LegalActions(space[MASK], env.action_space)
     return None
+
+
+def warn_of_a_misnamed_mask(env: Env) -> None:
+    """Warns if the env has no mask, but a key that is named and shaped like one. Agents would play illegal actions."""
+    space = env.observation_space
+    if not isinstance(env.action_space, _CHOICE_SPACES) or not isinstance(space, spaces.Dict) or MASK in space.spaces:
+        return
+    for key in space.spaces.keys() & _OTHER_NAMES:
+        with contextlib.suppress(InputError):
+            LegalActions(space[key], env.action_space)
+            message = (
+                f'"{key}" is read as an ordinary observation. If it says which actions are legal, name it "{MASK}".'
+            )
+            warnings.warn(message, stacklevel=3)

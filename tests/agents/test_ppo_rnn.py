@@ -120,3 +120,25 @@ def test_a_saved_state_continues_the_run_exactly_in_the_middle_of_episodes():
 def test_minibatches_that_would_cut_a_sequence_are_refused():
     with pytest.raises(ValueError, match="3 does not divide 4"):
         ppo_rnn.Config(num_envs=4, num_steps=6, num_minibatches=3)
+
+
+def test_a_collector_starts_from_the_policys_own_carry():
+    envs = tandemrl.make_vec("CartPoleNoVel-v1", 4, device="cpu")
+    policy = ppo_rnn.build_policy(ppo_rnn.Config(), envs)
+    found, given = (
+        tandemrl.Collector(envs, policy, 8, seed=0, mode="stepwise", carry=carry).collect()
+        for carry in (None, policy.initial_carry(4))
+    )
+    assert (found == given).all()
+
+
+def test_slips_in_using_the_policy_by_hand_are_explained():
+    envs = tandemrl.make_vec("CartPoleNoVel-v1", 4, device="cpu")
+    policy = ppo_rnn.build_policy(ppo_rnn.Config(), envs)
+    obs, _ = envs.reset(seed=0)
+    with pytest.raises(TypeError, match="initial_carry"):
+        policy(obs, carry=None)
+    with pytest.raises(ValueError, match=r'Pass its \["action"\]'):
+        envs.step(policy(obs, carry=policy.initial_carry(4)))
+    with pytest.raises(RuntimeError, match="trained with wrappers or env_kwargs"):
+        tandemrl.evaluate(policy, tandemrl.FrameStack(tandemrl.make("CartPoleNoVel-v1"), 3), episodes=2)

@@ -135,6 +135,38 @@ def test_the_checker_keeps_to_a_mask_and_checks_it():
         check_env(Fenced(lambda x: jnp.ones(3, bool), size=3))
 
 
+@pytest.mark.parametrize(("high", "message"), [(0, "added to the logits"), (np.inf, "holds -1e.09")])
+def test_a_mask_for_adding_to_the_logits_is_refused(high, message):
+    env = Fenced(lambda x: jnp.where(jnp.array([x > 0, x < 2]), 0.0, -1e9))
+    env.observation_space["action_mask"] = spaces.Box(-np.inf, high, (2,))
+    with pytest.raises(ValueError, match=message):
+        check_env(env)
+
+
+def test_a_mask_of_one_array_for_each_part_is_named():
+    with pytest.raises(ValueError, match=r"'action_mask'\].* is 2 arrays of unlike shapes"):
+        check_env(Fenced(lambda x: (jnp.ones(1), jnp.ones(2)), size=3))
+
+
+def test_a_mask_that_agents_would_not_honour_gets_a_warning():
+    class Standing(Env):
+        def __init__(self, key, action_space):
+            self.obs = {key: jnp.ones(2, bool)}
+            self.observation_space = spaces.Dict({key: spaces.MultiBinary(2)})
+            self.action_space = action_space
+
+        def reset(self, key):
+            return 0, self.obs
+
+        def step(self, key, state, action):
+            return Step(state, self.obs, 0.0, False)
+
+    with pytest.warns(UserWarning, match='"action_masks" is read as an ordinary observation'):
+        check_env(Standing("action_masks", spaces.Discrete(2)))
+    with pytest.warns(UserWarning, match="No built-in agent takes"):
+        check_env(Standing("action_mask", spaces.Box(-1, 1, (2,))))
+
+
 def test_a_sound_env_needs_no_render():
     check_env(Walk())
 

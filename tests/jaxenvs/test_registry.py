@@ -75,3 +75,9 @@ for env_id in registry.env_ids():
 assert not xla_bridge.backends_are_initialized() and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("pgz:2048", "pgx:2048"), (f"{__name__}:Minee", f"{__name__}:Mine")])
+def test_a_mistyped_prefix_or_class_is_suggested(typed, meant):
+    with pytest.raises(InputError, match=f"Did you mean {meant}"):
+        make(typed)
