@@ -1,5 +1,7 @@
 """Measuring some rows of the comparison again leaves the others as they were. A stand-in makes the runs."""
 
+import re
+
 import cases
 import compare
 import gpu
@@ -60,7 +62,7 @@ def region(checkout, name, page="docs/benchmarks.md"):
 
 def table_rows(text):
     """A region's rows, without the marks of their machines."""
-    return [line.replace(" <sup>A</sup>", "").replace(" <sup>B</sup>", "") for line in text.splitlines() if "|" in line]
+    return [re.sub(" <sup>[A-Z]</sup>", "", line) for line in text.splitlines() if "|" in line]
 
 
 @pytest.mark.parametrize(
