@@ -112,7 +112,7 @@ def _run_here(
                 if resumed:
                     run.reopen(resumed)
                 else:
-                    run.warn_if_short()
+                    run.warn_of_likely_mistakes()
                     run.create(requested)
                 say(training.headline(run, resumed is not None))
                 sidecar.watch(run.folder)

@@ -128,7 +128,14 @@ def evaluate(
     evaluator = Evaluator(
         env, episodes, resolve_device(device), max_steps, most_open=num_envs, compile_users_code=False
     )
-    scores = evaluator.run(policy, seed, epsilon)
+    try:
+        scores = evaluator.run(policy, seed, epsilon)
+    except (RuntimeError, LookupError) as error:  # what torch raises for observations of another shape
+        error.add_note(
+            f"The env's observations are {env.observation_space}. A policy that was trained with wrappers or "
+            "env_kwargs needs the same ones here. For a saved run, `tandemrl eval DIR` applies them."
+        )
+        raise
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
         subject = f"{counted(cut, 'episode')} {'was' if cut == 1 else 'were'}"
