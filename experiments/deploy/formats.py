@@ -112,7 +112,7 @@ def _difference(found: Tensor, expected: Tensor) -> str | None:
 
 def _program(policy: nn.Module, example: Inputs) -> torch.export.ExportedProgram:
     example = example.first(_TRACED_ROWS)
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     batch = torch.export.Dim("batch", min=1)
     for tensor in example.named().values():
         shapes[tensor] = {0: batch}

@@ -19,7 +19,7 @@ class Mean(NamedTuple):
     """An average, and the number of steps or episodes that it is over."""
 
     value: float
-    count: int
+    weight: int
 
 
 class InfoTally:

@@ -78,7 +78,8 @@ class Mirror(ABC):
         if link["store"] and Path(link["store"]).is_file() and not os.environ.get("MLFLOW_TRACKING_URI"):
             uri = f"sqlite:///{link['store']}"
         # Ids mean nothing in another store, so there only the experiment's name is kept.
-        earlier = link["destination"] if link.get("in") == _fingerprint(uri) else {"experiment": link["experiment"]}
+        same_store = link.get("in") == _fingerprint(uri)
+        earlier = link["destination"] if same_store else Destination(experiment=link["experiment"])
         try:
             self._place = self._find(uri, earlier)
         except LastingError:
