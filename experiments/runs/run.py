@@ -294,7 +294,7 @@ class Run(contextlib.ExitStack):
         infos = {name: mean for name, mean in infos.items() if name not in progress.metrics}
         report = replace(progress, metrics=progress.metrics | {name: mean.value for name, mean in infos.items()})
         if self.opened:
-            self.log.add(report.step, report.metrics, {name: mean.count for name, mean in infos.items()})
+            self.log.add(report.step, report.metrics, {name: mean.weight for name, mean in infos.items()})
         divergence.check_losses(progress.step, progress.metrics)
         for callback in self._callbacks:
             callback.on_progress(report)

@@ -87,5 +87,5 @@ def test_a_flag_is_the_share_of_episodes_however_the_steps_are_cut(drawn, length
     for flags, ends in zip(torch.tensor(flag).split(length), torch.tensor(ended).split(length), strict=True):
         tally.observe({"flag": flags}, ends)
         means += tally.take().values()
-    assert sum(mean.count for mean in means) == len(episodes)
-    assert sum(mean.value * mean.count for mean in means) == pytest.approx(sum(episodes))
+    assert sum(mean.weight for mean in means) == len(episodes)
+    assert sum(mean.value * mean.weight for mean in means) == pytest.approx(sum(episodes))
