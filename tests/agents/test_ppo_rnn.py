@@ -89,7 +89,7 @@ def test_ppo_without_memory_cannot():
 @slow
 def test_the_critic_bootstraps_through_a_cut_off_with_its_memory(cell):
     options = LEARNING | {"cell": cell, "gamma": 0.5, "normalize_obs": False, "normalize_reward": False}
-    state = finished("ppo_rnn", Wage(), **options | {"total_timesteps": 12_800}).state_dict()
+    state = finished("ppo_rnn", Wage(), **options | {"total_timesteps": 25_600}).state_dict()
     module, config = configured("ppo_rnn", **options)
     critic = module.build(config, tandemrl.make_vec(Wage(), config.num_envs, device="cpu")).critic
     critic.load_state_dict(state["critic"])

@@ -80,7 +80,7 @@ def test_a_users_agent_with_memory_is_scored_loaded_pickled_and_resumed(inline_w
 def test_a_study_scores_its_trials_with_memory(inline_workers):
     options = {"env_kwargs": {"length": 3}, "track": False, "trials": 1, "pruner": "none", "finalists": 1} | LEARNING
     study = tandemrl.tune("ppo_rnn", "probes:Recall", space={"gamma": [0.95, 0.99]}, **options)
-    assert study.best_value == 1
+    assert study.score == 1
 
 
 @pytest.mark.slow
