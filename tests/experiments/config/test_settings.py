@@ -132,6 +132,6 @@ def test_an_inherited_config_has_its_parents_flags(tmp_path):
 def test_built_in_options_read_from_source_are_the_real_ones_and_presets_fit_them(name):
     agent = find_agent(name)
     assert options_in_source(agent.path.read_bytes()) == options_in_class(agent.module.Config)
-    assert "cleanrl" in agent.presets or name == "ppo_rnn"  # CleanRL's recurrent PPO is for Atari alone.
+    assert ("cleanrl" in agent.presets) == (name != "ppo_rnn")  # CleanRL's recurrent PPO is for Atari alone.
     for preset in agent.presets:
         agent.module.Config(**resolve(agent, {"env_id": "CartPole-v1", "preset": preset}).values)
