@@ -12,10 +12,11 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from tandemrl._errors import ActionSpaceError, InputError
 from tandemrl.agents.action_ranges import ActionRange, real_bounds, rescaling
-from tandemrl.agents.masks import CHOICE_SPACES, Choices, only_legal
+from tandemrl.agents.masks import Choices, only_legal
 from tandemrl.agents.observations import MASK, Observation, has_part
 from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.vector import VectorEnv
+from tandemrl.jaxenvs.wrappers.legal import CHOICE_SPACES
 
 
 class StochasticActor(nn.Module):

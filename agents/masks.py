@@ -15,9 +15,6 @@ from tandemrl.bridge.interop import reads
 from tandemrl.jaxenvs.spaces import space_bounds
 from tandemrl.jaxenvs.wrappers.legal import NOTHING_LEGAL_ADVICE, LegalActions
 
-CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-"""The action spaces whose actions are made of parts with a few choices each. A `Discrete` action is one part."""
-
 
 def only_legal(values: Tensor, obs: Observation) -> Tensor:
     """The values of a `Discrete` space's actions, with the lowest float for each one that the mask in `obs` forbids.

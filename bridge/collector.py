@@ -40,7 +40,7 @@ class Collector:
             "auto" is fused if it can be. With `TANDEMRL_JIT=0` in the environment, every mode runs stepwise.
         carry: The initial value of the policy's memory: tensors with one row for each env. The policy takes it as the
             keyword `carry` and returns the next under "carry". An env's rows start again when its episode ends.
-            By default it is the policy's `initial_carry(num_envs)`, if it has that and cannot do without a carry.
+            If the policy requires `carry` and has a method `initial_carry(num_envs)`, that gives the default.
     """
 
     def __init__(
@@ -133,9 +133,8 @@ class Collector:
         restore_stream(self._generator, state["generator"])
 
     def _needs_no_keywords(self) -> bool:
-        function = self._policy.function
         try:
-            signature = inspect.signature(getattr(function, "forward", function))
+            signature = _signature(self._policy.function)
             signature.bind(None, **({"carry": None} if self._carry else {}))
         except (TypeError, ValueError):
             return False
@@ -150,6 +149,10 @@ class Collector:
         warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
 
 
+def _signature(policy: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(getattr(policy, "forward", policy))
+
+
 def _requires_carry(policy: Callable[..., Any]) -> bool:
-    parameter = inspect.signature(getattr(policy, "forward", policy)).parameters.get("carry")
+    parameter = _signature(policy).parameters.get("carry")
     return parameter is not None and parameter.default is parameter.empty

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError
 from tandemrl.agents.action_ranges import is_bounded
-from tandemrl.agents.masks import CHOICE_SPACES, Choices
+from tandemrl.agents.masks import Choices
 from tandemrl.agents.observations import MASK, has_part
 from tandemrl.bridge.envs.actions import Actions, as_tensor
 from tandemrl.bridge.interop.devices import default_generator
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
+from tandemrl.jaxenvs.wrappers.legal import CHOICE_SPACES
 
 Act = Callable[..., dict[str, Any]]
 """A policy that returns a tensor under "action" and, if it was given a carry, the next one under "carry"."""

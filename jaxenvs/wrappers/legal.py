@@ -16,8 +16,9 @@ from tandemrl.jaxenvs.spaces import space_bounds
 
 MASK = "action_mask"
 _OTHER_NAMES = "action_masks", "mask", "legal_actions", "legal_action_mask", "avail_actions", "valid_actions"
-"""What other libraries call it."""
-_CHOICE_SPACES = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+"""What other libraries call the action mask."""
+CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+"""The action spaces whose actions are made of parts with a few choices each. A `Discrete` action is one part."""
 NOTHING_LEGAL_ADVICE = (
     "Terminate the episode there, or always allow something, such as waiting. A time limit does not terminate it."
 )
@@ -71,7 +72,7 @@ class LegalActions:
 def legal_actions(env: Env) -> LegalActions | None:
     """The reader of the env's mask, or `None` if it has no mask or its actions are not choices."""
     space = env.observation_space
-    if isinstance(env.action_space, _CHOICE_SPACES) and isinstance(space, spaces.Dict) and MASK in space.spaces:
+    if isinstance(env.action_space, CHOICE_SPACES) and isinstance(space, spaces.Dict) and MASK in space.spaces:
         return LegalActions(space[MASK], env.action_space)
     return None
 
@@ -79,7 +80,7 @@ def legal_actions(env: Env) -> LegalActions | None:
 def warn_of_a_misnamed_mask(env: Env) -> None:
     """Warns if the env has no mask, but a key that is named and shaped like one. Agents would play illegal actions."""
     space = env.observation_space
-    if not isinstance(env.action_space, _CHOICE_SPACES) or not isinstance(space, spaces.Dict) or MASK in space.spaces:
+    if not isinstance(env.action_space, CHOICE_SPACES) or not isinstance(space, spaces.Dict) or MASK in space.spaces:
         return
     for key in space.spaces.keys() & _OTHER_NAMES:
         with contextlib.suppress(InputError):
