@@ -1,6 +1,5 @@
 """Environments by id. Importing this module does not import JAX."""
 
-import difflib
 import importlib
 import pkgutil
 import re
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from tandemrl._errors import InputError, refuse_file_as_module, unknown
+from tandemrl._errors import InputError, nearest, refuse_file_as_module, unknown
 from tandemrl.jaxenvs.adapters.lookup import check_call
 
 if TYPE_CHECKING:
@@ -165,11 +164,13 @@ def _imported(module: str, name: str) -> Any:
         factory = pkgutil.resolve_name(f"{module}:{name}")
     except (ModuleNotFoundError, AttributeError, ValueError) as error:
         if module in sys.modules:
-            near = [f"{module}:{other}" for other in difflib.get_close_matches(name, dir(sys.modules[module]), 1)]
+            other = nearest(name, dir(sys.modules[module]))
+            meant = other and f"{module}:{other}"
         else:
-            near = [f"{source}:{name}" for source in difflib.get_close_matches(module, _SOURCES, 1)]
+            other = nearest(module, _SOURCES)
+            meant = other and f"{other}:{name}"
         sources = ", ".join(f"{source}:" for source in _SOURCES)
-        advice = f"Did you mean {near[0]}?" if near else f"The other prefixes are {sources}"
+        advice = f"Did you mean {meant}?" if meant else f"The other prefixes are {sources}"
         raise InputError(f"Cannot import the env {module}:{name}: {error}. {advice}") from None
     if not callable(factory):
         raise InputError(f"{module}:{name} must be an Env class, or a function that returns an Env.")

@@ -188,5 +188,7 @@ def export_array(array: jax.Array) -> torch.Tensor:
 
 
 def export_tree(value: Any) -> Any:
-    """`export_array` over nested dicts."""
-    return {key: export_tree(part) for key, part in value.items()} if isinstance(value, dict) else export_array(value)
+    """`export_array` over a pytree. Dicts, which are the usual case, take a quicker way."""
+    if isinstance(value, dict):
+        return {key: export_tree(part) for key, part in value.items()}
+    return export_array(value) if isinstance(value, jax.Array) else jax.tree.map(export_array, value)

@@ -8,6 +8,7 @@ import contextlib
 import io
 import pickle
 import sys
+from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -64,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):
         if (home.startswith(_OUR_CODE) and not is_module) or _is_users(home, package):
             if module is not None and home != "__main__":
                 self._registrations.enter_context(by_value(module))
+        elif isinstance(obj, ContextVar):  # It switches how networks are built, and cannot be pickled.
+            return type, ("Absent", (), {})
         elif package in _ALWAYS_THERE or (self._other_packages and package not in _NEVER_THERE):
             self.packages.add(package)
         else:

@@ -85,7 +85,7 @@ def _transitions(sizes: Sizes, config: Any, row: int) -> Iterator[_Need]:
     yield _Need(size, f"A batch of {sizes.batch:,} transitions needs {in_words(size)}", "--batch-size")
     if sizes.drawn > sizes.batch:
         size = row * sizes.drawn
-        flags = "--gradient-steps, --batch-size or --num-steps" if sizes.replay else "--update-epochs"
+        flags = "--gradient-steps, --batch-size or --num-steps" if sizes.replay else f"{flags}, or --update-epochs"
         yield _Need(size, f"One round's updates draw {sizes.drawn:,} transitions, which need {in_words(size)}", flags)
 
 

@@ -64,11 +64,15 @@ class Mirror(ABC):
             self._remote.set_status(status)
             if status != "RUNNING":
                 self._conclude(self._remote)
-                self._lock.release()
+                self.release()
         except Exception:
             if self.folder.is_dir():
                 self._remote = None
             raise
+
+    def release(self) -> None:
+        """Lets another mirror of the folder have its turn."""
+        self._lock.release()
 
     def _attach(self) -> RemoteRun:
         link = self._link()

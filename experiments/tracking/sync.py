@@ -29,6 +29,8 @@ def sync(folder: Path) -> str:
             if lasting := destinations.as_lasting(error):
                 raise RunError(f"MLflow refused {folder}. {lasting}. Then run this again.") from None
             raise RunError(f"MLflow did not get everything ({store.describe(error)}). Try again later.") from None
+        finally:
+            mirror.release()
         assert mirror.run_id is not None
         versioned.amend_json(folder / result_file, mlflow_run_id=mirror.run_id)
     return mirror.run_id

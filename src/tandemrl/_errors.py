@@ -39,21 +39,27 @@ class DivergedError(RunError):
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a `name` that is none of `choices`, with the nearest one if that is near."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    typed = str(name).lower()
-    by_likeness = difflib.get_close_matches(typed, by_lower, n=max(len(by_lower), 1), cutoff=0)
-    near = [choice for choice in by_likeness if _is_near(typed, choice)]
+    choices = list(dict.fromkeys(choices))
+    near = nearest(str(name), choices)
     message = f"Unknown {kind} {name!r}."
     if near:
-        message += f" Did you mean {by_lower[near[0]]!r}?"
-    if by_lower and (not near or len(by_lower) <= 8):
-        message += f" Choose from: {', '.join(by_lower.values())}."
+        message += f" Did you mean {near!r}?"
+    if choices and (not near or len(choices) <= 8):
+        message += f" Choose from: {', '.join(choices)}."
     return InputError(message)
+
+
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    """The one of `choices` that `name` was most likely meant to be, or None if none is near."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    typed = name.lower()
+    by_likeness = difflib.get_close_matches(typed, by_lower, n=max(len(by_lower), 1), cutoff=0)
+    return next((by_lower[choice] for choice in by_likeness if _is_near(typed, choice)), None)
 
 
 def _is_near(typed: str, choice: str) -> bool:
     """Whether `typed` looks like `choice` misspelt, or like some of its words."""
-    typed, choice = (re.sub(r"[-_]", " ", text).strip() for text in (typed, choice))
+    typed, choice = (re.sub(r"[-_/:]", " ", text).strip() for text in (typed, choice))
     if len(typed) == len(choice) > 2:  # In a short name, one slip is a large share.
         wrong = sum(ours != theirs for ours, theirs in zip(typed, choice, strict=True))
         if wrong == 1 or (wrong == 2 and sorted(typed) == sorted(choice)):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tandemrl
-from tandemrl.bridge.envs import gymnasium_api
+from tandemrl.bridge.envs import forked, gymnasium_api
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 
 
@@ -58,7 +58,7 @@ PATHS = {
 def test_render_gets_numpy_arrays_and_typed_keys(path, monkeypatch, tmp_path):
     keyed = Keyed()
     env = tandemrl.StickyActions(keyed, 0.1)
-    monkeypatch.setattr(gymnasium_api, "make", lambda env_id: env)
+    monkeypatch.setattr(forked, "make", lambda env_id: env)
     PATHS[path](env, tmp_path / "play.gif")
     assert keyed.seen
     for state in keyed.seen:

@@ -188,7 +188,8 @@ def test_ui_serves_the_training_store_on_loopback_without_telemetry(tmp_path, mo
     monkeypatch.setattr(os, "execve", lambda _, words, environment: calls.append((" ".join(words), environment)))
     cli.main(["ui", "--port", "5123"])
     [(command, environment)] = calls
-    assert "--backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port 5123" in command
+    assert "--host 127.0.0.1 --port 5123" in command
+    assert environment["MLFLOW_BACKEND_STORE_URI"] == "sqlite:///mlflow.db"
     assert environment["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
 

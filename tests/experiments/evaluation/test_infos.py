@@ -68,7 +68,7 @@ def test_a_run_logs_them(env_id, capsys):
     """Rollouts of three steps end between a flag and the end of its episode, and so does the checkpoint."""
     options = {"num_steps": 3, "total_timesteps": 1200, "start_e": 1.0, "end_e": 1.0, "train_frequency": 600}
     folder = short("dqn", env_id, callback=lambda progress: progress.step == 6, **options).run_dir
-    tandemrl.resume(folder)
+    tandemrl.resume(folder, trust_code=True)
     assert {row["env/late"] for row in lines(folder, "env/late")} == {1.0}
     rows = lines(folder, "env/is_success")
     share = np.average([row["env/is_success"] for row in rows], weights=[row["charts/episodes"] for row in rows])

@@ -12,6 +12,7 @@ import tandemrl
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.evaluation.scoreboard import Scoreboard
 from tandemrl.experiments.storage.policy_pickle import pickle_policy
 
 LEARNING = {"num_envs": 32, "num_steps": 8, "memory_size": 8, "learning_rate": 0.01, "total_timesteps": 5120}
@@ -36,15 +37,13 @@ def test_each_episode_starts_from_the_initial_carry():
 def test_the_memory_lasts_into_the_fused_part_of_an_evaluation(monkeypatch):
     monkeypatch.setattr("tandemrl.experiments.evaluation.evaluator._STEPS_BEFORE_FUSING", 5)
     calls = []
-    monkeypatch.setattr("tandemrl.experiments.evaluation.evaluator._Scoreboard.add", counting(calls))
+    monkeypatch.setattr(Scoreboard, "add", counting(calls))
     scores = Evaluator(Counter(202), 3, torch.device("cpu")).run(Tally(), seed=0)
     assert scores.returns.tolist() == [50 * 10 + 1 + 2] * 3 and len(calls) < 10
 
 
 def counting(calls):
-    from tandemrl.experiments.evaluation.evaluator import _Scoreboard
-
-    add = _Scoreboard.add
+    add = Scoreboard.add
     return lambda board, rows: calls.append(add(board, rows))
 
 

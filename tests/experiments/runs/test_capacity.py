@@ -30,7 +30,7 @@ def train(**options):
         ({"num_envs": 1e9, "num_steps": 100}, r"rollout of 100,000,000,000 transitions needs 5,400\.0 GB.*--num-envs"),
         ({"hidden_sizes": (1e6, 1e6)}, r"network of 1,000,002,000,000 weights or more needs .*--hidden-sizes"),
         ({"batch_size": 1e12, "train_frequency": 512}, r"batch of 1,000,000,000,000 transitions needs .*--batch-size"),
-        ({"gradient_steps": 1e9, "train_frequency": 512, "batch_size": 10}, r"draw 10,000,000,000 .*--gradient-steps"),
+        ({"gradient_steps": 1e9, "train_frequency": 1e4, "batch_size": 10}, r"draw 10,000,000,000 .*--gradient-steps"),
         ({"eval_episodes": 1e12}, "scores of 1,000,000,000,000 episodes need"),
         ({"frame_stack": 1e13}, "not enough memory"),
     ],

@@ -38,8 +38,8 @@ def options_of(agent):
 def at_step(monkeypatch, step, action):
     add = MetricsLog.add
 
-    def adding(log, now, metrics):
-        add(log, now, metrics)
+    def adding(log, now, *metrics):
+        add(log, now, *metrics)
         if now == step:
             monkeypatch.setattr(MetricsLog, "add", add)
             action()
