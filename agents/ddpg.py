@@ -17,6 +17,7 @@ A time limit is not a terminal state, so (1) bootstraps through `truncated`.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,10 +30,12 @@ from tandemrl.agents import learning
 from tandemrl.agents.checks import bounded_actions, check_options
 from tandemrl.agents.networks import ActionRange, Critic, Observation, encoder, mlp
 from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, round_metrics
+from tandemrl.agents.progress import Metrics, Progress, episodes
 from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.agents.rounds import Round
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
+from tandemrl.bridge.nested.count import Count
 from tandemrl.bridge.vector import VectorEnv
 
 
@@ -237,10 +240,37 @@ def build(config: Config, envs: VectorEnv) -> DDPG:
     )
 
 
+def play_round(
+    config: Config, agent: DDPG, learn: Callable[..., Metrics], warming_up: bool, groups: Count
+) -> Metrics:
+    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+
+    Args:
+        learn: Calls `agent.update` on each of some groups of batches.
+        warming_up: Whether to play at random.
+        groups: How many groups of `policy_frequency` updates to make.
+    """
+    agent.policy.eval()
+    rollout = agent.collector.collect(warming_up=warming_up)
+    agent.policy.train()
+    agent.replay.add(learning.transitions(rollout))
+    if config.normalize_obs:
+        observe_all(agent.parts.values(), rollout["obs"])
+    metrics = episodes(rollout)
+
+    if groups.rows:
+        shape = (groups, config.policy_frequency, config.batch_size)
+        batches = learning.draw_batches(agent.replay, shape, config.gamma)
+        metrics |= learn(batches, groups)
+    return metrics
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
+    play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
+    rollout_size = config.num_steps * envs.num_envs
     step = 0
     updates = 0
     if state is not None:
@@ -257,25 +287,12 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             learning_rate = config.learning_rate * learning.share_left(config, step)
             learning.set_learning_rate(agent.actor_optimizer, learning_rate)
             learning.set_learning_rate(agent.critic_optimizer, learning_rate)
-
-        agent.policy.eval()
-        rollout = agent.collector.collect(warming_up=step < config.learning_starts)
-        agent.policy.train()
-        agent.replay.add(learning.transitions(rollout))
-        if config.normalize_obs:
-            observe_all(agent.parts.values(), rollout["obs"])
-        step += rollout.numel()
-        metrics: Metrics = {}
-
-        # `update` takes its batches in groups of `policy_frequency`. A part of a group waits for the next rollout.
-        groups = (learning.updates_due(config, step) - updates) // config.policy_frequency
-        if groups > 0:
-            shape = (groups, config.policy_frequency, config.batch_size)
-            batches = learning.draw_batches(agent.replay, shape, config.gamma)
-            metrics |= learn(batches)
-            updates += groups * config.policy_frequency
-        logged = round_metrics(rollout, metrics)
-        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
+        warming_up = step < config.learning_starts
+        step += rollout_size
+        groups = learning.due(config, step, updates, rollout_size, group=config.policy_frequency)
+        metrics = play(warming_up, groups)
+        updates += groups.value * config.policy_frequency
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

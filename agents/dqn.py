@@ -16,6 +16,7 @@ argmax is over the legal actions, and so is exploration.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,10 +30,12 @@ from tandemrl.agents.checks import check_options, discrete_actions
 from tandemrl.agents.masks import Choices, only_legal, random_legal
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
 from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, round_metrics
+from tandemrl.agents.progress import Metrics, Progress, episodes
 from tandemrl.agents.replay import ReplayBuffer
+from tandemrl.agents.rounds import Round
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
+from tandemrl.bridge.nested.count import Count
 from tandemrl.bridge.vector import VectorEnv
 
 
@@ -164,7 +167,7 @@ def target_rates(config: Config, first: int, count: int, device: torch.device | 
     `target_network_frequency` counts transitions. So a rate is 0 unless a move falls due between the transition that
     its update belongs to and that of the next update. If several fall due, they are made as one.
     """
-    numbers = torch.arange(first, first + count + 1, device=device)
+    numbers = first + torch.arange(count + 1, device=device)
     first_round = config.learning_starts // config.train_frequency + 1
     steps = (first_round + numbers // config.gradient_steps) * config.train_frequency
     moves_before = (steps - 1) // config.target_network_frequency
@@ -238,10 +241,40 @@ def build(config: Config, envs: VectorEnv) -> DQN:
     )
 
 
+def play_round(
+    config: Config, agent: DQN, learn: Callable[..., Metrics], epsilon: float, updates: int, due: Count
+) -> Metrics:
+    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+
+    Args:
+        learn: Calls `agent.update` on each of some batches.
+        epsilon: The chance of a random action.
+        updates: The number of updates so far.
+        due: The number to make.
+    """
+    agent.policy.eval()
+    rollout = agent.collector.collect(epsilon=epsilon)
+    agent.policy.train()
+    agent.choices.check(rollout)
+    agent.replay.add(learning.transitions(rollout))
+    if config.normalize_obs:
+        observe_all(agent.parts.values(), rollout["obs"])
+    metrics = episodes(rollout)
+
+    if due.rows:
+        batches = learning.draw_batches(agent.replay, (due, config.batch_size), config.gamma)
+        batches["action"] -= agent.policy.first_action  # from the env's action to its column of Q
+        batches["tau"] = target_rates(config, updates, due.rows, rollout.device)
+        metrics |= learn(batches, due)
+    return metrics
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
+    play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
+    rollout_size = config.num_steps * envs.num_envs
     step = 0
     updates = 0
     if state is not None:
@@ -257,26 +290,11 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
             learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
-
-        agent.policy.eval()
-        rollout = agent.collector.collect(epsilon=epsilon)
-        agent.policy.train()
-        agent.choices.check(rollout)
-        agent.replay.add(learning.transitions(rollout))
-        if config.normalize_obs:
-            observe_all(agent.parts.values(), rollout["obs"])
-        step += rollout.numel()
-        metrics: Metrics = {"charts/epsilon": epsilon}
-
-        due = learning.updates_due(config, step) - updates
-        if due > 0:
-            batches = learning.draw_batches(agent.replay, (due, config.batch_size), config.gamma)
-            batches["action"] -= agent.policy.first_action  # from the env's action to its column of Q
-            batches["tau"] = target_rates(config, updates, due, envs.device)
-            metrics |= learn(batches)
-            updates += due
-        logged = round_metrics(rollout, metrics)
-        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
+        step += rollout_size
+        due = learning.due(config, step, updates, rollout_size)
+        metrics = play(float(epsilon), updates, due) | {"charts/epsilon": epsilon}
+        updates += due.value
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

@@ -9,11 +9,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from tandemrl.agents import ranks
-from tandemrl.agents.progress import Metrics, as_floats
+from tandemrl.agents.progress import Mean, Metrics, as_floats
 from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.bridge.interop import devices
+from tandemrl.bridge.interop import devices, trees
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.recording import is_recording
+from tandemrl.bridge.nested.count import Count
 
 Losses = dict[str, Tensor]
 """What an update reports: scalars, by the names that they are logged under."""
@@ -75,6 +77,19 @@ def updates_in_a_round(config: _UpdateSchedule, rollout: int) -> int:
     return min(rounds * config.gradient_steps, updates_due(config, config.total_timesteps))
 
 
+def due(config: _UpdateSchedule, step: int, updates: int, rollout: int, group: int = 1) -> Count:
+    """How many updates a round has to make. Its `value` is for `train`, and its `rows` for the round itself.
+
+    Args:
+        step: The transitions so far, with the round's own.
+        updates: The updates before the round.
+        rollout: The transitions of one round.
+        group: Counts whole groups of so many updates. A part of a group waits for the next round.
+    """
+    most = updates_in_a_round(config, rollout)
+    return Count(max(updates_due(config, step) - updates, 0) // group, most=-(-most // group))
+
+
 def horizon(config: _RunLength) -> int:
     """The step at which the schedules end. A run that is extended keeps it."""
     return config.schedule_timesteps or config.total_timesteps
@@ -104,12 +119,12 @@ def transitions(rollout: TensorDict) -> TensorDict:
     return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
-def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> TensorDict:
+def draw_batches(replay: ReplayBuffer, shape: tuple[int | Count, ...], gamma: float) -> TensorDict:
     """The batches for many updates, sampled in one gather.
 
     Args:
         replay: The memory to sample from.
-        shape: The batches' layout and then their size, such as `(updates, batch_size)`.
+        shape: The batches' layout and then their size, such as `(updates, batch_size)`. The first may be `due`'s.
         gamma: The discount for one step. An n-step memory gives its own.
 
     Returns:
@@ -119,7 +134,7 @@ def draw_batches(replay: ReplayBuffer, shape: tuple[int, ...], gamma: float) -> 
     batches = replay.sample(shape)
     batches["discount"] = batches.get("discount", gamma) * ~batches["terminated"]
     del batches["terminated"], batches["truncated"]
-    batches.batch_size = torch.Size(shape[:-1])
+    batches.batch_size = batches.batch_size[:-1]
     return batches
 
 
@@ -171,32 +186,45 @@ def shuffled_sequences(rollout: TensorDict, epochs: int, minibatches: int) -> Te
 def replace_where(mask: Tensor, values: Tensor, function: Callable[[Any], Tensor], obs: Any) -> Tensor:
     """`values`, but `function(obs)` where `mask` is true. All three have the leading axes [steps, envs].
 
-    A CPU computes only those rows. A GPU computes all of them, since the host would have to wait to pick them.
+    A CPU computes only those rows, or in a compiled function, whose shapes are fixed, the steps that have one. A GPU
+    computes all of them, since the host would have to wait to pick them.
     """
     if devices.is_asynchronous(mask.device):
         return torch.where(mask, function(obs.flatten(0, 1)).view(mask.shape), values)
-    return values.index_put((mask,), function(obs[mask]))
+    if not is_recording():
+        return values.index_put((mask,), function(obs[mask]))
+    needed = mask.any(1)
+    order = (~needed).int().argsort(stable=True)
+    computed = jit(function).scan_first(needed.sum(), trees.map_tensors(lambda x: x.index_select(0, order), obs))
+    return torch.where(mask, computed[order.argsort()], values)
 
 
-def updater(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], Metrics]:
-    """A function that calls `update` on each row of its batches in turn, and returns the last call's metrics.
+def updater(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[..., Metrics]:
+    """A function `learn(batches)` that calls `update` on each row in turn, and returns the last call's metrics.
 
-    Those stay tensors, so that the host need not wait for a GPU before `round_metrics` reads them.
+    Those stay tensors, so that the host need not wait for a GPU before the round's end. For batches that were drawn
+    for a count from `due`, call `learn(batches, count)`.
 
     Args:
         update: Learns from one row, and returns scalar tensors by name.
         compiled: Whether the rows run as one `tandemrl.jit` scan instead of a Python loop.
     """
-    if compiled:
-        scan = jit(update).scan
-        return lambda batches: {name: values[-1] for name, values in scan(batches).items()}
+    jitted = jit(update)
 
-    def learn(batches: TensorDict) -> Metrics:
+    def learn_compiled(batches: TensorDict, count: Count | None = None) -> Metrics:
+        losses = jitted.scan_first(count, batches)
+        if count is None or not is_recording():
+            return {name: values[-1] for name, values in losses.items()}
+        made = count.tensor.to(batches.device)
+        last = (made - 1).clamp(min=0).view(1)
+        return {name: Mean(values.index_select(0, last), made.clamp(max=1)) for name, values in losses.items()}
+
+    def learn(batches: TensorDict, count: Count | None = None) -> Metrics:
         for batch in batches.unbind(0):
             losses = update(batch)
         return {**losses} if ranks.size == 1 else {**ranks.mean(as_floats(losses))}
 
-    return learn
+    return learn_compiled if compiled else learn
 
 
 def learner(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[[TensorDict], dict[str, float]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError
 from tandemrl.agents.observations import MASK, Observation, has_part
-from tandemrl.bridge.interop import reads
+from tandemrl.bridge.lowering import reports
 from tandemrl.jaxenvs.spaces import space_bounds
 from tandemrl.jaxenvs.wrappers.legal import NOTHING_LEGAL_ADVICE, LegalActions
 
@@ -110,20 +110,19 @@ class Choices(nn.Module):
         stuck = self._stuck(rollout["obs"])
         if "next_obs" in rollout.keys():  # noqa: SIM118  # `in` is slow on a TensorDict
             stuck = stuck | (self._stuck(rollout["next_obs"]) & ~rollout["terminated"].unsqueeze(-1))
-
-        def raise_if(found: float) -> None:
-            if found:
-                *_, env, part = stuck.nonzero()[0].tolist()
-                what = f"choice for part {part} of the action" if stuck.shape[-1] > 1 else "action"
-                raise InputError(
-                    f'Env {env} reached a state that is not terminal, but whose "{MASK}" leaves no legal {what}. '
-                    + NOTHING_LEGAL_ADVICE
-                )
-
-        reads.check([stuck.any()], raise_if)
+        reports.when(stuck.any(), _raise_for_stuck, stuck)
 
     def _stuck(self, obs: Observation) -> Tensor:
         return ~self.legal(obs).any(-1)
+
+
+def _raise_for_stuck(stuck: Tensor) -> None:
+    *_, env, part = stuck.nonzero()[0].tolist()
+    what = f"choice for part {part} of the action" if stuck.shape[-1] > 1 else "action"
+    raise InputError(
+        f'Env {env} reached a state that is not terminal, but whose "{MASK}" leaves no legal {what}. '
+        + NOTHING_LEGAL_ADVICE
+    )
 
 
 def _mask_in(obs: Observation) -> Tensor | None:

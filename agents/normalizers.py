@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tandemrl.agents import ranks
 from tandemrl.agents.observations import MASK, PRIVILEGED, Observation
+from tandemrl.agents.sums import discounted_sums
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -102,11 +103,10 @@ class RewardScaler(nn.Module):
             reward: The rewards, of shape [steps, envs].
             ended: Whether each step was the last of its episode, of shape [steps, envs].
         """
-        returns = reward.clone()
+        terms = reward.clone()
         discounts = self.gamma * ~ended
-        returns[0] += self.discounted
-        for previous, discount, current in zip(returns, discounts, returns[1:], strict=False):
-            current.addcmul_(discount, previous)
+        terms[0] += self.discounted
+        returns = discounted_sums(terms.flip(0), discounts.roll(1, 0).flip(0)).flip(0)  # from the first step on
         self.discounted.copy_(discounts[-1] * returns[-1])
         self.moments.observe(returns)
 

@@ -18,6 +18,7 @@ With an action mask, π gives illegal actions no probability, so they count in n
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -31,8 +32,10 @@ from tandemrl.agents.checks import check_minibatches, check_options
 from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.networks import Observation, encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
-from tandemrl.agents.progress import Metrics, Progress, round_metrics
+from tandemrl.agents.progress import Metrics, Progress, as_floats, episodes
+from tandemrl.agents.rounds import Round
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
+from tandemrl.agents.sums import discounted_sums
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -145,11 +148,9 @@ def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda
         gamma: The discount γ.
         gae_lambda: λ.
     """
-    advantage = rollout["reward"] + gamma * ~rollout["terminated"] * next_value - rollout["value"]  # (1)
+    delta = rollout["reward"] + gamma * ~rollout["terminated"] * next_value - rollout["value"]  # (1)
     trace = gamma * gae_lambda * ~(rollout["terminated"] | rollout["truncated"])
-    for t in reversed(range(len(advantage) - 1)):
-        advantage[t].addcmul_(trace[t], advantage[t + 1])  # (2)
-    return advantage
+    return discounted_sums(delta, trace)  # (2)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip_coef: float) -> tuple[Tensor, Tensor]:
@@ -258,10 +259,48 @@ def build(config: Config, envs: VectorEnv) -> PPO:
     )
 
 
+def play_round(config: Config, agent: PPO, learn: Callable[..., Metrics]) -> Metrics:
+    """Collects a rollout and learns from it. With --jit this is one compiled program.
+
+    Args:
+        learn: Calls `agent.update` on each of some minibatches.
+    """
+    agent.policy.eval()
+    agent.critic.eval()
+    rollout = agent.collector.collect()
+    agent.policy.check(rollout)
+    metrics = episodes(rollout)
+    if config.normalize_reward:
+        agent.scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
+        rollout["reward"] = agent.scaler(rollout["reward"])
+    with torch.no_grad():
+        next_obs = agent.policy.normalizer(rollout["next_obs"].flatten(0, 1))
+        next_value = agent.critic(next_obs).view(rollout.shape)
+    rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
+    metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
+
+    agent.policy.train()
+    agent.critic.train()
+    samples = rollout.select("obs", "sample", "log_prob", "value", "advantage")
+    if config.target_kl is None:
+        metrics |= learn(learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches))
+    else:
+        for epoch in range(config.update_epochs):
+            metrics |= learn(learning.shuffled_batches(samples, 1, config.num_minibatches)) | {"epochs": epoch + 1}
+            if as_floats(metrics)["losses/approx_kl"] > config.target_kl:
+                break
+    # The statistics change only after the updates, so that ρ is 1 in the first of them.
+    agent.policy.normalizer.observe(rollout["obs"])
+    return metrics
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
+    whole = config.jit and config.target_kl is None  # Stopping early is the host's decision.
+    play = Round(partial(play_round, config, agent, learn), envs, whole, config.total_timesteps)
+    rollout_size = config.num_steps * envs.num_envs
     step = 0
     updates = 0
     if state is not None:
@@ -278,37 +317,11 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         if config.anneal_lr:
             learning_rate *= learning.share_left(config, step)
         learning.set_learning_rate(agent.optimizer, learning_rate)
-
-        agent.policy.eval()
-        agent.critic.eval()
-        rollout = agent.collector.collect()
-        agent.policy.check(rollout)
-        step += rollout.numel()
-        if config.normalize_reward:
-            agent.scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
-            rollout["reward"] = agent.scaler(rollout["reward"])
-        with torch.no_grad():
-            next_obs = agent.policy.normalizer(rollout["next_obs"].flatten(0, 1))
-            next_value = agent.critic(next_obs).view(rollout.shape)
-        rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
-        metrics: Metrics = {"charts/learning_rate": learning_rate}
-        metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
-
-        agent.policy.train()
-        agent.critic.train()
-        samples = rollout.select("obs", "sample", "log_prob", "value", "advantage")
-        # One call makes all the passes, unless the KL divergence has to be checked after each.
-        epochs_per_call = config.update_epochs if config.target_kl is None else 1
-        for _ in range(config.update_epochs // epochs_per_call):
-            batches = learning.shuffled_batches(samples, epochs_per_call, config.num_minibatches)
-            metrics |= learn(batches)
-            updates += len(batches)
-            if config.target_kl is not None and float(metrics["losses/approx_kl"]) > config.target_kl:
-                break
-        # The statistics change only after the updates, so that ρ is 1 in the first of them.
-        agent.policy.normalizer.observe(rollout["obs"])
-        logged = round_metrics(rollout, metrics)
-        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
+        metrics = play() | {"charts/learning_rate": learning_rate}
+        step += rollout_size
+        epochs = config.update_epochs if config.target_kl is None else int(metrics.pop("epochs"))
+        updates += epochs * config.num_minibatches
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

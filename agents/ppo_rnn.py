@@ -16,6 +16,7 @@ Where a time limit or the rollout's end cuts an episode off, the critic values i
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -29,7 +30,8 @@ from tandemrl.agents.distributions import StochasticActor
 from tandemrl.agents.networks import Observation, encoder, mlp
 from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
 from tandemrl.agents.ppo import advantages, clipped_policy_loss, critic_loss, explained_variance
-from tandemrl.agents.progress import Metrics, Progress, round_metrics
+from tandemrl.agents.progress import Metrics, Progress, as_floats, episodes
+from tandemrl.agents.rounds import Round
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.scan import scan
@@ -326,10 +328,47 @@ def build(config: Config, envs: VectorEnv) -> RecurrentPPO:
     )
 
 
+def play_round(config: Config, agent: RecurrentPPO, learn: Callable[..., Metrics]) -> Metrics:
+    """Collects a rollout and learns from it. With --jit this is one compiled program.
+
+    Args:
+        learn: Calls `agent.update` on each of some minibatches.
+    """
+    agent.policy.eval()
+    agent.critic.eval()
+    rollout = agent.collector.collect()
+    agent.policy.check(rollout)
+    metrics = episodes(rollout)
+    rollout["ended"] = rollout["terminated"] | rollout["truncated"]
+    if config.normalize_reward:
+        agent.scaler.observe(rollout["reward"], rollout["ended"])
+        rollout["reward"] = agent.scaler(rollout["reward"])
+    next_value = next_values(agent.policy, agent.critic, rollout)
+    rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
+    metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
+
+    agent.policy.train()
+    agent.critic.train()
+    samples = rollout.select("obs", "sample", "log_prob", "value", "advantage", "ended", "carry")
+    if config.target_kl is None:
+        metrics |= learn(learning.shuffled_sequences(samples, config.update_epochs, config.num_minibatches))
+    else:
+        for epoch in range(config.update_epochs):
+            metrics |= learn(learning.shuffled_sequences(samples, 1, config.num_minibatches)) | {"epochs": epoch + 1}
+            if as_floats(metrics)["losses/approx_kl"] > config.target_kl:
+                break
+    # The statistics change only after the updates, so that ρ is 1 in the first of them.
+    agent.policy.normalizer.observe(rollout["obs"])
+    return metrics
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
+    whole = config.jit and config.target_kl is None  # Stopping early is the host's decision.
+    play = Round(partial(play_round, config, agent, learn), envs, whole, config.total_timesteps)
+    rollout_size = config.num_steps * envs.num_envs
     step = 0
     updates = 0
     if state is not None:
@@ -346,36 +385,11 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         if config.anneal_lr:
             learning_rate *= learning.share_left(config, step)
         learning.set_learning_rate(agent.optimizer, learning_rate)
-
-        agent.policy.eval()
-        agent.critic.eval()
-        rollout = agent.collector.collect()
-        agent.policy.check(rollout)
-        step += rollout.numel()
-        rollout["ended"] = rollout["terminated"] | rollout["truncated"]
-        if config.normalize_reward:
-            agent.scaler.observe(rollout["reward"], rollout["ended"])
-            rollout["reward"] = agent.scaler(rollout["reward"])
-        next_value = next_values(agent.policy, agent.critic, rollout)
-        rollout["advantage"] = advantages(rollout, next_value, config.gamma, config.gae_lambda)
-        metrics: Metrics = {"charts/learning_rate": learning_rate}
-        metrics["losses/explained_variance"] = explained_variance(rollout["advantage"], rollout["value"])
-
-        agent.policy.train()
-        agent.critic.train()
-        samples = rollout.select("obs", "sample", "log_prob", "value", "advantage", "ended", "carry")
-        # One call makes all the passes, unless the KL divergence has to be checked after each.
-        epochs_per_call = config.update_epochs if config.target_kl is None else 1
-        for _ in range(config.update_epochs // epochs_per_call):
-            batches = learning.shuffled_sequences(samples, epochs_per_call, config.num_minibatches)
-            metrics |= learn(batches)
-            updates += len(batches)
-            if config.target_kl is not None and float(metrics["losses/approx_kl"]) > config.target_kl:
-                break
-        # The statistics change only after the updates, so that ρ is 1 in the first of them.
-        agent.policy.normalizer.observe(rollout["obs"])
-        logged = round_metrics(rollout, metrics)
-        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
+        metrics = play() | {"charts/learning_rate": learning_rate}
+        step += rollout_size
+        epochs = config.update_epochs if config.target_kl is None else int(metrics.pop("epochs"))
+        updates += epochs * config.num_minibatches
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

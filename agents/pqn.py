@@ -12,6 +12,7 @@ Where an episode meets its time limit, or the rollout ends, there is no G_t+1, a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -25,8 +26,10 @@ from tandemrl.agents.checks import check_minibatches, check_options, discrete_ac
 from tandemrl.agents.masks import Choices, only_legal, random_legal
 from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
 from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, round_metrics
+from tandemrl.agents.progress import Metrics, Progress, episodes
+from tandemrl.agents.rounds import Round
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
+from tandemrl.agents.sums import discounted_sums
 from tandemrl.bridge.collector import Collector
 from tandemrl.bridge.vector import VectorEnv
 
@@ -109,10 +112,7 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
 
     discount = gamma * ~rollout["terminated"]
     trace = q_lambda * discount * ~cut  # the weight of G_t+1
-    returns = rollout["reward"] + (discount - trace) * next_value
-    for t in reversed(range(len(returns) - 1)):
-        returns[t].addcmul_(trace[t], returns[t + 1])  # (1)
-    return returns
+    return discounted_sums(rollout["reward"] + (discount - trace) * next_value, trace)  # (1)
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
@@ -174,10 +174,32 @@ def build(config: Config, envs: VectorEnv) -> PQN:
     return PQN(policy=greedy, optimizer=optimizer, collector=collector, update=update, choices=choices, parts=parts)
 
 
+def play_round(config: Config, agent: PQN, learn: Callable[..., Metrics], epsilon: float) -> Metrics:
+    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+
+    Args:
+        learn: Calls `agent.update` on each of some minibatches.
+        epsilon: The chance of a random action.
+    """
+    agent.policy.eval()
+    rollout = agent.collector.collect(epsilon=epsilon)
+    agent.choices.check(rollout)
+    rollout["return"] = lambda_returns(agent.policy.q, rollout, config.gamma, config.q_lambda)
+    agent.policy.train()
+
+    samples = rollout.select("obs", "action", "return")
+    losses = learn(learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches))
+    if config.normalize_obs:
+        observe_all(agent.parts.values(), rollout["obs"])
+    return episodes(rollout) | losses
+
+
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
     """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
+    play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
+    rollout_size = config.num_steps * envs.num_envs
     step = 0
     updates = 0
     if state is not None:
@@ -193,23 +215,10 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
         epsilon = learning.epsilon_at(config, step)
         if config.anneal_lr:
             learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
-
-        agent.policy.eval()
-        rollout = agent.collector.collect(epsilon=epsilon)
-        agent.choices.check(rollout)
-        rollout["return"] = lambda_returns(agent.policy.q, rollout, config.gamma, config.q_lambda)
-        agent.policy.train()
-        step += rollout.numel()
-        metrics: Metrics = {"charts/epsilon": epsilon}
-
-        samples = rollout.select("obs", "action", "return")
-        batches = learning.shuffled_batches(samples, config.update_epochs, config.num_minibatches)
-        metrics |= learn(batches)
-        updates += len(batches)
-        if config.normalize_obs:
-            observe_all(agent.parts.values(), rollout["obs"])
-        logged = round_metrics(rollout, metrics)
-        yield Progress(step=step, updates=updates, metrics=logged, policy=agent.policy, state_dict=state_dict)
+        metrics = play(float(epsilon)) | {"charts/epsilon": epsilon}
+        step += rollout_size
+        updates += config.update_epochs * config.num_minibatches
+        yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 
 def sizes(config: Config) -> Sizes:

@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from tandemrl.bridge.interop import reads
 
-Metrics = dict[str, Tensor | float]
+_EPISODES = "charts/episodes"
+
+
+class Mean(NamedTuple):
+    """A metric that is `total / weight`. With a weight of 0 there was nothing to measure, and it is not logged."""
+
+    total: Tensor | float
+    weight: Tensor | float
+
+
+Metrics = dict[str, Tensor | float | Mean]
 """What a round has measured, before its tensors are read."""
 
 
@@ -32,26 +42,32 @@ class Progress:
     """Returns a copy of the state that, passed to `train` as `state`, continues the run exactly."""
 
 
-def as_floats(metrics: Mapping[str, Tensor | float]) -> dict[str, float]:
+def as_floats(metrics: Mapping[str, Tensor | float | Mean]) -> dict[str, float]:
     """The metrics as Python's numbers. It reads from the device only once."""
-    tensors = {name: value for name, value in metrics.items() if isinstance(value, Tensor)}
-    read = dict(zip(tensors, reads.read(list(tensors.values())), strict=True))
-    return {name: read[name] if name in read else float(value) for name, value in metrics.items()}
+    means = {name: value if isinstance(value, Mean) else Mean(value, 1) for name, value in metrics.items()}
+    read = iter(reads.read([number for mean in means.values() for number in mean if isinstance(number, Tensor)]))
+    floats = {}
+    for name, mean in means.items():
+        total, weight = (next(read) if isinstance(number, Tensor) else number for number in mean)
+        if weight:
+            floats[name] = int(total) if name == _EPISODES else total / weight
+    return floats
 
 
-def round_metrics(rollout: TensorDict, metrics: Mapping[str, Tensor | float]) -> dict[str, float]:
-    """The `episode_metrics` of a rollout and then `metrics`, as floats. It reads from the device only once."""
+def episodes(rollout: TensorDict) -> Metrics:
+    """The count, mean return and mean length of the episodes that ended in a rollout, before they are read."""
     ended = rollout["terminated"] | rollout["truncated"]
-    totals = {
-        "charts/episodes": ended.sum(),
-        "charts/episodic_return": rollout["episode_return"].where(ended, 0).sum(),
-        "charts/episodic_length": rollout["episode_length"].where(ended, 0).sum(),
+    count = ended.sum()
+    return {
+        _EPISODES: Mean(count, count.clamp(max=1)),
+        "charts/episodic_return": Mean(rollout["episode_return"].where(ended, 0).sum(), count),
+        "charts/episodic_length": Mean(rollout["episode_length"].where(ended, 0).sum(), count),
     }
-    numbers = as_floats({**totals, **metrics})
-    count = int(numbers["charts/episodes"])
-    if not count:
-        return {name: numbers[name] for name in metrics}
-    return numbers | {name: numbers[name] / count for name in totals} | {"charts/episodes": count}
+
+
+def round_metrics(rollout: TensorDict, metrics: Mapping[str, Tensor | float | Mean]) -> dict[str, float]:
+    """The `episode_metrics` of a rollout and then `metrics`, as floats. It reads from the device only once."""
+    return as_floats({**episodes(rollout), **metrics})
 
 
 def episode_metrics(batch: TensorDict) -> dict[str, float]:

@@ -8,9 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.nested.count import Count
+from tandemrl.bridge.nested.ring import Key, Reader, Ring
 from tandemrl.jaxenvs.parameters import integer
 
-_Key = str | tuple[str, ...]
 _FROM_LAST_STEP = ("next_obs", "terminated", "truncated")
 
 
@@ -22,6 +23,8 @@ class ReplayBuffer:
     `truncated` are the last step's, and its `discount` is `gamma ** k`. Batches must then be consecutive rollouts of
     shape `[steps, num_envs]`.
 
+    `add` and `sample` work inside a jitted function too, which reads the transitions where they lie.
+
     Args:
         capacity: The number of transitions that it holds.
         n_step: The most steps that one sample spans.
@@ -32,12 +35,20 @@ class ReplayBuffer:
         self.capacity = integer("capacity", capacity, minimum=1)
         self._n_step = integer("n_step", n_step, minimum=1)
         self._gamma = gamma
-        self._storage: TensorDictBase | None = None  # a ring, allocated at the first `add`
-        self._added = 0  # transitions ever added
-        self._num_envs = 0  # rows from a transition to its env's next one; known only with n_step
+        self._ring = Ring(self.capacity)
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return len(self._ring)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also reads the pickles of release 0.1, which kept the rows in a TensorDict."""
+        vars(self).update(state)
+        if "_ring" not in state:
+            storage, added, stride = map(vars(self).pop, ("_storage", "_added", "_num_envs"))
+            self._ring = Ring(self.capacity)
+            self._ring.columns = {} if storage is None else _tensors(storage)
+            self._ring.added = added
+            self._ring.stride = stride
 
     @torch.no_grad()
     def add(self, batch: TensorDictBase) -> None:
@@ -46,105 +57,88 @@ class ReplayBuffer:
             raise InputError(
                 "ReplayBuffer.add takes a TensorDict with a batch size, such as Collector.collect returns."
             )
+        ring = self._ring
         if self._n_step > 1:
-            if batch.ndim != 2 or self._num_envs not in (0, batch.shape[1]):
+            if batch.ndim != 2 or ring.stride not in (0, batch.shape[1]):
                 raise InputError(
                     f"With n_step, every batch must be [steps, num_envs] of the same envs, not {list(batch.shape)}."
                 )
-            self._num_envs = batch.shape[1]
-        if self._storage is None:
-            self._storage = self._allocate(batch)
+            ring.stride = batch.shape[1]
         count = batch.numel()
-        new = {key: value.reshape(count, *value.shape[batch.ndim :]) for key, value in _tensors(batch).items()}
-        stored = _tensors(self._storage)
-        _check_same_layout(new, stored)
+        rows = {key: value.reshape(count, *value.shape[batch.ndim :]) for key, value in _tensors(batch).items()}
+        if not ring.columns:
+            ring.allocate(rows)
+        _check_same_layout(rows, ring.columns)
+        ring.append(rows)
 
-        kept = min(count, self.capacity)  # of a batch larger than the memory, only the end is kept
-        start = (self._added + count - kept) % self.capacity
-        before_wrap = min(kept, self.capacity - start)
-        for key, memory in stored.items():
-            rows = new[key][count - kept :]
-            memory[start : start + before_wrap] = rows[:before_wrap]
-            if before_wrap < kept:
-                memory[: kept - before_wrap] = rows[before_wrap:]
-        self._added += count
-
-    def sample(self, shape: int | tuple[int, ...]) -> TensorDict:
+    def sample(self, shape: int | tuple[int | Count, ...]) -> TensorDict:
         """Transitions drawn uniformly, with replacement, by torch's generator.
 
         Args:
             shape: The batch size of the result. `(updates, batch_size)` gathers many batches at once.
         """
-        if self._storage is None or not len(self):
-            raise InputError("The replay memory is empty. Add a batch before sampling.")
-        shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-        device = next(iter(self._storage.values(True, True))).device
-        index = torch.randint(len(self), (math.prod(shape),), device=device)
+        reader = self._ring.reader()
+        first, *others = (shape or (1,)) if isinstance(shape, tuple | list) else (shape,)
+        count = first if isinstance(first, Count) else Count(first, first)
+        sizes = cast(list[int], others)
+        index = reader.draw(count, math.prod(sizes))
         last = index
-        n_step_entries = {}
+        entries: dict[Key, Tensor] = {}
         if self._n_step > 1:
-            last, reward, discount = self._look_ahead(self._storage, index)
-            n_step_entries = {"reward": reward.view(shape), "discount": discount.view(shape)}
+            last, entries["reward"], entries["discount"] = self._look_ahead(reader, index)
 
-        def gather(entry: Any, rows: Tensor) -> Tensor | dict:
-            if isinstance(entry, Tensor):
-                return entry.index_select(0, rows).view(*shape, *entry.shape[1:])
-            return {key: gather(part, rows) for key, part in entry.items()}
+        def gather(key: Key) -> Tensor:
+            name = key if isinstance(key, str) else key[0]
+            return reader.take(key, last if name in _FROM_LAST_STEP else index)
 
-        entries = {
-            key: gather(entry, last if key in _FROM_LAST_STEP else index) for key, entry in self._storage.items()
-        }
-        return TensorDict(entries | n_step_entries, shape, device=device)
+        entries = {key: entries[key] if key in entries else gather(key) for key in self._ring.columns} | entries
+        lead = (count.rows, *sizes) if shape != () else ()
+        shaped: Any = {key: rows.view((*lead, *rows.shape[1:])) for key, rows in entries.items()}
+        return TensorDict(shaped, lead, device=reader.device)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the transitions held, and of where the next one goes."""
-        held = {} if self._storage is None else self._storage[: len(self)].clone().to_dict()
-        return {"capacity": self.capacity, "added": self._added, "num_envs": self._num_envs, "transitions": held}
+        ring = self._ring
+        rows: Any = {key: column[: ring.held].clone() for key, column in ring.columns.items()}
+        held = TensorDict(rows).to_dict()
+        return {"capacity": self.capacity, "added": ring.added, "num_envs": ring.stride, "transitions": held}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replaces the contents by those that `state_dict` returned, from a memory of the same capacity."""
         if state["capacity"] != self.capacity:
             raise InputError(f"This state was saved from a replay memory of {state['capacity']}, not {self.capacity}.")
-        self._added = state["added"]
-        self._num_envs = state["num_envs"]
-        self._storage = None
-        if state["transitions"]:
-            held = TensorDict(state["transitions"], len(self))
-            self._storage = self._allocate(held)
-            self._storage[: len(self)] = held
+        ring = self._ring
+        ring.added = state["added"]
+        ring.stride = state["num_envs"]
+        held = _tensors(TensorDict(state["transitions"], ring.held))
+        ring.allocate(held)
+        for key, rows in held.items():
+            ring.columns[key][: ring.held] = rows
 
-    def _allocate(self, batch: TensorDictBase) -> TensorDictBase:
-        """Empty storage for `capacity` transitions like those of `batch`."""
-        storage = batch.apply(lambda t: t.new_empty(self.capacity, *t.shape[batch.ndim :]), batch_size=[self.capacity])
-        assert storage is not None
-        return storage
-
-    def _look_ahead(self, storage: TensorDictBase, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _look_ahead(self, reader: Reader, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For the samples that start at the rows `index`: each one's last row, summed reward and discount."""
-        rewards = storage["reward"]
-        terminated = storage["terminated"]
-        truncated = storage["truncated"]
-        newer = (self._added - 1 - index) % self.capacity  # how many transitions came after this one
+        num_envs = self._ring.stride
+        newer = reader.newer_than(index)
 
         last = index
-        reward = rewards.index_select(0, index)
+        reward = reader.take("reward", index)
         discount = torch.full_like(reward, self._gamma)
         for steps in range(1, self._n_step):
-            ended = terminated.index_select(0, last) | truncated.index_select(0, last)
-            goes_on = ~ended & (newer >= steps * self._num_envs)
-            last = last + goes_on * self._num_envs
+            ended = reader.take("terminated", last) | reader.take("truncated", last)
+            goes_on = ~ended & (newer >= steps * num_envs)
+            last = last + goes_on * num_envs
             last = torch.where(last >= self.capacity, last - self.capacity, last)
-            reward = torch.where(goes_on, reward + discount * rewards.index_select(0, last), reward)
+            reward = torch.where(goes_on, reward + discount * reader.take("reward", last), reward)
             discount = torch.where(goes_on, discount * self._gamma, discount)
         return last, reward, discount
 
 
-def _tensors(batch: TensorDictBase) -> dict[_Key, Tensor]:
+def _tensors(batch: TensorDictBase) -> dict[Key, Tensor]:
     """Every tensor of a batch, nested ones included."""
-    return cast(dict[_Key, Tensor], dict(batch.items(include_nested=True, leaves_only=True)))
+    return cast(dict[Key, Tensor], dict(batch.items(include_nested=True, leaves_only=True)))
 
 
-def _check_same_layout(new: dict[_Key, Tensor], stored: dict[_Key, Tensor]) -> None:
+def _check_same_layout(new: dict[Key, Tensor], stored: dict[Key, Tensor]) -> None:
     """Raises `InputError` unless the new rows have the keys, shapes and dtypes of the stored ones."""
     found = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in new.items()}
     wanted = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in stored.items()}

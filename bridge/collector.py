@@ -15,10 +15,13 @@ from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import restore_stream
 from tandemrl.bridge.lowering.audit import StaleRecordingError
+from tandemrl.bridge.lowering.capture import nesting
+from tandemrl.bridge.lowering.capture.repeats import is_unrolled
 from tandemrl.bridge.lowering.function import is_enabled
-from tandemrl.bridge.lowering.source import user_stacklevel
+from tandemrl.bridge.lowering.source import user_line, user_stacklevel
 from tandemrl.bridge.rollout.fused import FusedRollouts
-from tandemrl.bridge.rollout.policy import Policy
+from tandemrl.bridge.rollout.nested import NestedRollouts
+from tandemrl.bridge.rollout.policy import Memory, Policy
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
@@ -63,9 +66,11 @@ class Collector:
             carry = policy.initial_carry(envs.num_envs)
         self._policy = Policy(policy, envs.actions, carry, envs.device)
         self._stepwise = StepwiseRollouts(envs, self._policy, self._steps)
-        self._fused = None
+        self._fused = self._nested = None
+        self.__wrapped__ = policy  # where the search for a jitted function's guards finds it
         if isinstance(envs, JaxVectorEnv) and mode != "stepwise":
             self._fused = FusedRollouts(envs, self._policy, self._steps)
+            self._nested = NestedRollouts(envs, self._policy, self._steps)
         elif mode == "fused":
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
         self._lock = threading.RLock()
@@ -76,8 +81,7 @@ class Collector:
             envs.reset(seed=seed)
         self._generator = torch.Generator(envs.device)
         self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_data(seed)[0]))
-        self._carry = self._policy.initial_carry
-        self._episode_counts = envs.episode_counts()
+        self._memory = Memory(self._policy.initial_carry, envs.episode_counts())
 
     @property
     def mode(self) -> str:
@@ -88,18 +92,24 @@ class Collector:
             self._mode_settled = True
             try:
                 with self._lock, torch.no_grad():
-                    self._fused.prepare(self._carry, {})
+                    self._fused.prepare(self._memory.carry, {})
             except LoweringError as error:
                 self._fall_back(error)
         return "fused" if self._fused else "stepwise"
 
     def collect(self, **kwargs: Any) -> TensorDict:
-        """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors."""
+        """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors.
+
+        Inside a jitted function, it becomes a loop in that function's program.
+        """
+        if nest := nesting.for_state():
+            return self._collect_inside(nest, kwargs)
+        memory = self._memory
         with self._lock, clock.section("collect"), torch.set_grad_enabled(False):
             keywords = self._policy.keywords(kwargs)
-            carry = self._carry
+            carry = memory.carry
             if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
-                carry = self._policy.restarted(carry, self._envs.episode_counts() != self._episode_counts)
+                carry = self._policy.restarted(carry, self._envs.episode_counts() != memory.episode_counts)
             rollout = None
             if self._fused and is_enabled():
                 self._mode_settled = True
@@ -109,33 +119,44 @@ class Collector:
                     self._fall_back(error)
             if rollout is None:
                 rollout = self._stepwise.run(carry, keywords, self._generator)
-            entries, self._carry = rollout
+            entries, memory.carry = rollout
             if carry:
-                self._episode_counts = self._envs.episode_counts()
-            return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
+                memory.episode_counts = self._envs.episode_counts()
+            return self._batch(entries)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the envs' state, the carry and the policy's random stream."""
         return {
             "envs": self._envs.state_dict(),
-            "carry": [tensor.clone() for tensor in self._carry],
-            "episodes": self._episode_counts.clone(),
+            "carry": [tensor.clone() for tensor in self._memory.carry],
+            "episodes": self._memory.episode_counts.clone(),
             "generator": self._generator.get_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continues from a `state_dict`, and puts the envs back to where they were."""
-        if [t.shape for t in state["carry"]] != [t.shape for t in self._carry]:
+        if [t.shape for t in state["carry"]] != [t.shape for t in self._memory.carry]:
             raise InputError("This state was saved from a collector with another carry.")
         self._envs.load_state_dict(state["envs"])
-        self._carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
-        self._episode_counts = state["episodes"].to(self._envs.device, copy=True)
+        self._memory.carry = [tensor.to(self._envs.device, copy=True) for tensor in state["carry"]]
+        self._memory.episode_counts = state["episodes"].to(self._envs.device, copy=True)
         restore_stream(self._generator, state["generator"])
+
+    def _collect_inside(self, nest: nesting.Nest, kwargs: dict[str, Any]) -> TensorDict:
+        reason = is_unrolled(nest)
+        if self._nested is None or reason:
+            reason = reason or "it runs step by step, on Gymnasium's own envs or by its mode"
+            raise LoweringError(f"Cannot lower the rollout at {user_line()}: {reason}. Collect outside the function.")
+        with torch.set_grad_enabled(False):
+            return self._batch(self._nested.run(nest, self._memory, self._policy.keywords(kwargs), self._generator))
+
+    def _batch(self, entries: dict[str, Any]) -> TensorDict:
+        return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
 
     def _needs_no_keywords(self) -> bool:
         try:
             signature = _signature(self._policy.function)
-            signature.bind(None, **({"carry": None} if self._carry else {}))
+            signature.bind(None, **({"carry": None} if self._memory.carry else {}))
         except (TypeError, ValueError):
             return False
         return all(parameter.kind != parameter.VAR_KEYWORD for parameter in signature.parameters.values())

@@ -9,6 +9,7 @@ from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop.devices import resolve_device
+from tandemrl.bridge.interop.programs import kept
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import limit_for
@@ -44,4 +45,5 @@ def vectorize(
     """`make_vec` for a caller that has resolved the env and the device, and has hooks for the collectors."""
     if isinstance(env, HostEnv):
         return HostVectorEnv(HostBatch(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
-    return JaxVectorEnv(EnvProgram(Batched(env, num_envs, max_episode_steps)), device, hooks)
+    program = EnvProgram(Batched(env, num_envs, max_episode_steps))
+    return JaxVectorEnv(kept(program.identity, lambda: program), device, hooks)  # one that has been traced, if any

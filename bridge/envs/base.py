@@ -47,11 +47,21 @@ class Hooks:
     """What the owner of a vector env asks of every collector that runs on it."""
 
     check_rollout: Callable[[Mapping[str, Any]], None] = _accept
-    """Sees each rollout before an invalid action in it is reported, so that it can raise for the cause instead."""
+    """Sees each rollout before an invalid action in it is reported, so that it can raise for the cause instead.
+
+    Of the rollouts inside a jitted function, it sees only those with such an action or a value that is not finite.
+    """
     infos: InfoObserver | None = None
     """Sees the envs' infos. An env that is written in JAX and has none costs it nothing."""
     seed_offset: int = 0
     """Is added to the collector's seed, so that the ranks of one run play different episodes."""
+    enlist: Callable[[Any], None] | None = None
+    """Takes the `Round` that an agent makes for these envs, if the owner plays it together with other agents'."""
+
+    @property
+    def checks_rollouts(self) -> bool:
+        """Whether there is a `check_rollout`."""
+        return self.check_rollout is not _accept
 
 
 class VectorEnv(gymnasium.vector.VectorEnv):

@@ -13,6 +13,7 @@ from torch import Tensor
 from tandemrl._errors import InputError
 from tandemrl.bridge.envs.actions import StagedActions, as_tensor
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
+from tandemrl.bridge.envs.lent_state import LentState
 from tandemrl.bridge.envs.program import EnvProgram, ProgramState
 from tandemrl.bridge.interop import clock, devices, reads
 from tandemrl.bridge.interop.dlpack import export_tree, jax_dtype, to_jax
@@ -37,7 +38,8 @@ class _Step(NamedTuple):
 class JaxVectorEnv(VectorEnv):
     """A vector env that holds the state of an `EnvProgram`, and runs that program a step at a time.
 
-    A fused rollout takes `packed_state`, runs `program` on it for many steps, and hands the result to `commit`.
+    A fused rollout takes `packed_state`, runs `program` on it for many steps, and hands the result to `commit`. A
+    jitted function that collects changes the tensors of `lend_state` instead.
     """
 
     def __init__(self, program: EnvProgram, device: torch.device, hooks: Hooks | None = None) -> None:
@@ -45,6 +47,7 @@ class JaxVectorEnv(VectorEnv):
         super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device, hooks=hooks)
         self.program = program
         self._packed: Packed | None = None
+        self._lent: LentState | None = None
         self._steps: dict[bool, _Step] = {}  # for integer actions, and for any others
         self._asynchronous = devices.is_asynchronous(device)
         self._unchecked_steps = 0
@@ -63,7 +66,8 @@ class JaxVectorEnv(VectorEnv):
             counts.copy_(self._tensors().episode_counts)
         else:
             counts.zero_()
-        self._packed, obs = program(staging.send())
+        packed, obs = program(staging.send())
+        self._move_to(packed)
         if self.hooks.infos:
             self.hooks.infos.restart()
         return export_tree(obs), {}
@@ -83,7 +87,7 @@ class JaxVectorEnv(VectorEnv):
                 self._check(invalid)
         else:
             self._report(invalid.item())
-        self._packed = state
+        self._move_to(state)
         if info and self.hooks.infos:
             self.hooks.infos.observe(info, ended)
         episode = {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
@@ -106,7 +110,7 @@ class JaxVectorEnv(VectorEnv):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continues from a `state_dict` of the same number of the same env."""
         if not state["arrays"]:
-            self._packed = None
+            self._move_to(None)
             return
         expected, structure = jax.tree.flatten(self.program.state_structs)
         if [(x.shape, jax_dtype(x.dtype)) for x in state["arrays"]] != [(x.shape, x.dtype) for x in expected]:
@@ -124,6 +128,9 @@ class JaxVectorEnv(VectorEnv):
     @property
     def packed_state(self) -> Packed:
         """The program's current state, as `program.packing` lays it out."""
+        if self._lent is not None and self._lent.is_ahead:
+            self._upload(self._lent.arrays())
+            self._lent.is_current = True
         if self._packed is None:
             raise gymnasium.error.ResetNeeded("Call envs.reset() first.")
         return self._packed
@@ -131,7 +138,15 @@ class JaxVectorEnv(VectorEnv):
     def commit(self, state: Packed, invalid_action: Tensor) -> None:
         """Moves on to `state`. If an invalid action led to it, raises: at once and where it was, or with the round."""
         self._check(invalid_action)
-        self._packed = state
+        self._move_to(state)
+
+    def lend_state(self) -> LentState:
+        """The present state, in lasting tensors. Whoever changes them sets `is_ahead`."""
+        if self._lent is None:
+            self._lent = LentState(self.program, self.device)
+        if not self._lent.is_current:
+            self._lent.fill(self._tensors())
+        return self._lent
 
     @property
     def started(self) -> bool:
@@ -146,6 +161,11 @@ class JaxVectorEnv(VectorEnv):
     def check_actions(self) -> None:
         if self._unchecked_steps:
             self._check(self._tensors().invalid_action)
+
+    def _move_to(self, state: Packed | None) -> None:
+        self._packed = state
+        if self._lent is not None:
+            self._lent.is_current = self._lent.is_ahead = False
 
     def _check(self, invalid_action: Tensor) -> None:
         self._unchecked_steps = 0
@@ -168,7 +188,8 @@ class JaxVectorEnv(VectorEnv):
         """Takes on a state of NumPy arrays. It goes into JAX's own memory, where all later states will lie."""
         devices.wait_for_torch(self.device)
         carriers = self.program.packing.pack_tree(state)
-        self._packed = jax.block_until_ready(jax.device_put(carriers, devices.jax_device(self.device), may_alias=False))
+        packed = jax.device_put(carriers, devices.jax_device(self.device), may_alias=False)
+        self._move_to(jax.block_until_ready(packed))
 
     @functools.cached_property
     def _reset(self) -> tuple[Program, Staging]:

@@ -40,11 +40,18 @@ class EnvProgram:
         self.actions = Actions(batched.env.action_space, batched.num_envs)
         self.identity: Hashable = (_ByIdentity(batched.env), batched.num_envs, batched.max_episode_steps)
         self._reset = jax.jit(batched.reset, inline=True)  # traced once, for its shapes and for its program
+        self._step = jax.jit(batched.step, inline=True)
 
     @functools.cached_property
     def state_structs(self) -> ProgramState:
         """The shape and dtype of each array in the state."""
         return jax.eval_shape(self.reset, np.zeros(2, np.uint32), np.zeros(self.batched.num_envs, np.int32))
+
+    @functools.cached_property
+    def transition_structs(self) -> Transition:
+        """The shape and dtype of each array that a step gives."""
+        actions = jax.ShapeDtypeStruct(self.actions.shape, jnp.float32)
+        return jax.eval_shape(self.step_untallied, self.state_structs, actions)[1]
 
     @functools.cached_property
     def packing(self) -> TreePacking:
@@ -68,7 +75,7 @@ class EnvProgram:
 
     def step_untallied(self, state: ProgramState, actions: jax.Array) -> tuple[ProgramState, Transition]:
         """`step` without its `tally`, which a loop does more cheaply once, for all its steps."""
-        batched, transition = self.batched.step(state.batched, self.actions.cast(actions))
+        batched, transition = self._step(state.batched, self.actions.cast(actions))
         return state._replace(batched=batched, obs=transition.obs), transition
 
     def tally(self, state: ProgramState, actions: jax.Array, ended: jax.Array) -> ProgramState:

@@ -3,8 +3,9 @@
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,14 +16,17 @@ from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+"""XLA's CPU option for a program that runs only once."""
 _IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}  # or each turn of a loop first copies its weights
 _ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}  # or XLA skips the rounding between two 16-bit ops
 _SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
 
 Program = Callable[..., Any]
+Value = TypeVar("Value")
 
 _MOST_KEPT = 64
-_kept: OrderedDict[Hashable, Program] | None = None
+_kept: OrderedDict[Hashable, Any] | None = None
 
 
 def keep_programs() -> None:
@@ -33,6 +37,29 @@ def keep_programs() -> None:
     global _kept
     if _kept is None:
         _kept = OrderedDict()
+
+
+@contextmanager
+def keeping_programs() -> Iterator[None]:
+    """`keep_programs`, for the length of a block."""
+    global _kept
+    before = _kept
+    keep_programs()
+    try:
+        yield
+    finally:
+        _kept = before
+
+
+def kept(key: Hashable, make: Callable[[], Value]) -> Value:
+    """`make()`, or after `keep_programs` what it last gave for this key."""
+    if _kept is None:
+        return make()
+    value = _kept.pop(key, None) or make()
+    _kept[key] = value  # last, as the most recently used
+    if len(_kept) > _MOST_KEPT:
+        _kept.popitem(last=False)
+    return value
 
 
 def must_be_deterministic() -> bool:
@@ -61,6 +88,8 @@ def compile_for(
     *args: Any,
     cpu_options: dict[str, Any] | None = None,
     work: Hashable | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    donates: int = 0,
 ) -> Program:
     """`function`, compiled for arguments shaped like `args`. It runs on `device`.
 
@@ -71,28 +100,30 @@ def compile_for(
         cpu_options: XLA's compiler options, which apply on a CPU only.
         work: A key that tells what `function` computes from every other computation. After `keep_programs`, a
             program with the same key and shapes is used again.
+        mesh: The devices that `args` are sharded over, if they do not lie on `device` alone.
+        donates: How many of the first arguments give their memory to the results.
     """
     options = _ROUND_AS_WRITTEN | ((cpu_options or {}) if device.type == "cpu" else gpu_options())
-    if _kept is None or work is None:
-        return _compile(device, function, args, options)
-    leaves, structure = jax.tree.flatten(args)
-    key = work, device, tuple(options.items()), structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    program = _kept.pop(key, None)
-    if program is None:
-        program = _compile(device, function, args, options)
-    _kept[key] = program  # last, as the most recently used
-    if len(_kept) > _MOST_KEPT:
-        _kept.popitem(last=False)
-    return program
-
-
-def _compile(device: torch.device, function: Program, args: tuple[Any, ...], options: dict[str, Any]) -> Program:
     target = jax_device(device)
-    there = jax.sharding.make_single_device_sharding(target)
+    placement: dict[str, Any] = {"donate_argnums": tuple(range(donates))}
+    if mesh is None:
+        placement |= dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(target))
+    make = functools.partial(_compile, device, function, args, placement, options)
+    if _kept is None or work is None:
+        return make()
+    leaves, structure = jax.tree.flatten(args)
+    forms = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    return kept((work, device, mesh, tuple(options.items()), structure, forms), make)
+
+
+def _compile(
+    device: torch.device, function: Program, args: tuple[Any, ...], placement: dict[str, Any], options: dict[str, Any]
+) -> Program:
+    target = jax_device(device)
     wait_for_torch(device)  # XLA tries kernels out, in memory that may have held a batch which torch is still reading
     with clock.section("compile"), jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
-        lowered = jax.jit(function, in_shardings=there, out_shardings=there, keep_unused=True).lower(*args)
+        lowered = jax.jit(function, keep_unused=True, **placement).lower(*args)
         try:
             return lowered.compile(options)
         except jax.errors.JaxRuntimeError:

@@ -41,6 +41,14 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
     return list(values)
 
 
+def read_all(vector: Tensor) -> list[float]:
+    """`read`, for the elements of one tensor."""
+    if not vector.is_cpu:
+        return read(vector.unbind())
+    read([])
+    return vector.tolist()
+
+
 @contextmanager
 def one_round() -> Iterator[None]:
     """A context in which checks wait for a `read`, or else for its end.

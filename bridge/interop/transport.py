@@ -37,13 +37,13 @@ class SharedTensor:
         return import_tensor(self._tensor) if self._array is None else self._array
 
 
-def is_worth_sharing(tensor: Tensor, device: torch.device, written: bool) -> bool:
+def is_worth_sharing(tensor: Tensor, device: torch.device, written: bool, at_any_size: bool = False) -> bool:
     """Whether a program on `device` should get a tensor as a `SharedTensor`, and not through its `Staging`."""
     if tensor.device != device or not tensor.is_contiguous() or sharing_obstacle(tensor):
         return False
     if not devices.is_asynchronous(device):
-        return tensor.nbytes >= _LARGE_ON_A_CPU
-    large = tensor.nbytes >= (_TOO_LARGE_TO_DOUBLE if written else _LARGE_ON_A_GPU)
+        return at_any_size or tensor.nbytes >= _LARGE_ON_A_CPU
+    large = at_any_size or tensor.nbytes >= (_TOO_LARGE_TO_DOUBLE if written else _LARGE_ON_A_GPU)
     # A CUDA graph's copies fail once an argument moves between torch's memory and JAX's, which cannot be resized.
     return large and tensor.untyped_storage().resizable()
 

@@ -87,7 +87,8 @@ def _find_fault(name: str, call: Call, inputs: list[Tensor], old: Recording) -> 
             return None  # another thread has drawn a random number meanwhile
         if error.__cause__ is not None and _came_from_an_op(error.__cause__):
             # Such data comes and goes, so an error here would make the run depend on the schedule.
-            if not any(map(_has_diverged, [*inputs, *old.sources.values()])):  # that has a report of its own
+            state = [tensor for buffer, tensor in old.sources.items() if buffer not in old.graph.tables]
+            if not any(map(_has_diverged, [*inputs, *state])):  # that has a report of its own
                 line = failing_line(error.__cause__)
                 message = (
                     f"On this call's data, {name} raises in plain torch at {line}: {error.__cause__}. {_NO_ERRORS}"

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture import nesting, torch_compat
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
-from tandemrl.bridge.lowering.recording import Recording, inlining, same_streams_after
+from tandemrl.bridge.lowering.recording import Recording, same_streams_after
 
 
 class Value(NamedTuple):
@@ -78,10 +78,12 @@ class Sandbox:
     Args:
         recording: Says which tensors, optimizers and generators the function can touch.
         arguments: The tensors that the function is given.
+        cut: Whether the program takes only the first rows of its nested loops, so that the function must too.
     """
 
-    def __init__(self, recording: Recording, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, recording: Recording, arguments: Sequence[Tensor], cut: bool = False) -> None:
         self._recording = recording
+        self._nest = nesting.Nest(None, recording.unrolling, dict(recording.proxies), cut)
         guards = recording.search.guards
         self._parameters = list(recording.incoming_grads)
         self._optimizers = list(dict.fromkeys(group.optimizer for group in recording.steps.hyperparameters.values()))
@@ -109,7 +111,7 @@ class Sandbox:
             before = {key: value.after for key, value in self._optimizer_state().items()}
             homes = [(tensor, tensor.data) for tensor in self._rebindable]
             try:
-                with inlining(), log if logged else nullcontext(), ExitStack() as stack:
+                with nesting.entered(self._nest), log if logged else nullcontext(), ExitStack() as stack:
                     for mode in modes:
                         stack.enter_context(mode)
                     result = function()

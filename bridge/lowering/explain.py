@@ -69,6 +69,8 @@ def describe(recording: Recording, schedule: Schedule) -> str:
     loops = [_loop(node.args[0], node.source) for node in nodes if node.op == "scan"]
     unrolled = [f"{source}, because {reason}" for source, reason in recording.unrolling.reasons.items()]
 
+    draws = [draw for draw in recording.draws if draw.method != "announce"]
+
     def named(tensors: list[Tensor]) -> list[str]:
         return [names.get(storage_id(tensor)) or _form(tensor.shape, tensor.dtype) for tensor in tensors]
 
@@ -77,7 +79,7 @@ def describe(recording: Recording, schedule: Schedule) -> str:
         _section("Outputs", [_form(ref.shape, ref.dtype) for ref in graph.outputs]),
         _section("State that it reads", named(recording.fixed)),
         _section("State that it updates", named(recording.mutable)),
-        _section("Random draws", [f"{draw.method} {_form(draw.shape, draw.dtype)}" for draw in recording.draws]),
+        _section("Random draws", [f"{draw.method} {_form(draw.shape, draw.dtype)}" for draw in draws]),
         *([_section("Loops", loops)] if loops else []),
         *([_section("Unrolled scans", unrolled)] if unrolled else []),
         f"Ops ({len(nodes)}):",

@@ -19,7 +19,7 @@ from tandemrl.bridge.interop.transport import Slot
 from tandemrl.bridge.lowering import explain, locks
 from tandemrl.bridge.lowering.audit import Schedule, StaleRecordingError, audit
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.recording import Call, Recording, is_recording, record
+from tandemrl.bridge.lowering.recording import Call, Recording, record
 from tandemrl.bridge.lowering.source import user_stacklevel
 from tandemrl.bridge.lowering.state import State
 from tandemrl.bridge.lowering.verify import verify
@@ -88,7 +88,7 @@ class Lowered:
             found = " and ".join(sorted(map(str, devices)))
             raise LoweringError(f"Cannot lower {name}: its tensors are on {found}. Move them to one device.")
         self.device = devices.pop() if devices else torch.device("cpu")
-        self._name = name
+        self.name = name
         self._modes = _torch_modes(self.device)
         self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
         self.state = State(recording, self.device)
@@ -108,6 +108,9 @@ class Lowered:
         path = self.recording.search.guards.changed()
         if path is not None:
             return f"`{path}`"
+        for proxy in self.recording.proxies.values():
+            if cause := proxy.outdated_by():
+                return cause
         return None if self.recording.gradients.fit() else "which parameters have a .grad"
 
     def writes_to(self, tensor: Tensor) -> bool:
@@ -120,25 +123,22 @@ class Lowered:
         return [jax.ShapeDtypeStruct(refs[i].shape, jax_dtype(refs[i].dtype)) for i in self.state.layout.shared]
 
     def load(self, targets: Sequence[Tensor]) -> list[jax.Array]:
-        """Stages the state as torch has it now in the tensors of `state.layout.slots`, and returns what is shared."""
-        self.recording.steps.load()
-        self.recording.gradients.load()
+        """Stages the state as torch has it now in the tensors of `state.layout.slots`, and returns what is shared.
+
+        `recording.load` comes first, and before the call's random numbers are drawn.
+        """
         return self.state.load(targets)
 
     def store(self, joined: Sequence[jax.Array], calls: int) -> None:
         """Writes the new state that a program returned, after so many calls, into torch's own tensors."""
-        recording = self.recording
         self.state.store(joined, calls)
-        recording.gradients.store()
-        adds_optimizer_state = bool(recording.steps.created)
-        recording.steps.store()
-        if adds_optimizer_state and not is_recording():
-            search = recording.search
-            search.accept([guard for guard in search.guards.broken() if ".state" in guard.path])
+        self.recording.store()
 
-    def check(self, arguments: Sequence[Tensor], compiled: Callable[[], Any], untouched: Callable[[], Any]) -> None:
+    def check(
+        self, arguments: Sequence[Tensor], compiled: Callable[[], Any], untouched: Callable[[], Any], cut: bool = False
+    ) -> None:
         """Raises unless one run of the program has the effects of one call of the function. See `verify`."""
-        self.verified = verify(self._name, self.recording, arguments, compiled, untouched)
+        self.verified = verify(self.name, self.recording, arguments, compiled, untouched, cut)
 
 
 class Cache(Generic[Program]):

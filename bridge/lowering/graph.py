@@ -5,13 +5,17 @@ through any alias (`.data`, a slice, a transpose) reaches every other.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+CHECKED_ROWS = 2
+"""The rows of each `Repeat` on which a program is compared with plain torch."""
+_PRODUCTS = "mm", "addmm", "bmm", "convolution", "convolution_backward", "foreign"
 
 
 class Layout(NamedTuple):
@@ -50,12 +54,39 @@ class Constant:
         return hashlib.sha1(self.values.tobytes()).hexdigest()
 
 
+@dataclass(frozen=True)
+class Foreign:
+    """A pure JAX function that serves as an op, such as the step of a batch of envs."""
+
+    name: str
+    function: Callable[..., Sequence[Any]] = field(repr=False)
+    identity: Hashable = field(repr=False)
+    """Is equal for two functions of this name that are known to compute the same."""
+    costly: bool = field(repr=False)
+    """Whether it has many large ops, which XLA should run side by side."""
+
+
+@dataclass(frozen=True)
+class Varied:
+    """In a population's graph, an argument in which the members differ."""
+
+    number: int
+    """Its place among each member's values."""
+    choices: tuple[Foreign, ...] = ()
+    """If there are any, the member's value says which of them is meant."""
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     """One op. An in-place op has the name of its functional twin, and its target as the output."""
 
     op: str
-    """The name of its rule, or "scan" for a loop, whose arguments are a `Scan` and the tensors that it reads."""
+    """The name of its rule, or one of these:
+
+    - "scan": a loop. Its arguments are a `Scan` and the tensors that it reads.
+    - "foreign": its arguments are a `Foreign` and the tensors that it is called on.
+    - "take_rows": `index_select` on the first axis of a table, which is a tensor that no other op reads.
+    """
     args: tuple[Any, ...]
     """Torch's own arguments, with a `Ref` for each tensor."""
     kwargs: dict[str, Any]
@@ -112,6 +143,16 @@ class Scan:
         return [*(ref for node in self.nodes for ref in node.operands), *results]
 
 
+@dataclass(frozen=True)
+class Repeat(Scan):
+    """A loop whose step writes to buffers outside it. Each of those is a carry, with one `Ref` in all four places."""
+
+    count: Ref | None = None
+    """How many of the rows it takes, if not all."""
+    masked: bool = False
+    """Whether it then runs every step and drops the last ones' effects. On a GPU, a count makes each step wait."""
+
+
 def every_node(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, with those of each loop's step ahead of the loop's own."""
     for node in nodes:
@@ -143,6 +184,30 @@ class Graph:
     """Torch's precision for float32 products: "highest", "high" or "medium"."""
 
     @cached_property
-    def signature(self) -> str:
-        """A hash that two graphs share exactly when they compute the same."""
-        return hashlib.sha1(repr(self).encode()).hexdigest()
+    def repeats(self) -> list[Repeat]:
+        """Its loops that change state."""
+        return [node.args[0] for node in every_node(self.nodes) if node.args and isinstance(node.args[0], Repeat)]
+
+    @cached_property
+    def foreign(self) -> list[Foreign]:
+        """The JAX functions among its ops."""
+        called = [node.args[0] for node in every_node(self.nodes) if node.op == "foreign"]
+        return [function for arg in called for function in (arg.choices if isinstance(arg, Varied) else [arg])]
+
+    @cached_property
+    def tables(self) -> set[int]:
+        """The buffers that "take_rows" reads."""
+        return {node.args[0].buffer for node in every_node(self.nodes) if node.op == "take_rows"}
+
+    @property
+    def busy_sizes(self) -> list[int]:
+        """The sizes of the buffers that most of the time goes to: those of the products in its `repeats`, if any."""
+        if not self.repeats:
+            return [size for buffer, size in enumerate(self.sizes) if buffer not in self.tables]
+        ops = [node for loop in self.repeats for node in every_node(loop.nodes) if node.op in _PRODUCTS]
+        return [self.sizes[ref.buffer] for node in ops for ref in (*node.operands, *node.outputs) if ref]
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """What two graphs share exactly when they compute the same."""
+        return hashlib.sha1(repr(self).encode()).hexdigest(), *(function.identity for function in self.foreign)

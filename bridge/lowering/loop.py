@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,12 @@ from torch import Tensor
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import Packing
-from tandemrl.bridge.interop.programs import Program, compile_for, cpu_options_for
+from tandemrl.bridge.interop.programs import QUICK_TO_COMPILE, Program, compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.function import Lowered
-from tandemrl.bridge.lowering.graph import Ref
+from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.recording import is_recording
 
 _MOST_ROWS = 1024
@@ -37,9 +37,15 @@ class _Compiled(NamedTuple):
 
 
 class _Runner:
-    """What a single call and a loop share: staging buffers with the leading axes `lead`, and the way back."""
+    """What a single call and a loop share: staging buffers with the leading axes `lead`, and the way back.
 
-    def __init__(self, lowered: Lowered, lead: tuple[int, ...], **more: Sequence[Slot]) -> None:
+    Args:
+        cut: Whether the graph's nested loops take only their first rows. Such a program serves only for the check.
+    """
+
+    def __init__(self, lowered: Lowered, lead: tuple[int, ...], cut: bool, **more: Sequence[Slot]) -> None:
+        self._cut = cut
+        self._for_check: Self | None = None
         self._graph = lowered.graph
         self._layout = lowered.state.layout
         self._device = lowered.device
@@ -48,6 +54,14 @@ class _Runner:
         inputs = [slot._replace(shape=lead + slot.shape) for slot in lowered.input_slots]
         noise = [slot._replace(shape=lead + slot.shape) for slot in lowered.noise_slots]
         self._staging = Staging(lowered.device, state=self._layout.slots, inputs=inputs, noise=noise, **more)
+
+    def for_check(self, lowered: Lowered) -> Self:
+        """The program to compare with plain torch: this one, or the same with its nested loops cut short."""
+        if self._cut or not self._graph.repeats:
+            return self
+        if self._for_check is None:
+            self._for_check = type(self)(lowered, cut=True)  # type: ignore[call-arg]
+        return self._for_check
 
     def _compile(self, function: Program, lead: tuple[int, ...], kind: object) -> _Compiled:
         """Compiles `function(sent, fixed, mutable)`, which returns outputs with the axes `lead`, and the new state."""
@@ -58,9 +72,9 @@ class _Runner:
             outputs, mutable = function(sent, *layout.split(graph, shared, self._staging.read(sent, "state")))
             return packing.pack(outputs), layout.join(graph, mutable)
 
-        options = cpu_options_for(graph.sizes)
+        options = cpu_options(graph) | (QUICK_TO_COMPILE if self._cut and graph.repeats else {})
         arguments = self._staging.structs, self._shared
-        work = self._signature, kind
+        work = self._signature, kind, self._cut
         return _Compiled(compile_for(self._device, program, *arguments, cpu_options=options, work=work), packing)
 
     def _execute(self, compiled: _Compiled, lowered: Lowered, calls: int) -> list[Tensor]:
@@ -74,21 +88,23 @@ class _Runner:
 class SingleCall(_Runner):
     """A graph compiled as it is."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        super().__init__(lowered, ())
+    def __init__(self, lowered: Lowered, cut: bool = False) -> None:
+        super().__init__(lowered, (), cut)
         self._compiled = self._compile(self._call, (), "call")
 
     def run(self, lowered: Lowered, inputs: list[Tensor]) -> list[Tensor]:
         """Makes one call, stores the new state, and returns the graph's outputs."""
         copy_in(self._staging.tensors["inputs"], inputs)
-        for draw, target in in_eager_order(zip(lowered.recording.draws, self._staging.tensors["noise"], strict=True)):
+        lowered.recording.load()
+        noise = zip(lowered.recording.draws, self._staging.tensors["noise"], strict=True)
+        for draw, target in in_eager_order(noise, self._cut):
             draw.fill(target)
         pairs = zip(self._execute(self._compiled, lowered, 1), lowered.output_types, strict=True)
         return [output.to(device, dtype, copy=True) for output, (device, dtype) in pairs]
 
     def _call(self, sent: Arrays, fixed: Arrays, mutable: Arrays) -> tuple[Arrays, Arrays]:
         read = self._staging.read
-        return interpret(self._graph, fixed, mutable, read(sent, "inputs"), read(sent, "noise"))
+        return interpret(self._graph, fixed, mutable, read(sent, "inputs"), read(sent, "noise"), cut=self._cut)
 
 
 class Loop(_Runner):
@@ -98,12 +114,13 @@ class Loop(_Runner):
     turn for the host to read its condition, so there a count that comes a second time gets a program of its own.
     """
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, cut: bool = False) -> None:
         slots = [*lowered.input_slots, *lowered.noise_slots]
         staged = _STAGING_BYTES // _row_bytes(slots)
         whole = _WHOLE_BYTES // _row_bytes([*lowered.graph.outputs, *(slot for slot in slots if slot.on_host)])
-        self._capacity = max(1, min(_MOST_ROWS, staged, whole))
-        super().__init__(lowered, (self._capacity,), count=[Slot((), torch.int32, on_host=True)])
+        limits = [proxy.most_calls or _MOST_ROWS for proxy in lowered.recording.proxies.values()]
+        self._capacity = 1 if cut else max(1, min(_MOST_ROWS, staged, whole, *limits))
+        super().__init__(lowered, (self._capacity,), cut, count=[Slot((), torch.int32, on_host=True)])
         self._asynchronous = devices.is_asynchronous(lowered.device)
         self._first_rows = functools.lru_cache(_MOST_STATIC_COUNTS)(functools.partial(_first_rows, self._staging))
         self._noise_rows = [] if self._asynchronous else [_rows(noise) for noise in self._staging.tensors["noise"]]
@@ -129,11 +146,12 @@ class Loop(_Runner):
         input_targets, noise_targets = self._first_rows(count)
         self._staging.tensors["count"][0].fill_(count)
         copy_in(input_targets, inputs)
+        lowered.recording.load()
         draws = lowered.recording.draws
         in_scans = any(draw.loops for draw in draws)
         if in_scans and (count == 1 or not self._asynchronous):  # the check compares a single row with eager torch
             for targets in zip(*(target.unbind() for target in noise_targets), strict=True):
-                for draw, target in in_eager_order(zip(draws, targets, strict=True)):
+                for draw, target in in_eager_order(zip(draws, targets, strict=True), self._cut):
                     draw.fill(target)
         elif self._asynchronous:  # each fill is a launch
             for draw, target in zip(draws, noise_targets, strict=True):
@@ -161,7 +179,8 @@ class Loop(_Runner):
 
         def body(row: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
             stacked, state = carried
-            outputs, state = interpret(self._graph, fixed, state, read(sent, "inputs", row), read(sent, "noise", row))
+            given = read(sent, "inputs", row), read(sent, "noise", row)
+            outputs, state = interpret(self._graph, fixed, state, *given, cut=self._cut)
             return [
                 lax.dynamic_update_index_in_dim(x, y, row, 0, allow_negative_indices=False)
                 for x, y in zip(stacked, outputs, strict=True)
@@ -171,6 +190,11 @@ class Loop(_Runner):
             jnp.zeros((count or self._capacity, *ref.shape), jax_dtype(ref.dtype)) for ref in self._graph.outputs
         ]
         return lax.fori_loop(0, count or read(sent, "count")[0], body, (stacked, list(mutable)))
+
+
+def cpu_options(graph: Graph) -> dict[str, Any]:
+    """XLA's options on a CPU, for a program that runs this graph."""
+    return {} if any(function.costly for function in graph.foreign) else cpu_options_for(graph.busy_sizes)
 
 
 def _row_bytes(tensors: Sequence[Ref | Slot]) -> int:

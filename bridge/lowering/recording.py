@@ -1,10 +1,9 @@
 """Records one call of a function as a graph, and leaves no trace of it."""
 
 import re
-import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +12,11 @@ from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture import nesting, torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, stand_ins
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
+from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, Report
 from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.capture.scopes import Unrolling
@@ -41,8 +41,6 @@ _ADVICE_BY_PATH = {
 }
 
 _MOST_SETTLING_CALLS = 3
-
-_thread = threading.local()
 
 
 @dataclass
@@ -76,22 +74,34 @@ class Recording:
     search: Search
     loops: list[Loop]
     unrolling: Unrolling
+    proxies: dict[int, Proxy]
+    """For the collectors, envs and replay memories that it uses."""
+    reports: list[Report]
+    """Their tensors are the graph's outputs between the result's and the written inputs."""
+
+    def load(self) -> None:
+        """Before a call, brings into the graph's tensors the hyperparameters, gradients and the proxies' objects."""
+        self.steps.load()
+        self.gradients.load()
+        for proxy in self.proxies.values():
+            proxy.load()
+
+    def store(self) -> None:
+        """Once the graph's tensors have their new values, updates what they stand for."""
+        self.gradients.store()
+        adds_optimizer_state = bool(self.steps.created)
+        self.steps.store()
+        if is_recording():  # a check, which leaves no trace
+            return
+        for proxy in self.proxies.values():
+            proxy.store()
+        if adds_optimizer_state:
+            self.search.accept([guard for guard in self.search.guards.broken() if ".state" in guard.path])
 
 
 def is_recording() -> bool:
     """Whether this thread is inside a function that is being recorded or checked."""
-    return getattr(_thread, "recording", False)
-
-
-@contextmanager
-def inlining() -> Iterator[None]:
-    """A context in which jitted functions run as the plain functions that they wrap."""
-    before = is_recording()
-    _thread.recording = True
-    try:
-        yield
-    finally:
-        _thread.recording = before
+    return nesting.current() is not None
 
 
 def same_streams_after(enabled: bool = True) -> AbstractContextManager[Any]:
@@ -126,11 +136,20 @@ def record(name: str, call: Call, inputs: list[Tensor], roots: dict[str, Any]) -
 
 def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recording) -> Recording:
     """Records once more, like `recording` but more quickly: nothing is traced, and no guard is tested or restored."""
-    recording.steps.load()
-    recording.gradients.load()
+    recording.load()
     grads: Grads = {parameter: grad for parameter, grad in recording.incoming_grads.items() if grad is not None}
     with same_streams_after(enabled=bool(recording.draws)):
-        return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, tracer=None)
+        return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, None, recording.proxies)
+
+
+def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording) -> Recording:
+    """Records another function that should do the work of `model` on other tensors. It gets no guards."""
+    search = Search({})
+    with same_streams_after():
+        recording = _record_once(name, call, inputs, search, model.unrolling, {}, None)
+        if grads := stand_ins(recording.gradients.produced):
+            recording = _record_once(name, call, inputs, search, model.unrolling, grads, None)
+    return recording
 
 
 def first_difference(a: Recording, b: Recording) -> str | None:
@@ -225,6 +244,7 @@ def _record_once(
     unrolling: Unrolling,
     grads: Grads,
     tracer: Tracer | None,
+    proxies: dict[int, Proxy] | None = None,
 ) -> Recording:
     """One recording, in which the parameters of `grads` start with those gradients."""
     guards = search.guards
@@ -232,6 +252,7 @@ def _record_once(
     # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
     recorder = Recorder(inputs, [torch.default_generator, *guards.torch_generators] if tracer else [], unrolling)
     steps = Steps(recorder)
+    nest = Nest(recorder, unrolling, dict(proxies or {}), parameters=list(grads), stepped=steps.taken.stepped)
     actual: Grads = {parameter: parameter.grad for parameter in (*guards.parameters, *grads)}
     noted = len(guards.parameters)
 
@@ -245,7 +266,7 @@ def _record_once(
     try:
         for parameter, grad in grads.items():
             parameter.grad = grad
-        with inlining(), portable_ops(recorder), steps.installed(), recorder:
+        with nesting.entered(nest), portable_ops(recorder), steps.installed(), recorder:
             result = tracer.run(lambda: call(inputs), recorder, note_gradients) if tracer else call(inputs)
             body = tuple(every_node(recorder.nodes))
             sources = dict(recorder.outside)
@@ -258,6 +279,7 @@ def _record_once(
             _refuse_side_effects(name, search)
         outputs, spec = trees.flatten(result)
         written = [index for index, tensor in enumerate(inputs) if recorder.buffer_of(tensor) in recorder.written]
+        outputs += [tensor for _, tensors in nest.reports for tensor in tensors]
         outputs += [inputs[index] for index in written]
         graph = recorder.graph(outputs)
     except (LoweringError, InputError):
@@ -290,6 +312,8 @@ def _record_once(
         search=search,
         loops=list(tracer.loops.values()) if tracer else [],
         unrolling=unrolling,
+        proxies=nest.proxies,
+        reports=[report for report, _ in nest.reports],
     )
 
 

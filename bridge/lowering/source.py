@@ -111,6 +111,6 @@ def _blame(frames: Iterable[tuple[FrameType, int]]) -> str | None:
             return describe_line(frame.f_code.co_filename, number)
         if origin is Origin.PACKAGE:
             in_package = in_package or describe_line(frame.f_code.co_filename, number)
-        elif in_package and frame.f_globals.get("__name__") == f"{__package__}.recording":
+        elif in_package and frame.f_globals.get("__name__") in (f"{__package__}.recording", f"{__package__}.effects"):
             break
     return in_package

@@ -70,7 +70,8 @@ class State:
         returned: dict[tuple[torch.dtype, torch.device], list[int]] = {}
         for index, tensor in enumerate(tensors):
             written = index >= first_mutable
-            if is_worth_sharing(tensor, device, written):
+            is_table = not written and recording.graph.fixed[index].buffer in recording.graph.tables
+            if is_worth_sharing(tensor, device, written, at_any_size=is_table):
                 shared.append(index)
             else:
                 on_host = index in counters or tensor.device != device

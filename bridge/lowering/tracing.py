@@ -127,7 +127,7 @@ class Tracer:
         origin = origin_of_code(code, frame.f_globals)
         handler: _Handler
         if origin is Origin.FOUNDATION and is_bridge(module):
-            handler = self._pause if code.co_name == "__torch_dispatch__" else _ignore
+            handler = self._pause if code.co_name in ("__torch_dispatch__", "untraced") else _ignore
         elif origin is Origin.FOUNDATION and module.startswith("torch._library"):  # it consults growing registries
             handler = _ignore
         elif origin is Origin.FOUNDATION and module.partition(".")[0] in _UNTRACED_PACKAGES:

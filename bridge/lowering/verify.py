@@ -37,6 +37,7 @@ def verify(
     arguments: Sequence[Tensor],
     compiled: Callable[[], Any],
     untouched: Callable[[], Any],
+    cut: bool = False,
 ) -> bool:
     """Raises `LoweringError` unless `compiled()` has the effects of `untouched()`. Neither leaves a trace.
 
@@ -46,16 +47,18 @@ def verify(
         arguments: The tensors that both are given.
         compiled: Runs the program once, with its random draws, and stores the new state.
         untouched: Calls the user's function.
+        cut: Whether the program takes only the first rows of its nested loops.
 
     Returns:
         Whether they could be compared. They cannot while another thread changes the state, or once that has diverged.
     """
-    state = [*arguments, *recording.sources.values()]
+    # A table has rows that were never written.
+    state = [*arguments, *(x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables)]
     try:
-        fault = _find_fault(name, recording, arguments, compiled, untouched)
+        fault = _find_fault(recording, arguments, compiled, untouched, cut)
         if fault and threading.active_count() > 1:
             before = _checksums(state)
-            fault = _find_fault(name, recording, arguments, compiled, untouched)
+            fault = _find_fault(recording, arguments, compiled, untouched, cut)
             if fault and _checksums(state) != before:
                 return False
     except _EagerError as error:
@@ -93,14 +96,16 @@ def _unvalidated() -> Iterator[None]:
 
 
 def _find_fault(
-    name: str,
     recording: Recording,
     arguments: Sequence[Tensor],
     compiled: Callable[[], Any],
     untouched: Callable[[], Any],
+    cut: bool,
 ) -> str | None:
     recording.steps.load()
-    sandbox = Sandbox(recording, arguments)
+    for proxy in recording.proxies.values():
+        proxy.load()
+    sandbox = Sandbox(recording, arguments, cut)
     # The program draws noise for contiguous copies of the arguments.
     same_draws = recording.draws_like_torch and all(tensor.is_contiguous() for tensor in arguments)
 

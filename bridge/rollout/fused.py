@@ -112,6 +112,7 @@ class _Program:
 
     def _arguments(self, lowered: Lowered, given: list[Tensor]) -> tuple[Arrays, Arrays, Arrays]:
         copy_in(self._staging.tensors["given"], given)
+        lowered.recording.load()
         shared = lowered.load(self._staging.tensors["state"])
         return self._envs.packed_state, self._staging.send(), shared
 
@@ -161,6 +162,8 @@ class FusedRollouts:
             return self._policy(obs, rest[: len(carry)], dict(zip(keywords, rest[len(carry) :], strict=True)))
 
         def build(lowered: Lowered) -> _Program:
+            if lowered.recording.proxies or lowered.recording.reports:
+                raise LoweringError("The policy uses a collector or a replay memory, which a fused rollout cannot.")
             if lowered.device != self._envs.device:
                 where = f"{lowered.device}, but the envs are on {self._envs.device}"
                 raise LoweringError(f"The policy has tensors on {where}.")

@@ -1,6 +1,7 @@
 """The policy protocol: how collection and evaluation call a policy, and what it may return."""
 
 import numbers
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,36 @@ class Rollout(NamedTuple):
 
     entries: dict[str, Any]
     carry: list[Tensor]
+
+
+class Memory:
+    """What a collector keeps between rollouts, besides its envs' state.
+
+    Attributes:
+        carry: The policy's.
+        episode_counts: The envs' after the last rollout. An env that has begun an episode since then needs a new carry.
+    """
+
+    def __init__(self, carry: list[Tensor], episode_counts: Tensor) -> None:
+        self.carry = carry
+        self.episode_counts = episode_counts
+        self._homes: list[Tensor] = []
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the attributes are the lasting tensors."""
+        return bool(self._homes) and all(map(operator.is_, self._homes, (self.episode_counts, *self.carry)))
+
+    def settle(self) -> None:
+        """Moves the attributes into lasting tensors, which a jitted function can change in place."""
+        if self.is_settled:
+            return
+        tensors = [self.episode_counts, *self.carry]
+        with torch.inference_mode(False):
+            self._homes = self._homes or [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors]
+        for home, tensor in zip(self._homes, tensors, strict=True):
+            home.copy_(tensor)
+        self.episode_counts, *self.carry = self._homes
 
 
 class Policy:

@@ -64,7 +64,7 @@ class StepwiseRollouts:
         envs = self._envs
         rows: list[Any] = []
         try:
-            with _as_default(generator, envs.device):
+            with as_default(generator, envs.device):
                 steps = play(envs, self._policy, carry, self._policy.on_device(keywords))
                 for _ in range(self._steps):
                     row, carry = next(steps)
@@ -81,7 +81,7 @@ class StepwiseRollouts:
 
 
 @contextmanager
-def _as_default(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+def as_default(generator: torch.Generator, device: torch.device) -> Iterator[None]:
     """Makes torch's draws on `device` continue `generator`'s stream, and leaves the default stream as it was."""
     default = default_generator(device)
     outer = default.get_state()

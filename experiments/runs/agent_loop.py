@@ -39,6 +39,7 @@ class AgentLoop(contextlib.ExitStack):
         config: An instance of the agent's `Config`.
         checkpoint: The checkpoint to go on from. It is empty for a new run.
         warm_start: The run whose networks a new run starts with, if any.
+        enlist: Takes the agent's `Round`, if the caller plays it as a member of a population.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class AgentLoop(contextlib.ExitStack):
         device: torch.device,
         checkpoint: Checkpoint,
         warm_start: WarmStart | None = None,
+        enlist: Callable[[Any], None] | None = None,
     ) -> None:
         super().__init__()
         self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
@@ -59,10 +61,11 @@ class AgentLoop(contextlib.ExitStack):
         first_step = checkpoint.get("step", 0)
         self.infos = InfoTally(config.num_envs)
         """Sees the info of every step that the agent's envs take."""
+        self._check = RolloutCheck(first_step)
         seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
 
         def start(state: dict[str, Any] | None) -> None:
-            hooks = Hooks(check_rollout=RolloutCheck(first_step), infos=self.infos, seed_offset=seed_offset)
+            hooks = Hooks(check_rollout=self._check, infos=self.infos, seed_offset=seed_offset, enlist=enlist)
             self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
             with legacy_spaces(settings.run.legacy_spaces):
@@ -86,6 +89,7 @@ class AgentLoop(contextlib.ExitStack):
 
     def advance(self) -> bool:
         """Runs the agent up to its next `Progress`. Returns False if its loop has ended instead."""
+        self._check.step = self.progress.step  # Of a compiled round's rollouts it sees only the faulty ones.
         before = clock.totals()
         started = time.perf_counter()
         try:

@@ -19,17 +19,18 @@ _MAY_BE_UNDEFINED = {"losses/explained_variance"}
 class RolloutCheck:
     """Raises at the first observation or reward that is not finite.
 
-    It must see all of a run's rollouts in order, since it counts their transitions from `step` on.
+    Attributes:
+        step: The transitions before the next rollout. It counts those of the rollouts that it sees.
     """
 
     def __init__(self, step: int) -> None:
-        self._step = step
+        self.step = step
 
     def __call__(self, rollout: Mapping[str, Any]) -> None:
         parts = [(quantity, *part) for key, quantity in _QUANTITIES.items() for part in _floats(rollout.get(key, None))]
-        reads.check([tensor.sum() for _, _, tensor in parts], functools.partial(_check_sums, self._step, parts))
+        reads.check([tensor.sum() for _, _, tensor in parts], functools.partial(_check_sums, self.step, parts))
         if "reward" in rollout:
-            self._step += rollout["reward"].numel()
+            self.step += rollout["reward"].numel()
 
 
 def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -> None:

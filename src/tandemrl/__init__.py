@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tandemrl.bridge.jit import jit as jit
     from tandemrl.bridge.scan import scan as scan
     from tandemrl.bridge.vector import make_vec as make_vec
+    from tandemrl.bridge.vmap import vmap as vmap
     from tandemrl.experiments.api import resume as resume
     from tandemrl.experiments.api import train as train
     from tandemrl.experiments.evaluation.evaluator import evaluate as evaluate
@@ -74,6 +75,7 @@ _HOMES = {
     "to_torch": "bridge.interop.dlpack",
     "train": "experiments.api",
     "tune": "experiments.tuning.study",
+    "vmap": "bridge.vmap",
 }
 __all__ = list(_HOMES)
 

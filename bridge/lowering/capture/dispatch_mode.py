@@ -19,7 +19,7 @@ from tandemrl.bridge.lowering.capture.scopes import Scope, Scopes, Unrolling
 from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_storage
 from tandemrl.bridge.lowering.capture.torch_compat import OpOverload, generator_id, storage_id
 from tandemrl.bridge.lowering.emit.rules import RULES
-from tandemrl.bridge.lowering.graph import Constant, Graph, Layout, Node, Ref, Scan
+from tandemrl.bridge.lowering.graph import Constant, Foreign, Graph, Layout, Node, Ref, Scan
 from tandemrl.bridge.lowering.source import user_line
 
 READS_VALUE = (
@@ -97,6 +97,10 @@ class Recorder(torch_compat.DispatchMode):
         """Whether the call made the tensor from Python values alone, so that Python may read it back."""
         return self.buffer_of(tensor) in self._constant
 
+    def constants(self) -> set[int]:
+        """The buffers for which `is_constant` holds now."""
+        return set(self._constant)
+
     def assign_data(self, target: Tensor, value: Tensor) -> None:
         """Does `target.data = value`."""
         with torch_compat.without_dispatch_modes():
@@ -166,6 +170,25 @@ class Recorder(torch_compat.DispatchMode):
         read += [ref for ref in scan.step_operands if self.scopes.owners.get(ref.buffer) not in inner]
         outputs = (*(carry.final for carry in scan.carries), *(link.outer for link in (*scan.stacks, *scan.sums)))
         self.nodes.append(Node("scan", (scan, list(dict.fromkeys(read))), {}, outputs, scope.source))
+
+    def add_foreign(self, function: Foreign, state: list[Tensor], inputs: list[Tensor], results: list[Tensor]) -> None:
+        """Adds a call of a JAX function, which takes `state` and `inputs`, and gives new values of `state` and `results`.
+
+        It is not run. The results are new tensors, made with the recorder off, whose values stand in for the true ones.
+        """
+        operands = [self.use(tensor) for tensor in (*state, *inputs)]
+        with torch_compat.without_function_modes(), torch_compat.without_dispatch_modes():
+            for tensor in state:
+                self._before_write(tensor)
+            self._emit("foreign", (function, operands), {}, [*state, *results])
+
+    def take_rows(self, table: Tensor, index: Tensor) -> Tensor:
+        """`table.index_select(0, index)`, for a table that is all of a large storage, and is used in no other way."""
+        operands = self.use(table), self.use(index)
+        with torch_compat.without_function_modes(), torch_compat.without_dispatch_modes():
+            rows = table.index_select(0, index)
+            self._emit("take_rows", operands, {}, rows)
+        return rows
 
     def forget_leaves(self, tensors: Iterable[Tensor]) -> None:
         """Says that these tensors, though they lie in a parameter's memory, are not parameters."""
@@ -283,7 +306,7 @@ class Recorder(torch_compat.DispatchMode):
         if not random_ops.repeats_torch(name, args):
             self.own_samplers.add(name)
         with self:
-            result = random_ops.sample(name, args, kwargs, self._draw)
+            result = random_ops.sample(name, args, kwargs, self.draw)
         return self._decompose(op, args, kwargs) if result is NotImplemented else result
 
     def _fold(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -370,9 +393,9 @@ class Recorder(torch_compat.DispatchMode):
         self._constant.add(buffer)
         return tensor
 
-    def _draw(self, draw: random_ops.Draw) -> Tensor:
+    def draw(self, draw: random_ops.Draw) -> Tensor:
         """Draws for real, and makes the numbers an input of the graph."""
-        with torch_compat.without_dispatch_modes():
+        with torch_compat.without_function_modes(), torch_compat.without_dispatch_modes():
             generator = draw.generator or torch.default_generator
             key = generator_id(generator)
             _, first_state = self._generators.setdefault(key, (generator, generator.get_state()))

@@ -20,6 +20,7 @@ from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.loop_gradients import RecordedStep, attach_backward
+from tandemrl.bridge.lowering.capture.random_ops import Turns
 from tandemrl.bridge.lowering.capture.rows import Rows, Step, call_step, python_loop, refuse_other_forms
 from tandemrl.bridge.lowering.capture.transcript import DIFFERS, Entry, Transcript
 from tandemrl.bridge.lowering.graph import Carry, Link, Ref, Scan
@@ -225,7 +226,7 @@ class _Loop:
     def _noise_rows(self, step: RecordedStep) -> list[Link]:
         """Makes each of the step's draws one draw for all the steps."""
         recorder, length = self._recorder, self._rows.length
-        loop = len(recorder.draws)
+        loop = Turns(len(recorder.draws))
         links = []
         for draw, ref in step.noise:
             links.append(Link(recorder.stack_of(ref, length, step.scope.parent), ref))

@@ -6,9 +6,9 @@ distribution depends on a tensor, such as `multinomial`, is computed from such n
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from tandemrl.bridge.interop import devices
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
 from tandemrl.bridge.lowering.emit.rules import sampling
+from tandemrl.bridge.lowering.graph import CHECKED_ROWS
 
 Noise = Callable[..., Tensor]
 """`noise(method, shape, *args, dtype=None)` gives a new tensor, filled by that in-place method."""
@@ -28,6 +29,19 @@ _FILLS = {"uniform_", "normal_", "exponential_", "random_", "bernoulli_", "cauch
 _FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_", "randperm": "randperm"}
 # Each is accepted with a probability above 0.95, so all of them fail less than twice in 10⁸ samples.
 _GAMMA_PROPOSALS = 6
+
+
+class Turns(NamedTuple):
+    """A loop that a draw is made in."""
+
+    number: int
+    """Tells it from the graph's other loops."""
+    cut: bool = False
+    """Whether a check takes only its first rows."""
+    at_once: bool = False
+    """Whether each draw is filled for all the rows in one go, and not in the order of eager torch."""
+    count: Callable[[], int] | None = None
+    """Gives the number of rows that the coming call takes, if that changes."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +55,19 @@ class Draw:
     dtype: torch.dtype
     device: torch.device
     generator: torch.Generator | None
-    loops: tuple[int, ...] = ()
-    """A number for each scan that it is drawn in, the outermost first. `shape` begins with their lengths."""
+    loops: tuple[Turns, ...] = ()
+    """The loops that it is drawn in, the outermost first. `shape` begins with their lengths."""
+    filler: Callable[[Tensor], None] | None = field(default=None, compare=False)
+    """Takes the place of `method` on the host, for a draw that depends on what the host knows before each call."""
 
     def fill(self, tensor: Tensor, default: torch.Generator | None = None) -> Tensor:
         """Fills a tensor of this shape, which may have more leading axes or fewer.
 
         `default` is the generator to use if the function named none.
         """
+        if self.filler:
+            self.filler(tensor)
+            return tensor
         generator = self.generator or default
         if tensor.dtype is not self.dtype and self.dtype is not torch.int64:  # another dtype would get other numbers
             return tensor.copy_(self.fill(torch.empty_like(tensor, dtype=self.dtype), default))
@@ -66,15 +85,23 @@ class Draw:
         return self.fill(torch.empty(self.shape, dtype=self.dtype, device=self.device))
 
 
-def in_eager_order(pairs: Iterable[tuple[Draw, Tensor]], depth: int = 0) -> Iterator[tuple[Draw, Tensor]]:
-    """Draws with the tensors to fill, in the pieces and the order in which eager torch draws: a scan's step by step."""
-    for loop, group in groupby(pairs, lambda pair: pair[0].loops[depth : depth + 1]):
-        if not loop:
+def in_eager_order(
+    pairs: Iterable[tuple[Draw, Tensor]], cut: bool = False, depth: int = 0
+) -> Iterator[tuple[Draw, Tensor]]:
+    """Draws with the tensors to fill, in the pieces and the order in which eager torch draws: a loop's step by step.
+
+    Args:
+        cut: Whether this is for a program whose loops are cut short.
+    """
+    for loops, group in groupby(pairs, lambda pair: pair[0].loops[depth : depth + 1]):
+        if not loops or (loops[0].at_once and not cut):
             yield from group
             continue
+        [loop] = loops
+        count = CHECKED_ROWS if cut and loop.cut else loop.count() if loop.count else None
         draws, targets = zip(*group, strict=True)
-        for rows in zip(*(target.unbind() for target in targets), strict=True):
-            yield from in_eager_order(zip(draws, rows, strict=True), depth + 1)
+        for rows in zip(*(target[:count].unbind() for target in targets), strict=True):
+            yield from in_eager_order(zip(draws, rows, strict=True), cut, depth + 1)
 
 
 def draw_all(draws: Sequence[Draw]) -> list[Tensor]:

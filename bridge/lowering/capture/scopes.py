@@ -2,9 +2,10 @@
 
 One recorded step stands for all the steps of a scan. That is true only if the step writes to nothing but its own
 tensors, and if those leave it only as its carry and output. A scan that breaks a rule is noted in `Unrolling`, and the
-function is recorded again with that scan as a plain Python loop.
+function is recorded again with that scan as a plain Python loop. The step of a `Repeat` may write outside itself too.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -28,7 +29,15 @@ class Unrolling:
         """The most steps that each scan has taken."""
         self.first_step_apart: set[str] = set()
         """The scans whose first step changes the form of the carry, and so is recorded ahead of the loop."""
+        self.rooms: dict[int, int] = {}
+        """The rows that the function needs to add to each replay memory, by the number of its proxy."""
         self._failure: tuple[str, str, bool] | None = None
+        self._starts_again = False
+
+    def start_again(self, proxy: int, room: int) -> None:
+        """Notes that a recording is about to fail only for want of room."""
+        self.rooms[proxy] = room
+        self._starts_again = True
 
     def blame(self, source: str, reason: str, only_first_step: bool = False) -> None:
         """Notes why a recording is about to fail, unless that is known already."""
@@ -37,6 +46,9 @@ class Unrolling:
     def give_way(self) -> bool:
         """After a failed recording, unrolls what may have caused it. Returns whether another attempt could differ."""
         failure, self._failure = self._failure, None
+        if self._starts_again:
+            self._starts_again = False
+            return True
         if failure is None:
             loops = self.lengths.keys() - self.reasons.keys()
             self.reasons |= dict.fromkeys(sorted(loops), "the function could not be recorded with it as a loop")
@@ -63,6 +75,10 @@ class Scope:
     """For a backward step, the step that it differentiates, whose tensors it may read."""
     given: set[int] = field(default_factory=set)
     """The buffers of its carry and row."""
+    repeats: int = 0
+    """If it is the step of a `Repeat`, and so may write outside itself, that loop's length."""
+    written: dict[int, None] = field(default_factory=dict)
+    """The buffers outside it that it writes to, in order."""
 
 
 class Scopes:
@@ -83,13 +99,23 @@ class Scopes:
         return self._open[-1] if self._open else None
 
     @contextmanager
-    def opened(self, source: str, forward: Scope | None = None) -> Iterator[Scope]:
+    def opened(self, source: str, forward: Scope | None = None, repeats: int = 0) -> Iterator[Scope]:
         """A context in which new buffers belong to a new step."""
-        self._open.append(Scope(source, self.current, forward))
+        self._open.append(Scope(source, self.current, forward, repeats=repeats))
         try:
             yield self._open[-1]
         finally:
             self._open.pop()
+
+    def repeats(self) -> int:
+        """How often one call of the function runs the code that is being recorded."""
+        return math.prod(scope.repeats or 1 for scope in self._open)
+
+    def require_repeats(self, reason: str) -> None:
+        """Unrolls any open loop that is not a `Repeat`."""
+        for scope in self._open:
+            if not scope.repeats:
+                self.unroll(scope.source, reason)
 
     def unroll(self, source: str, reason: str, only_first_step: bool = False) -> NoReturn:
         """Ends this recording, so that the next one unrolls the scan at `source`."""
@@ -118,8 +144,12 @@ class Scopes:
 
     def check_write(self, buffer: int) -> None:
         """Call it before a buffer is changed in place."""
-        scope = self.current
-        if scope is not None and (self.owners.get(buffer) is not scope or buffer in scope.given):
-            self.unroll(scope.source, "its step changes its carry, its row or a tensor from outside in place")
+        for scope in reversed(self._open):
+            is_own = self.owners.get(buffer) is scope
+            if buffer in scope.given or not (is_own or scope.repeats):
+                self.unroll(scope.source, "its step changes its carry, its row or a tensor from outside in place")
+            if is_own:
+                break
+            scope.written[buffer] = None
         if buffer in self._frozen:
             self.unroll(self._frozen[buffer], "its last carry shares memory with a tensor that is changed in place")

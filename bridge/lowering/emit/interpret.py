@@ -1,7 +1,7 @@
 """Runs a recorded graph on JAX arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ from jax import lax
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.emit.memory import Memory
+from tandemrl.bridge.lowering.emit.repeat import run_repeat
 from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.emit.rules.table import Rule
 from tandemrl.bridge.lowering.emit.scan import run_scan
-from tandemrl.bridge.lowering.graph import Graph, Node, Ref
+from tandemrl.bridge.lowering.graph import Graph, Node, Ref, Repeat, Varied
 
 Arrays = Sequence[jax.Array]
 
@@ -29,10 +30,28 @@ _TAKE_FULL_SCALARS = {
 }
 
 
+class MemberTable(NamedTuple):
+    """One member's table, among the tables of all. Slicing it out would copy it."""
+
+    tables: jax.Array
+    member: jax.Array
+
+
 def interpret(
-    graph: Graph, fixed: Arrays, mutable: Arrays, inputs: Arrays, noise: Arrays
+    graph: Graph,
+    fixed: Sequence[Any],
+    mutable: Arrays,
+    inputs: Arrays,
+    noise: Arrays,
+    *,
+    varied: Arrays = (),
+    cut: bool = False,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Computes one call of a recorded function. The arrays stand for the graph's fields of the same names.
+
+    Args:
+        varied: In a population's graph, the member's value of each `Varied` argument.
+        cut: Whether each `Repeat` takes only its first rows, for a check.
 
     Returns:
         The function's outputs, and the new values of `mutable`.
@@ -45,14 +64,27 @@ def interpret(
 
     def run(nodes: Sequence[Node], memory: Memory) -> None:
         for node in nodes:
-            if node.op == "scan":
+            if node.op == "scan" and isinstance(node.args[0], Repeat):
+                run_repeat(node.args[0], memory, run, cut)
+            elif node.op == "scan":
                 run_scan(node.args[0], memory, run)
-                continue
-            try:
-                _apply(RULES[exact.get(id(node)) or rule_name(node)], node, memory)
-            except Exception as error:
-                raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {error}") from error
+            elif node.op == "foreign":
+                with jax.default_matmul_precision(envs_precision):
+                    _call_foreign(node, memory, varied)
+            elif node.op == "take_rows":
+                _take_rows(node, memory)
+            else:
+                apply(node, memory)
 
+    def apply(node: Node, memory: Memory) -> None:
+        try:
+            _apply(RULES[exact.get(id(node)) or rule_name(node)], node, memory, varied)
+        except Exception as error:
+            differs = any(isinstance(arg, Varied) for arg in (*node.args, *node.kwargs.values()))
+            reason = "its numbers cannot differ between members. Put them in tensors." if differs else error
+            raise LoweringError(f"Cannot lower aten.{node.op} at {node.source}: {reason}") from error
+
+    envs_precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     with jax.default_matmul_precision(_PRECISION[graph.precision]), jax.numpy_rank_promotion("allow"):
         run(graph.nodes, memory)
     return [memory.read(ref) for ref in graph.outputs], [memory.read(ref) for ref in graph.mutable]
@@ -64,13 +96,38 @@ def rule_name(node: Node) -> str:
     return "mm_transposed" if transposed else node.op
 
 
-def _apply(rule: Rule, node: Node, memory: Memory) -> None:
+def _call_foreign(node: Node, memory: Memory, varied: Arrays) -> None:
+    called, operands = node.args
+    arrays = [memory.read(ref) for ref in operands]
+    if isinstance(called, Varied):
+        results = lax.switch(varied[called.number], [choice.function for choice in called.choices], *arrays)
+    else:
+        results = called.function(*arrays)
+    for ref, result in zip(node.outputs, results, strict=True):
+        assert ref is not None
+        memory.write(ref, _conform(result, ref))
+
+
+def _take_rows(node: Node, memory: Memory) -> None:
+    ref, index = node.args[0], memory.read(node.args[1])
+    table = memory.as_given(ref)
+    if isinstance(table, MemberTable):
+        rows = table.tables.reshape(-1, *ref.shape).at[table.member, index].get(mode="promise_in_bounds")
+    else:
+        rows = table.reshape(ref.shape).at[index].get(mode="promise_in_bounds")
+    assert node.outputs[0] is not None
+    memory.write(node.outputs[0], rows)
+
+
+def _apply(rule: Rule, node: Node, memory: Memory, varied: Arrays) -> None:
     """Reads a node's operands from memory, and writes its results there."""
 
     def load(arg: Any) -> Any:
         if isinstance(arg, Ref):
             value = memory.read(arg)
             return value.astype(jnp.float32) if widened and arg.dtype in _HALVES else value
+        if isinstance(arg, Varied):
+            return varied[arg.number]
         return [load(item) for item in arg] if isinstance(arg, list) else arg
 
     present = [ref for ref in node.outputs if ref is not None]

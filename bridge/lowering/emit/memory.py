@@ -5,6 +5,7 @@ neighbours. Any other window is gathered or scattered.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +113,10 @@ class Memory:
         if extent != shape:
             value = lax.slice(_reshape(value, shape), corner, np.add(corner, extent).tolist())
         return _arranged(value, layout)
+
+    def as_given(self, ref: Ref) -> Any:
+        """What was last written to all of a buffer, whatever its form."""
+        return self._values[ref.buffer][0]
 
     def write(self, ref: Ref, value: jax.Array) -> None:
         """Gives a tensor a new value, and so every tensor that shares memory with it."""

@@ -17,7 +17,7 @@ _ANGLE_OF_MINUS_ZERO = torch.tensor(-0.0, device="cpu").angle().item()  # 0 in t
 
 
 def _scaled(x: Any, alpha: Any) -> Any:
-    return x if alpha == 1 else x * alpha
+    return x if not isinstance(alpha, Array) and alpha == 1 else x * alpha
 
 
 def exact_quotient(x: Any, y: Any) -> Array:

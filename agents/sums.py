@@ -1,0 +1,24 @@
+"""Discounted sums along a rollout, as in returns and advantages."""
+
+import torch
+from torch import Tensor
+
+from tandemrl.bridge.jit import jit
+from tandemrl.bridge.lowering.recording import is_recording
+
+
+def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
+    """x_t = terms_t + factors_t x_t+1, from the last step back. All three have the shape [steps, envs]."""
+    if not is_recording():
+        sums = terms.clone()
+        for t in reversed(range(len(sums) - 1)):
+            sums[t].addcmul_(factors[t], sums[t + 1])
+        return sums
+
+    # A compiled function would unroll that loop, and keeps this one.
+    later = torch.zeros_like(terms[0])
+
+    def step(term: Tensor, factor: Tensor) -> Tensor:
+        return later.copy_(torch.addcmul(term, factor, later))
+
+    return jit(step).scan(terms.flip(0), factors.flip(0)).flip(0)

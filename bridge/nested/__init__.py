@@ -1,0 +1,1 @@
+"""Objects that work both in plain torch and inside a jitted function."""

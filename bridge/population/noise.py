@@ -1,0 +1,100 @@
+"""The random numbers of a population, which its program draws from each member's own key."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from tandemrl.bridge.interop.dlpack import jax_dtype
+from tandemrl.bridge.lowering.capture.random_ops import Draw
+from tandemrl.bridge.lowering.graph import Varied
+from tandemrl.bridge.lowering.recording import Recording
+
+_Shape = tuple[int, ...]
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def draw_key(generator: torch.Generator) -> np.ndarray:
+    """A key from a torch generator, which moves on."""
+    return torch.randint(2**32, (2,), generator=generator, device=generator.device).numpy(force=True).astype(np.uint32)
+
+
+def own_keys(recordings: Sequence[Recording]) -> np.ndarray:
+    """A key for each member that was given no seed, from what it has that a seed decided.
+
+    That is a generator of its own, such as its collector's, or else its tensors' values and its numbers. Members
+    that are alike in all of those are told apart by their order.
+    """
+    keys = []
+    alike: Counter[bytes] = Counter()
+    for recording in recordings:
+        generator = next((draw.generator for draw in recording.draws if draw.generator), None)
+        tensors = [x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables]
+        if generator is not None or not tensors:
+            keys.append(draw_key(generator or torch.default_generator))
+            continue
+        digest = hashlib.sha256(repr(recording.graph).encode())
+        for tensor in tensors:
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy(force=True))
+        alike[digest.digest()] += 1
+        digest.update(str(alike[digest.digest()]).encode())
+        keys.append(np.frombuffer(digest.digest()[:8], np.uint32))
+    return np.stack(keys)
+
+
+def noise(draws: Sequence[Draw], key: jax.Array, call: jax.Array, varied: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside the program, one member's numbers for its call with this number."""
+    if not draws:
+        return []
+    typed = jax.random.wrap_key_data(key, impl="threefry2x32")
+    keys = jax.random.split(jax.random.fold_in(typed, call), len(draws))
+    numbers = []
+    for index, draw in enumerate(draws):
+        args = [varied[arg.number] if isinstance(arg, Varied) else arg for arg in draw.args]
+        if draw.method == "random_":
+            args = _bounds(draw.dtype, *args)
+        numbers.append(_SAMPLERS[draw.method](keys[index], draw.shape, *args).astype(jax_dtype(draw.dtype)))
+    return numbers
+
+
+def _bounds(dtype: torch.dtype, *given: int | None) -> list[int]:
+    """The lowest integer that `Tensor.random_` can give, and the one above the highest, within 32 bits."""
+    low, high = [(0, None), (0, *given), given][len(given)]
+    if high is None:
+        digits = round(1 - math.log2(torch.finfo(dtype).eps)) if dtype.is_floating_point else None
+        high = 2 if dtype is torch.bool else 1 + (2**digits if digits else torch.iinfo(dtype).max)
+    return [max(low or 0, -(2**31)), min(high, 2**31 - 1)]
+
+
+def _normal(key: jax.Array, shape: _Shape, mean: Any = 0.0, std: Any = 1.0) -> jax.Array:
+    return mean + std * jax.random.normal(key, shape)
+
+
+def _exponential(key: jax.Array, shape: _Shape, rate: Any = 1.0) -> jax.Array:
+    """Never 0, as in torch. Sampling a category divides its weight by this, and 0 / 0 would pick an illegal action."""
+    return jnp.maximum(jax.random.exponential(key, shape), _TINY) / rate
+
+
+def _permutations(key: jax.Array, shape: _Shape) -> jax.Array:
+    rows = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
+    return jax.random.permutation(key, rows, axis=-1, independent=True)
+
+
+_SAMPLERS: dict[str, Callable[..., jax.Array]] = {
+    "uniform_": lambda key, shape, low=0.0, high=1.0: jax.random.uniform(key, shape, minval=low, maxval=high),
+    "normal_": _normal,
+    "exponential_": _exponential,
+    "random_": jax.random.randint,
+    "bernoulli_": lambda key, shape, p=0.5: jax.random.uniform(key, shape) < p,
+    "cauchy_": lambda key, shape, median=0.0, sigma=1.0: median + sigma * jax.random.cauchy(key, shape),
+    "log_normal_": lambda key, shape, mean=1.0, std=2.0: jnp.exp(_normal(key, shape, mean, std)),
+    "geometric_": lambda key, shape, p: jnp.maximum(jnp.ceil(_exponential(key, shape) / -jnp.log1p(-p)), 1),
+    "randperm": _permutations,
+    "announce": lambda key, shape: jnp.zeros(shape),
+}

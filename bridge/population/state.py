@@ -1,0 +1,166 @@
+"""The state of all members, as arrays with a leading axis of places, which a population holds while it is open."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+from tandemrl._errors import InputError
+from tandemrl.bridge.interop import devices
+from tandemrl.bridge.interop.dlpack import jax_dtype
+from tandemrl.bridge.interop.programs import Program
+from tandemrl.bridge.lowering.capture.torch_compat import storage_id, write_count
+from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.nested.ring import HELD, Overlay
+from tandemrl.bridge.population.program import compile_flush
+from tandemrl.bridge.population.spread import Spread
+
+
+class _Ring(NamedTuple):
+    """Where the tensors of one `Overlay` lie: the tables among `fixed`, and the others among `mutable`."""
+
+    tables: list[int]
+    counts: int
+    recent: list[int]
+    flush: Program
+
+
+class StackedState:
+    """The members' tensors from outside their functions. The members are numbered by their place in `recordings`.
+
+    Attributes:
+        fixed: The values of the graph's `fixed`. One that all members share has no axis of places.
+        shared: Which of them those are.
+        mutable: The values of the graph's `mutable`.
+    """
+
+    def __init__(self, recordings: Sequence[Recording], spread: Spread) -> None:
+        self._recordings = recordings
+        self._spread = spread
+        for recording in recordings:
+            recording.load()
+        overlays = [_filled_overlays(recording) for recording in recordings]
+        self._tensors = [
+            [*recording.fixed, *_unread_tables(recording, own)]
+            for recording, own in zip(recordings, overlays, strict=True)
+        ]
+        self._written = [
+            [*recording.mutable, *(table for overlay in own for table in overlay.tables.values())]
+            for recording, own in zip(recordings, overlays, strict=True)
+        ]
+        self._refuse_common_writes()
+        self._read = len(recordings[0].fixed)
+        tables = set(map(storage_id, self._written[0]))
+        empty = tables if not any(overlay.ring.added for own in overlays for overlay in own) else set()
+        columns = list(zip(*self._tensors, strict=True))
+        self._shared = [len(column) > 1 and len(set(map(storage_id, column))) == 1 for column in columns]
+        self._fixed = [
+            self._zeros(column[0]) if storage_id(column[0]) in empty else self._put(index)
+            for index, column in enumerate(columns)
+        ]
+        self.mutable = [spread.put(torch.stack(x)) for x in zip(*(each.mutable for each in recordings), strict=True)]
+        self._rings = [self._ring(overlay) for overlay in overlays[0]]
+        self._counts = [self._write_counts(member) for member in range(len(recordings))]
+
+    @property
+    def fixed(self) -> list[jax.Array]:
+        return self._fixed[: self._read]
+
+    @property
+    def shared(self) -> list[bool]:
+        return self._shared[: self._read]
+
+    def storages(self, member: int) -> set[int]:
+        """The memory whose values in torch are out of date."""
+        return set(map(storage_id, self._written[member]))
+
+    def changed(self, member: int) -> tuple[list[int], bool]:
+        """Which of a member's fixed tensors torch has written to, and whether it has changed any other state."""
+        recording = self._recordings[member]
+        recording.steps.load()
+        counts, before = self._write_counts(member), self._counts[member]
+        places = [] if counts == before else [i for i, count in enumerate(counts) if count != before[i]]
+        others = not all(proxy.is_loaded() for proxy in recording.proxies.values())
+        return [place for place in places if place < self._read], others or any(x >= self._read for x in places)
+
+    def reload(self, places: Iterable[int]) -> None:
+        """Takes the present values of these fixed tensors from every member."""
+        for recording in self._recordings:
+            recording.steps.load()
+        for place in places:
+            self._fixed[place] = self._put(place)
+            for counts, tensors in zip(self._counts, self._tensors, strict=True):
+                counts[place] = write_count(tensors[place])
+
+    def accept(self, member: int) -> None:
+        """Says that the writes to a member's tensors so far have all been undone."""
+        self._counts[member] = self._write_counts(member)
+
+    def flush(self) -> None:
+        """After a call, moves the rows that it added into the replay memories."""
+        for ring in self._rings:
+            tables, recent = [self._fixed[i] for i in ring.tables], [self.mutable[i] for i in ring.recent]
+            tables, self.mutable[ring.counts] = ring.flush(tables, self.mutable[ring.counts], recent)
+            for index, table in zip(ring.tables, tables, strict=True):
+                self._fixed[index] = table
+
+    def store(self, members: Sequence[int], replay: bool = True) -> None:
+        """Gives these members' torch objects their present values. Without `replay`, the memories' rows are left."""
+        rows = self._spread.rows
+        for index, array in enumerate(self.mutable):
+            for member, values in zip(members, rows(array, members), strict=True):
+                self._recordings[member].mutable[index].data.copy_(values)
+        for ring in self._rings if replay else ():
+            for index in ring.tables:
+                for member, values in zip(members, rows(self._fixed[index], members), strict=True):
+                    held = int(self._recordings[member].mutable[ring.counts][HELD])
+                    self._tensors[member][index].data[:held] = values[:held]
+        devices.wait_for_torch(self._spread.device)  # The next call writes where torch has been reading.
+        for member in members:
+            self._recordings[member].store()
+
+    def _put(self, place: int) -> jax.Array:
+        column = [tensors[place] for tensors in self._tensors]
+        return self._spread.put_whole(column[0]) if self._shared[place] else self._spread.put(torch.stack(column))
+
+    def _zeros(self, like: Tensor) -> jax.Array:
+        return jnp.zeros((self._spread.places, *like.shape), jax_dtype(like.dtype), device=self._spread.split)
+
+    def _ring(self, overlay: Overlay) -> _Ring:
+        fixed, mutable = (list(map(storage_id, x)) for x in (self._tensors[0], self._recordings[0].mutable))
+        tables = [fixed.index(storage_id(table)) for table in overlay.tables.values()]
+        recent = [mutable.index(storage_id(rows)) for rows in overlay.recent.values()]
+        counts = mutable.index(storage_id(overlay.counts))
+        arrays = [self._fixed[i] for i in tables], self.mutable[counts], [self.mutable[i] for i in recent]
+        return _Ring(tables, counts, recent, compile_flush(self._spread, *arrays))
+
+    def _write_counts(self, member: int) -> list[int]:
+        recording = self._recordings[member]
+        return [*map(write_count, recording.fixed), *map(write_count, recording.mutable)]
+
+    def _refuse_common_writes(self) -> None:
+        writers: dict[int, int] = {}
+        for member, tensors in enumerate(self._written):
+            for tensor in tensors:
+                writers.setdefault(storage_id(tensor), member)
+        for member, tensors in enumerate(self._tensors):
+            for tensor in (*tensors, *self._written[member]):
+                if (writer := writers.get(storage_id(tensor), member)) != member:
+                    raise InputError(
+                        f"Member {member} uses a tensor of shape {tuple(tensor.shape)} that member {writer} writes to. "
+                        "Give each member its own networks, optimizers, envs and replay memory."
+                    )
+
+
+def _filled_overlays(recording: Recording) -> list[Overlay]:
+    """Those of the replay memories that the function adds to."""
+    return [proxy for proxy in recording.proxies.values() if isinstance(proxy, Overlay) and proxy.room]
+
+
+def _unread_tables(recording: Recording, overlays: list[Overlay]) -> list[Tensor]:
+    """The columns that the function adds to but never samples, which its graph therefore lacks."""
+    read = set(map(storage_id, recording.fixed))
+    return [table for overlay in overlays for table in overlay.tables.values() if storage_id(table) not in read]
