@@ -120,7 +120,7 @@ class Population:
             self._ensemble = Ensemble({member: call_of(member) for member in range(len(self))}, lambda _: self._cache)
             if self._keys is None:
                 self._keys = own_keys(list(self._ensemble.recordings.values()))
-        self._ensemble.follow_torch(everyone=False)
+        self._ensemble.follow_the_sentinel()
         return self._ensemble
 
     def _release(self, checked: bool) -> None:
@@ -132,7 +132,7 @@ class Population:
         follows_the_first = ensemble.is_outdated()
         ensemble.store(ensemble.members)
         if checked and lost:
-            raise InputError(f"{lost} Make such a change outside the `with` block.")
+            raise InputError(lost)
         if checked and not follows_the_first:
             ensemble.audit(unseen)
 

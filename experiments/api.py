@@ -23,7 +23,7 @@ from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.user_callback import UserCallback, check_callback
 from tandemrl.experiments.storage import run_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
-from tandemrl.experiments.workers import seeds
+from tandemrl.experiments.workers import resuming_seeds, seeds
 
 AgentName = str | os.PathLike[str]
 
@@ -50,8 +50,8 @@ def train(
         ValueError: An option is wrong. Nothing has been written.
         RunError: The run began and could not go on.
     """
-    many, given = seeds.split({"env_id": env_id, **options})
     agent_file = find_agent(agent)
+    many, given = seeds.split({"env_id": env_id, **options}, agent_file)
     if callback is not None and "callback" in agent_file.options:  # An agent's own option of that name comes first.
         given["callback"] = callback
         callback = None
@@ -62,22 +62,28 @@ def train(
     return [fetch() for fetch in seeds.run_all(settings, many, callback=callback)]
 
 
-def resume(run_dir: str | os.PathLike[str], *, callback: UserCallback | None = None, **options: Any) -> Result:
+def resume(run_dir: str | os.PathLike[str], *, callback: UserCallback | None = None, **options: Any) -> Any:
     """Continues a run from its checkpoint, or from the start if it has none.
 
     On a CPU, the run ends exactly as if it had never stopped. A finished run is returned as it is, unless
     `total_timesteps` extends it.
 
     Args:
-        run_dir: The run's folder.
+        run_dir: The run's folder, or the one that holds the seeds of `train(..., vmap=N)`.
         callback: As in `train`.
         **options: The flags of `tandemrl resume --help`, with underscores for hyphens.
+
+    Returns:
+        The run's `Result`, or for a folder of seeds a list with one for each.
     """
     from tandemrl.experiments.runs.resuming import reopened
 
     check_callback(callback)
     folder = Path(run_dir).expanduser().absolute()
     chosen = ResumeOptions(**convert(options, RESUME_OPTIONS))
+    if members := resuming_seeds.members_in(folder):
+        results = [fetch() for fetch in resuming_seeds.resume_members(*members, chosen, callback, policies=True)]
+        return results if members[0] == folder else results[0]
     with reopened(folder, chosen) as settings:
         if settings:
             return _run_here(settings, resumed=folder, callback=callback)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
-from torch import Tensor
 
 from tandemrl.bridge.envs.program import EnvProgram, ProgramState
 from tandemrl.bridge.interop.dlpack import import_copy

@@ -127,7 +127,11 @@ class Overlay(Proxy):
         if self.room:
             start, _, written, flushed = self.counts.tolist()
             _write(self.tables, start, self.recent, 0, min(written, self.ring.capacity))
-            self.ring.added = self._added = self._loaded + flushed + written
+            self.count_in(flushed + written)
+
+    def count_in(self, rows: int) -> None:
+        """Tells the ring that it has had so many rows since `load`."""
+        self.ring.added = self._added = self._loaded + rows
 
     def is_loaded(self) -> bool:
         return self.ring.added == self._added and self.ring.columns is self._columns

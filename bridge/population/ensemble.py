@@ -21,7 +21,7 @@ from tandemrl.bridge.population.program import Given, compile_call
 from tandemrl.bridge.population.spread import Spread
 from tandemrl.bridge.population.state import StackedState
 
-_ADVICE = "Close the population before such a change, and open it again afterwards."
+_CHANGED = "The state of member {} was changed while the population held it. Change it while that is closed."
 
 
 class Ensemble:
@@ -58,6 +58,8 @@ class Ensemble:
         self._playing = np.arange(self._spread.places) < len(calls)
         self._active = jax.device_put(self._playing.copy(), self._spread.split)
         self._program: Program | None = None
+        self._stored: dict[int, bool] = dict.fromkeys(calls, True)
+        """The members whose torch objects are up to date, and whether their replay memories are too."""
 
     @property
     def playing(self) -> list[int]:
@@ -74,20 +76,29 @@ class Ensemble:
         with locks.calling():
             return self._lowered.outdated_by() is not None
 
-    def follow_torch(self, everyone: bool) -> None:
-        """Takes in the tensors that the functions only read, such as learning rates, if torch has changed them.
+    def follow_the_sentinel(self) -> None:
+        """Takes in what the members only read, such as a learning rate, if torch has changed the sentinel's."""
+        places, others = self._state.changed(self._places[self._sentinel])
+        if others:
+            raise InputError(_CHANGED.format(self._sentinel))
+        if places:
+            self._state.reload(places)
 
-        Args:
-            everyone: Whether to look at every member, and not only at the sentinel.
-        """
-        changed: set[int] = set()
-        for member in self.playing if everyone else [self._sentinel]:
-            places, others = self._state.changed(self._places[member])
-            if others:
-                raise InputError(f"The state of member {member} was changed while the population held it. {_ADVICE}")
-            changed.update(places)
-        if changed:
-            self._state.reload(changed)
+    def follow_every_member(self) -> None:
+        """Takes in whatever torch has changed. A member's own state may have been, if it has had `store` first."""
+        changes = {member: self._state.changed(self._places[member]) for member in self.playing}
+        edited = [member for member, (_, others) in changes.items() if others]
+        if stale := [member for member in edited if not self._stored.get(member)]:
+            raise InputError(_CHANGED.format(stale[0]))
+        if edited:
+            self.store(self.playing)
+            self._state = StackedState(list(self.recordings.values()), self._spread)
+        elif places := {place for places, _ in changes.values() for place in places}:
+            self._state.reload(places)
+
+    def update_lengths(self) -> None:
+        """Keeps the lengths of the members' replay memories true."""
+        self._state.update_lengths([self._places[member] for member in self.playing])
 
     def held_storages(self, member: int) -> set[int]:
         """The memory of a member whose values in torch are out of date."""
@@ -100,13 +111,14 @@ class Ensemble:
             The tensors of the results, and by member the error of any check that has failed.
         """
         spread, state, model = self._spread, self._state, self.model
-        number = jax.device_put(np.uint32(call), spread.whole)
+        number = spread.put_whole(np.array(call, np.uint32))
         given = Given(state.fixed, list(map(spread.put, inputs)), self._varied, spread.put(keys), self._active, number)
         if self._program is None:
             self._program = compile_call(self._merged, state.shared, spread, state.mutable, given)
         state.mutable, outputs = self._program(state.mutable, given)
         del given  # Its tables are about to be given away.
         state.flush()
+        self._stored = {}
 
         def get(index: int) -> Tensor:
             return spread.get(outputs[index]).to(model.output_devices[index], model.graph.outputs[index].dtype)
@@ -129,7 +141,10 @@ class Ensemble:
 
     def store(self, members: Iterable[int], replay: bool = True) -> None:
         """Gives these members' torch objects their present values. Without `replay`, the memories' rows are left."""
-        self._state.store([self._places[member] for member in members], replay)
+        behind = [member for member in members if member not in self._stored or (replay and not self._stored[member])]
+        if behind:
+            self._state.store([self._places[member] for member in behind], replay)
+        self._stored |= dict.fromkeys(behind, replay)
 
     def leave(self, members: Sequence[int]) -> None:
         """Gives these members their state for good. Later calls leave them out."""
@@ -141,7 +156,7 @@ class Ensemble:
         """Before `store`, names a member whose state torch has changed behind the population's back."""
         for member in self.playing:
             if self._state.changed(self._places[member])[1]:
-                return f"The state of member {member} was changed while the population held it, and that is lost."
+                return _CHANGED.format(member)
         return None
 
     def audit(self, unseen_reads: dict[int, bool]) -> None:

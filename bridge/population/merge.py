@@ -113,7 +113,7 @@ def _changed(graph: Graph, draws: tuple[Draw, ...], change: _Change) -> tuple[Gr
 def _difference(model: Recording, model_form: tuple[Any, ...], recording: Recording, form: tuple[Any, ...]) -> str:
     """Where a member's work first differs from the model's in more than its numbers. It is empty if nowhere."""
     (ours, our_draws, _), (theirs, their_draws, _) = model_form, form
-    if ours.signature != theirs.signature:
+    if form is not model_form and repr(ours) != repr(theirs):
         for one, other in itertools.zip_longest(every_node(ours.nodes), every_node(theirs.nodes)):
             if _outline(one) != _outline(other):
                 return (other or one).source

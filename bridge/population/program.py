@@ -64,7 +64,9 @@ def compile_call(merged: Merged, shared: Sequence[bool], spread: Spread, mutable
             ]
             mine = jax.tree.map(own, given._replace(fixed=[], call=None))._replace(fixed=fixed, call=given.call)
             results = one_member(list(map(own, carried[0])), mine)
-            return jax.tree.map(lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, **at), carried, results)
+            return jax.tree.map(
+                lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, **at), carried, results
+            )
 
         outputs = [jnp.zeros((spread.per_device, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
         return lax.fori_loop(0, given.active.sum(), turn, (mutable, outputs))

@@ -61,6 +61,9 @@ class Spread:
         return [to_torch(shard.data) for shard in shards]
 
     def _copy(self, values: Tensor | np.ndarray, sharding: NamedSharding) -> jax.Array:
+        devices.wait_for_torch(self.device)  # It may still be reading memory that JAX is about to use again.
+        if isinstance(values, np.ndarray):
+            return jax.device_put(values.copy(), sharding, may_alias=False)
         array: Any = to_jax(values, copy=True)
         if array.platform() == "cpu":  # NumPy's views are dealt out with no program to slice them
             array = np.asarray(array)

@@ -14,7 +14,7 @@ from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.programs import Program
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id, write_count
 from tandemrl.bridge.lowering.recording import Recording
-from tandemrl.bridge.nested.ring import HELD, Overlay
+from tandemrl.bridge.nested.ring import FLUSHED, HELD, Overlay
 from tandemrl.bridge.population.program import compile_flush
 from tandemrl.bridge.population.spread import Spread
 
@@ -42,7 +42,7 @@ class StackedState:
         self._spread = spread
         for recording in recordings:
             recording.load()
-        overlays = [_filled_overlays(recording) for recording in recordings]
+        overlays = self._overlays = [_filled_overlays(recording) for recording in recordings]
         self._tensors = [
             [*recording.fixed, *_unread_tables(recording, own)]
             for recording, own in zip(recordings, overlays, strict=True)
@@ -51,10 +51,10 @@ class StackedState:
             [*recording.mutable, *(table for overlay in own for table in overlay.tables.values())]
             for recording, own in zip(recordings, overlays, strict=True)
         ]
+        self._storages = [set(map(storage_id, tensors)) for tensors in self._written]
         self._refuse_common_writes()
         self._read = len(recordings[0].fixed)
-        tables = set(map(storage_id, self._written[0]))
-        empty = tables if not any(overlay.ring.added for own in overlays for overlay in own) else set()
+        empty = set() if any(overlay.ring.added for own in overlays for overlay in own) else self._storages[0]
         columns = list(zip(*self._tensors, strict=True))
         self._shared = [len(column) > 1 and len(set(map(storage_id, column))) == 1 for column in columns]
         self._fixed = [
@@ -75,7 +75,7 @@ class StackedState:
 
     def storages(self, member: int) -> set[int]:
         """The memory whose values in torch are out of date."""
-        return set(map(storage_id, self._written[member]))
+        return self._storages[member]
 
     def changed(self, member: int) -> tuple[list[int], bool]:
         """Which of a member's fixed tensors torch has written to, and whether it has changed any other state."""
@@ -106,6 +106,13 @@ class StackedState:
             tables, self.mutable[ring.counts] = ring.flush(tables, self.mutable[ring.counts], recent)
             for index, table in zip(ring.tables, tables, strict=True):
                 self._fixed[index] = table
+
+    def update_lengths(self, members: Sequence[int]) -> None:
+        """Tells these members' replay memories how many rows they have had, though not the rows."""
+        for number, ring in enumerate(self._rings):
+            flushed = self._spread.get(self.mutable[ring.counts])[:, FLUSHED].tolist()
+            for member in members:
+                self._overlays[member][number].count_in(flushed[member])
 
     def store(self, members: Sequence[int], replay: bool = True) -> None:
         """Gives these members' torch objects their present values. Without `replay`, the memories' rows are left."""

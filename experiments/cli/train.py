@@ -14,9 +14,9 @@ from tandemrl.experiments.workers import seeds
 def run(parser: Parser, arguments: list[str]) -> None:
     """Train an agent, evaluate it, and save the run."""
     parser.add_options("the run", RUN_FLAGS.values())
-    parser.add_options("several seeds", seeds.SEED_OPTIONS.values())
-    agent, flags = read_with_agent(parser, arguments)
-    many, given = seeds.split(flags)
+    parser.add_options("several seeds", (option for name, option in seeds.SEED_OPTIONS.items() if name != "vmap"))
+    agent, flags = read_with_agent(parser, arguments, seeds.SEED_OPTIONS["vmap"])
+    many, given = seeds.split(flags, agent)
     if many is None:
         api.run_command(resolve(agent, given))
     else:

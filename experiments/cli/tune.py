@@ -8,9 +8,9 @@ from tandemrl.experiments.tuning.options import TUNE_OPTIONS
 
 def run(parser: Parser, arguments: list[str]) -> None:
     """Search for an agent's best options, and score them on held-out seeds."""
-    parser.add_options("the study", TUNE_OPTIONS.values())
+    parser.add_options("the study", (option for name, option in TUNE_OPTIONS.items() if name != "vmap"))
     parser.add_options("each run", (option for name, option in RUN_FLAGS.items() if name != "run_dir"))
-    agent, flags = read_with_agent(parser, arguments)
+    agent, flags = read_with_agent(parser, arguments, TUNE_OPTIONS["vmap"])
     torchrun.refuse("A study")
 
     from tandemrl.experiments.tuning.study import run_study

@@ -3,7 +3,7 @@
 import os
 import tomllib
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -145,6 +145,10 @@ class Settings:
     def jit(self) -> bool:
         """Whether the agent has the option `jit`, and it is on."""
         return bool(self.values.get("jit"))
+
+    def compiled(self) -> "Settings":
+        """These settings with the option `jit` on, if the agent has it."""
+        return replace(self, values=self.values | {"jit": True}) if "jit" in self.values else self
 
     @property
     def display_name(self) -> str:

@@ -100,10 +100,14 @@ class AgentLoop(contextlib.ExitStack):
             raise
         spent = {name: seconds - before[name] for name, seconds in clock.totals().items()}
         spent["learn"] = max(time.perf_counter() - started - sum(spent.values()), 0.0)
-        self.timing = {name: seconds + spent[name] for name, seconds in self.timing.items()}
+        self.book(spent)
         if report is not None:
             self.progress = report
         return report is not None
+
+    def book(self, spent: dict[str, float]) -> None:
+        """Adds seconds to `timing`."""
+        self.timing = {name: seconds + spent.get(name, 0.0) for name, seconds in self.timing.items()}
 
     def _warm_up(self, source: WarmStart, start: Callable[[dict[str, Any]], None], settings: Settings) -> None:
         """Starts `train` again, from its own first state with the saved networks in it. That is its only way in."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import nn
 
 from tandemrl._errors import InputError, counted
 from tandemrl.agents.spec import Sizes
+from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.free_memory import free_memory, in_words
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_structs
@@ -47,6 +49,31 @@ def check_memory(sizes: Sizes, config: Any, env: Env, device: torch.device, poli
     if sum(need.size for need in needs) > free:
         _, statement, flags = max(needs)
         raise InputError(f"{statement}, but {in_words(free)} is free on {device}. Lower {flags}.")
+
+
+def check_population(
+    members: int, sizes: Sizes, config: Any, env: Env, device: torch.device, policy: nn.Module
+) -> None:
+    """Refuses a population that cannot fit, and names the largest that would.
+
+    A member's networks and replay memory are held twice, by the population and by torch. A GPU works on all members
+    at once, and a CPU on one for each core.
+    """
+    replay, *working = (need.size for need in _transitions(sizes, config, _transition_bytes(env)))
+    held = replay + 2 * _networks(config, policy).size
+    free = free_memory(device)
+    if devices.is_asynchronous(device):
+        each = held + sum(working)
+        fitting = int(free // each)
+    else:
+        each = held
+        fitting = int((free - sum(working) * min(members, os.cpu_count() or 1)) // each)
+    if fitting < members:
+        advice = f"The largest that fits is --vmap {fitting}." if fitting > 0 else "Leave out --vmap."
+        raise InputError(
+            f"A population of {members:,} needs {in_words(each)} for each member, but {in_words(free)} is free on "
+            f"{device}. {advice}"
+        )
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ from tandemrl.experiments.runs.callbacks import callbacks_for
 from tandemrl.experiments.runs.env_cache import EnvCache
 from tandemrl.experiments.runs.exclusive import ONE_RUN
 from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
+from tandemrl.experiments.runs.member import Member
 from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics
 from tandemrl.experiments.runs.user_callback import UserCallback, asks_to_stop
 from tandemrl.experiments.runs.warm_start import WarmStart
@@ -65,6 +66,7 @@ class Run(contextlib.ExitStack):
         cache: Shares envs and their compiled programs with other runs.
         callback: The user's function, which sees each `Progress` and may end the training.
         started: When the run began, by `time.perf_counter`, if that was before this call.
+        member: Its part in a population. Its owner then calls `begin_round` and `end_round` in place of `advance`.
     """
 
     def __init__(
@@ -76,8 +78,12 @@ class Run(contextlib.ExitStack):
         cache: EnvCache | None = None,
         callback: UserCallback | None = None,
         started: float | None = None,
+        member: Member | None = None,
     ) -> None:
         super().__init__()
+        self._member = member
+        self._step_before = 0
+        """The step at which the latest round began."""
         saved = checkpoint or {}
         self._started = (started or time.perf_counter()) - saved.get("seconds", 0.0)
         self._saved_log = saved.get("log")
@@ -153,18 +159,9 @@ class Run(contextlib.ExitStack):
         interrupts = Interrupts()
         out_of_memory = capacity.out_of_memory_as(RunError, "Lower --batch-size, --num-envs or the networks' sizes.")
         with interrupts if self._resumable else contextlib.nullcontext(), out_of_memory:
-            first, self._unseen = self._unseen, None
-            stopped = first is not None and self._is_stopped_at(first)
-            while not stopped and self.progress.step < until:
-                step_before = self.progress.step
-                if not self._loop.advance():
-                    break
-                report = self._record()
-                scores = self._scores_due(step_before)
-                on_progress(report)
-                stopped = self._is_stopped_at(replace(report, metrics=report.metrics | scores))
-                if scores and not stopped and report.step < self.total_steps:  # The last step has the final scores.
-                    self.log.write(scores)
+            stopped = self._is_stopped_at_first()
+            while not stopped and self.progress.step < until and self._next_report():
+                stopped = self._take_report(on_progress)
                 due, signal = ranks.largest(self._checkpoint_due(), interrupts.pending)
                 if due or signal:
                     self.save()
@@ -175,9 +172,45 @@ class Run(contextlib.ExitStack):
             if interrupts.pending:
                 raise Interrupted(interrupts.pending)
 
+    @_as_run_error()
+    def begin_round(self) -> bool:
+        """For a member, runs the agent up to its next `Progress`, whose round is yet to be played. False is the end."""
+        assert self._member is not None
+        with self._member.between_rounds():
+            return not self._is_stopped_at_first() and self._next_report()
+
+    @_as_run_error()
+    def end_round(self, metrics: dict[str, float], fault: Exception | None = None) -> bool:
+        """Does for a member what `advance` does after a round. Returns whether the user's callback says to stop.
+
+        Args:
+            metrics: The round's.
+            fault: What one of the round's checks has raised.
+        """
+        if isinstance(fault, InputError):  # An invalid action may be the first sign that the weights have diverged.
+            self._fetch()
+            divergence.check_weights(self._step_before, self.progress.policy)
+        if fault:
+            raise fault
+        self._loop.progress = replace(self.progress, metrics={**metrics, **self.progress.metrics})
+        stopped = self._take_report()
+        if self._checkpoint_due():
+            self.save()
+        return stopped
+
+    def book(self, spent: dict[str, float]) -> None:
+        """Adds seconds that were spent on the run's behalf to its timing, by activity."""
+        self._loop.book(spent)
+
+    def check_room_for(self, members: int) -> None:
+        """Refuses a population of so many runs like this one, if it cannot fit."""
+        config = self.settings.build_config()
+        capacity.check_population(members, self._sizes, config, self._loop.envs.env, self.device, self.progress.policy)
+
     def save(self) -> None:
         """Writes a checkpoint. If the run has diverged, it raises instead, and the previous checkpoint stays."""
         began = time.perf_counter()
+        self._fetch(replay=self._resumable)
         progress = self.progress
         divergence.check_weights(progress.step, progress.policy)
         divergence.check_ranks_agree(progress.policy)
@@ -198,6 +231,7 @@ class Run(contextlib.ExitStack):
     @_as_run_error()
     def evaluate(self) -> tuple[Scores, Summary]:
         """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
+        self._fetch()
         return self.scoring.score(self.progress)
 
     def release_envs(self) -> None:
@@ -265,7 +299,10 @@ class Run(contextlib.ExitStack):
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, config, env, self.device)
         self.evaluator = cache.evaluator(settings, self.device)
-        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start))
+        enlist = self._member.enlist if self._member else None
+        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, enlist))
+        if self._member:
+            self._member.check(settings, env)
         if not checkpoint:  # A restored replay memory has taken its room by now, and would count twice.
             capacity.check_memory(self._sizes, config, env, self.device, self.progress.policy)
         ranks.largest(0)  # A barrier: no file changes before every rank has read it.
@@ -287,6 +324,25 @@ class Run(contextlib.ExitStack):
         self.log = MetricsLog(folder / run_folder.METRICS, self.total_steps, listeners)
         self.opened = True
 
+    def _fetch(self, replay: bool = False) -> None:
+        """Brings a member's state back from its population, before anything looks at it."""
+        if self._member:
+            self._member.fetch(replay)
+
+    def _next_report(self) -> bool:
+        self._step_before = self.progress.step
+        return self._loop.advance()
+
+    def _take_report(self, on_progress: Callable[[Progress], None] = lambda _: None) -> bool:
+        """Logs, checks and maybe scores the latest `Progress`. Returns whether the user's callback says to stop."""
+        report = self._record()
+        scores = self._scores_due()
+        on_progress(report)
+        stopped = self._is_stopped_at(replace(report, metrics=report.metrics | scores))
+        if scores and not stopped and report.step < self.total_steps:  # The last step has the final scores.
+            self.log.write(scores)
+        return stopped
+
     def _record(self) -> Progress:
         """Logs and checks the latest `Progress`. Returns it, with the env's info among its metrics."""
         progress = self.progress
@@ -300,16 +356,24 @@ class Run(contextlib.ExitStack):
             callback.on_progress(report)
         return report
 
-    def _scores_due(self, step_before: int) -> dict[str, float]:
+    def _scores_due(self) -> dict[str, float]:
         """The greedy policy's scores, if the latest round has passed a multiple of `eval_every`."""
         every = self.settings.run.eval_every
-        if every and self.opened and self.progress.step // every > step_before // every:
+        if every and self.opened and self.progress.step // every > self._step_before // every:
+            self._fetch()
             return as_metrics(self.scoring.compete(self.progress))
         return {}
 
+    def _is_stopped_at_first(self) -> bool:
+        first, self._unseen = self._unseen, None
+        return first is not None and self._is_stopped_at(first)
+
     def _is_stopped_at(self, report: Progress) -> bool:
+        if self._user_callback is None:
+            return False
         try:
-            return self._user_callback is not None and asks_to_stop(self._user_callback(report))
+            with self._member.between_rounds() if self._member else contextlib.nullcontext():
+                return asks_to_stop(self._user_callback(report))
         except Exception:
             self.save()  # A slip in a callback costs no training.
             raise

@@ -19,6 +19,7 @@ from tandemrl.experiments.tuning.space import Values, with_values
 from tandemrl.experiments.tuning.trials import COUNTED, Trials, curve_of, state_of
 from tandemrl.experiments.workers.jobs import Job, JobResult
 from tandemrl.experiments.workers.pool import Pool
+from tandemrl.experiments.workers.training_tasks import in_populations
 from tandemrl.experiments.workers.whole_runs import WholeRun
 
 _RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes", "legacy_spaces"
@@ -121,7 +122,8 @@ def _scores(
     for job in pending:
         shutil.rmtree(job.folder, ignore_errors=True)
     fractions = settings.options.fractions() if settings.options.metric == "auc" else [1.0]
-    pool.run(WholeRun(job, keep_evaluations, print_failure, fractions=fractions) for job in pending)
+    tasks = (WholeRun(job, keep_evaluations, print_failure, fractions=fractions) for job in pending)
+    pool.run(in_populations(tasks, settings.options.vmap, pool))
     return {number: [stored_score(job) for job in trial_jobs] for number, trial_jobs in jobs.items()}
 
 

@@ -9,6 +9,7 @@ from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.storage import study_folder
 from tandemrl.experiments.workers.jobs import Summary
 from tandemrl.experiments.workers.pool import check_jobs
+from tandemrl.experiments.workers.training_tasks import check_vmap
 
 _MOST_SEEDS = 1000
 """The length of the block of seeds that each stage of the finals has to itself."""
@@ -43,6 +44,8 @@ class TuneOptions:
     """How many held-out seeds the winner is trained on, for the score that the study reports."""
     jobs: int | None = None
     """How many worker processes train at once (default: 1, or with --ray as many as fit on the cluster)."""
+    vmap: int | None = None
+    """Train up to this many runs as one compiled program, in each worker. It implies --jit."""
     study_dir: str | None = None
     """The study's folder (default: one in studies/ that the same command finds again)."""
     study_name: str | None = None
@@ -56,6 +59,9 @@ class TuneOptions:
 
     def __post_init__(self) -> None:
         check_jobs(self.jobs)
+        check_vmap(self.vmap)
+        if self.vmap is not None and self.vmap < self.seeds_per_trial:
+            raise InputError(f"--vmap {self.vmap} has no room for the {self.seeds_per_trial} seeds of a trial.")
         for name in ("trials", "evaluations", "seeds_per_trial", "finalists", "finalist_seeds", "test_seeds"):
             value = getattr(self, name)
             if value < 1:

@@ -24,9 +24,9 @@ from tandemrl.experiments.tuning.population_folder import Generation, Population
 from tandemrl.experiments.tuning.settings import StudySettings
 from tandemrl.experiments.tuning.space import Range, Space, Values, with_values
 from tandemrl.experiments.tuning.trials import Trials
-from tandemrl.experiments.workers.jobs import Evaluation, Job
-from tandemrl.experiments.workers.pool import Pool, Task
-from tandemrl.experiments.workers.worker import Worker
+from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult
+from tandemrl.experiments.workers.pool import Pool
+from tandemrl.experiments.workers.training_tasks import Training, in_populations
 
 _TRUNCATION = 0.25
 _RESAMPLE_PROBABILITY = 0.25
@@ -70,7 +70,9 @@ def evolve(trials: Trials, pool: Pool) -> None:
         if not unfinished:
             break
         tasks = _next_generation(settings, folder, unfinished, first_values)
-        pool.run(task for task in tasks if not folder.is_staged(task.member))
+        pool.run(
+            in_populations((task for task in tasks if not folder.is_staged(task.member)), settings.options.vmap, pool)
+        )
         folder.commit()
     recorded = {trial.user_attrs.get("member") for trial in trials.in_state("COMPLETE", "FAIL")}
     for member in members:
@@ -163,7 +165,7 @@ def _next_generation(
 
 
 @dataclass
-class _MemberTask(Task[Evaluation]):
+class _MemberTask(Training[Evaluation]):
     """The training of one member for one generation."""
 
     settings: StudySettings
@@ -176,7 +178,10 @@ class _MemberTask(Task[Evaluation]):
     values: Values
     seed: int
 
-    def run(self, worker: Worker) -> Evaluation:
+    def __post_init__(self) -> None:
+        self.fractions = [self.settings.options.fractions()[len(self.schedule)]]
+
+    def jobs(self) -> list[Job]:
         if self.schedule and "error" in self.schedule[-1]:  # There was no member fit to replace it.
             raise RunError(self.schedule[-1]["error"])
         job = Job(
@@ -185,9 +190,10 @@ class _MemberTask(Task[Evaluation]):
             resumable=True,
             resumes=bool(self.schedule),
         )
-        with worker.running([job]):
-            [evaluation] = worker.advance(self.settings.options.fractions()[len(self.schedule)])
-        return evaluation
+        return [job]
+
+    def value(self, results: list[JobResult]) -> Evaluation:
+        return results[0].evaluations[-1]
 
     def succeed(self, value: Evaluation) -> None:
         self._stage(Generation(values=self.values, seed=self.seed, step=value.step, eval=value.summary))

@@ -1,6 +1,9 @@
 """The search: each worker trains a trial to its next evaluation, and the pruner then says whether it goes on."""
 
+import itertools
+import math
 from statistics import fmean
+from typing import Any
 
 import optuna
 from optuna.trial import TrialState
@@ -9,27 +12,34 @@ from tandemrl._errors import RunError
 from tandemrl.experiments.storage import study_folder
 from tandemrl.experiments.tuning.console import print_trial
 from tandemrl.experiments.tuning.trials import Trials, curve_of
-from tandemrl.experiments.workers.jobs import Summary
+from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, Summary
 from tandemrl.experiments.workers.pool import Pool, Task
-from tandemrl.experiments.workers.worker import Worker
+from tandemrl.experiments.workers.training_tasks import Together, Training
 
 _MOST_FAILURES = 8
 """If this many trials have failed and none has got as far as an evaluation, the fault is not in their parameters."""
 
 
 def search(trials: Trials, pool: Pool) -> None:
-    """Runs trials until the study's budget is spent."""
+    """Runs trials until the study's budget is spent. Under `--vmap`, Optuna is asked for a batch at a time."""
     errors: list[Exception] = []
 
     def next_task() -> _TrialTask | None:
         trial = trials.start()
         return None if trial is None else _TrialTask(trials, trial, errors)
 
-    pool.run_from(next_task)
+    def next_batch() -> Task[Any] | None:
+        batch = list(itertools.islice(iter(next_task, None), size))
+        return Together(batch) if batch else None
+
+    options = trials.settings.options
+    share = math.ceil((trials.budget - trials.spent()) / len(pool.workers))
+    size = max(1, min((options.vmap or 1) // options.seeds_per_trial, share))
+    pool.run_from(next_batch if options.vmap else next_task)
 
 
-class _TrialTask(Task[TrialState]):
-    """The training of one trial's runs, which take turns on one worker.
+class _TrialTask(Training[TrialState]):
+    """The training of one trial's runs, on one worker.
 
     Args:
         errors: The errors of this command's failed trials, shared by all its tasks.
@@ -40,21 +50,26 @@ class _TrialTask(Task[TrialState]):
         self._trials = trials
         self._trial = trial
         self._errors = errors
+        self.fractions = trials.settings.options.fractions()
+        self._histories: list[list[Summary]] = []
+        self._pruned = False
 
-    def run(self, worker: Worker) -> TrialState:
-        settings = self._trials.settings
+    def jobs(self) -> list[Job]:
         attributes = self._trial.user_attrs
+        settings = self._trials.settings
         jobs = settings.jobs(study_folder.TRIALS, self._trial.number, attributes["options"], attributes["seeds"])
-        histories: list[list[Summary]] = [[] for _ in jobs]
-        with worker.running(jobs):
-            for fraction in settings.options.fractions():
-                evaluations = worker.advance(fraction)
-                for history, evaluation in zip(histories, evaluations, strict=True):
-                    history.append(evaluation.summary)
-                objective = fmean(map(settings.options.objective, histories))
-                if self._trials.report(self._trial, evaluations[0].step, objective):
-                    return TrialState.PRUNED
-        return TrialState.COMPLETE
+        self._histories = [[] for _ in jobs]
+        return jobs
+
+    def stops_after(self, evaluations: list[Evaluation]) -> bool:
+        for history, evaluation in zip(self._histories, evaluations, strict=True):
+            history.append(evaluation.summary)
+        objective = fmean(map(self._trials.settings.options.objective, self._histories))
+        self._pruned = self._trials.report(self._trial, evaluations[0].step, objective)
+        return self._pruned
+
+    def value(self, results: list[JobResult]) -> TrialState:
+        return TrialState.PRUNED if self._pruned else TrialState.COMPLETE
 
     def succeed(self, value: TrialState) -> None:
         print_trial(self._trials.end(self._trial, value), self._trials.settings)

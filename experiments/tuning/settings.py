@@ -38,6 +38,12 @@ class StudySettings:
         """The seeds of a trial's runs in this stage, which is one of the three that `study_folder` names."""
         return self.options.seeds(self.base.seed, stage, trial)
 
+    def most_runs_at_once(self) -> int:
+        """The runs of the study's largest stage."""
+        options = self.options
+        finals = options.finalists * options.finalist_seeds
+        return max(options.trials * options.seeds_per_trial, finals, options.test_seeds)
+
     def jobs(self, stage: str, trial: int, values: Values, seeds: list[int]) -> list[Job]:
         """A job for each seed, with the trial's `values`, in the stage's folder."""
         return [

@@ -152,14 +152,19 @@ def read_space(agent: AgentFile, table: dict[str, Any], source: str) -> Space:
     return Space(agent, dimensions)
 
 
-def default_space(agent: AgentFile, fixed: Collection[str]) -> Space:
+def default_space(agent: AgentFile, fixed: Collection[str], only_floats: bool = False) -> Space:
     """The agent's space in spaces.toml, less the `fixed` options.
 
     An agent file gets that of the built-in agent whose options are most like its own.
+
+    Args:
+        only_floats: Leaves out the options that set a shape or a count, so that all trials can share a program.
     """
     spaces = read_toml(Path(__file__).with_name("spaces.toml"))
     nearest = min(spaces, key=lambda name: len(find_agent(name).options.keys() ^ agent.options.keys()))
     table = {name: entry for name, entry in spaces[nearest].items() if name in agent.options and name not in fixed}
+    if only_floats:
+        table = {name: x for name, x in table.items() if isinstance(x["low"] if isinstance(x, dict) else x[0], float)}
     if not table:
         raise InputError(
             f"The default search space has nothing to tune in {agent.name} with these flags. Give --space."

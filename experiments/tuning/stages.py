@@ -45,7 +45,7 @@ def _check(settings: StudySettings, pool: Pool) -> BaseStorage | None:
     if options.scheduler:
         population.check_space(settings.space)
     storage = optuna_storage.open_storage(options.storage) if options.storage else None
-    pool.check(settings.base, _extremes(settings))
+    pool.check(settings.base, _extremes(settings), options.vmap and min(options.vmap, settings.most_runs_at_once()))
     if storage and settings.name in optuna.get_all_study_names(storage):
         stored = optuna.load_study(study_name=settings.name, storage=storage).user_attrs
         changes = study_folder.differences(stored.get("command", settings.command), settings.command)

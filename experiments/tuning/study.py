@@ -108,24 +108,28 @@ def _run(settings: StudySettings, started: float) -> Study:
 
 def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     """The settings of a new study with these flags or keywords."""
-    clashes = sorted(agent.options.keys() & TUNE_OPTIONS.keys())
+    # An agent's own option named vmap comes first.
+    ours = {name: option for name, option in TUNE_OPTIONS.items() if name != "vmap" or name not in agent.options}
+    clashes = sorted(agent.options.keys() & ours.keys())
     if clashes:
         raise InputError(f"The Config in {agent.path} has fields that `tune` needs for itself: {', '.join(clashes)}.")
     given = {name: value for name, value in given.items() if value is not None or name in agent.options}
     python_space = given.pop("space") if callable(given.get("space")) or isinstance(given.get("space"), dict) else None
     if isinstance(given.get("metric"), str):
         given["metric"] = given["metric"].replace("_", "-")
-    converted = convert(given, all_options(agent) | TUNE_OPTIONS)
-    fixed = {name: value for name, value in converted.items() if name not in TUNE_OPTIONS}
+    converted = convert(given, all_options(agent) | ours)
+    fixed = {name: value for name, value in converted.items() if name not in ours}
     if "run_dir" in fixed:
         raise InputError("A study names its own run folders. Choose where with --study-dir.")
-    options = _tune_options({name: value for name, value in converted.items() if name in TUNE_OPTIONS})
+    options = _tune_options({name: value for name, value in converted.items() if name in ours})
     base = resolve(agent, fixed)
+    if options.vmap:
+        base = base.compiled()
     if base.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {base.seed}.")
 
     given_space = _given_space(agent, python_space, options.space)
-    space = given_space or default_space(agent, fixed)
+    space = given_space or default_space(agent, fixed, only_floats=options.vmap is not None)
     both = sorted(space.dimensions.keys() & fixed.keys())
     if both:
         raise InputError(f"{both[0]} is both given as a flag and in the search space. Leave out one of them.")
@@ -206,4 +210,7 @@ def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySet
     if definition["command"]["space"] == "default":
         table = {name: entry for name, entry in definition["space"].items() if name != "network"}
         space = read_space(given.agent, table, str(path))
-    return replace(settings, name=definition["name"], base=Settings(given.agent, run, values), space=space)
+    base = Settings(given.agent, run, values)
+    return replace(
+        settings, name=definition["name"], base=base.compiled() if settings.options.vmap else base, space=space
+    )

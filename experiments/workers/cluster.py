@@ -61,7 +61,11 @@ class RayWorker(RemoteWorker):
 
     def begin(self, jobs: list[Job]) -> None:
         """Sends the folders of the runs that resume along with their jobs."""
-        super().begin([replace(job, files=read_files(job.folder)) if job.resumes else job for job in jobs])
+        super().begin(_with_files(jobs))
+
+    def begin_together(self, jobs: list[Job], shows_progress: bool) -> dict[int, Exception]:
+        """As `begin`."""
+        return super().begin_together(_with_files(jobs), shows_progress)
 
     def end(self) -> list[JobResult]:
         """Writes the folders that come back to the driver's disk."""
@@ -105,6 +109,10 @@ class RayWorker(RemoteWorker):
                 self._ray.kill(self._actor)
                 self._launch()
             raise WorkerLostError(f"Does every node have this tandemrl? {error}") from None
+
+
+def _with_files(jobs: list[Job]) -> list[Job]:
+    return [replace(job, files=read_files(job.folder)) if job.resumes else job for job in jobs]
 
 
 class _Actor:

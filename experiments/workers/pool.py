@@ -68,9 +68,9 @@ class Pool:
         self._busy = 0
         self._retries: deque[Task[Any]] = deque()
 
-    def check(self, base: Settings, variants: dict[str, Settings]) -> None:
+    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
         """Calls `Worker.check` on the first worker that is ready, and raises its error."""
-        self.run([_Check(base, variants)])
+        self.run([_Check(base, variants, members)])
 
     def run(self, tasks: Iterable[Task[Any]]) -> None:
         """Carries out these tasks, and returns when all have ended."""
@@ -207,9 +207,10 @@ def check_jobs(jobs: int | None) -> None:
 class _Check(Task[None]):
     base: Settings
     variants: dict[str, Settings]
+    members: int | None
 
     def run(self, worker: Worker) -> None:
-        worker.check(self.base, self.variants)
+        worker.check(self.base, self.variants, self.members)
 
     def succeed(self, value: None) -> None:
         pass

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError, LoweringError, RunError, counted
+from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
 from tandemrl.experiments.runs.console import describe_result, describe_scores, resume_command, shown, spread
@@ -18,10 +19,11 @@ from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.user_callback import UserCallback
-from tandemrl.experiments.storage import run_folder, versioned
+from tandemrl.experiments.storage import run_folder, seeds_file, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.workers.jobs import Job, JobResult
 from tandemrl.experiments.workers.pool import Pool, check_jobs, open_pool
+from tandemrl.experiments.workers.training_tasks import check_vmap, in_populations
 from tandemrl.experiments.workers.user_code import UserCode
 from tandemrl.experiments.workers.whole_runs import WholeRun
 from tandemrl.experiments.workers.worker import InlineWorker
@@ -37,24 +39,28 @@ class SeedOptions:
     """How many of the --seeds train at once, each in its own process (default: 1, or with --ray as many as fit)."""
     ray: str | None = None
     """Train the --seeds on the Ray cluster at this address. "local" starts a cluster on this machine."""
+    vmap: int | None = None
+    """Train up to this many of the --seeds as one compiled program. It implies --jit."""
 
     @property
     def inline(self) -> bool:
-        """Whether the seeds train in this process, one after another."""
+        """Whether the seeds train in this process."""
         return self.jobs in (None, 1) and self.ray is None
 
 
 SEED_OPTIONS = options_in_class(SeedOptions)
 
 
-def split(given: dict[str, Any]) -> tuple[SeedOptions | None, dict[str, Any]]:
+def split(given: dict[str, Any], agent: AgentFile) -> tuple[SeedOptions | None, dict[str, Any]]:
     """Separates the options for several seeds, or None if `given` asks for one run, from the options of each run."""
-    options = SeedOptions(**convert({name: given[name] for name in SEED_OPTIONS if name in given}, SEED_OPTIONS))
-    rest = {name: value for name, value in given.items() if name not in SEED_OPTIONS}
+    ours = SEED_OPTIONS.keys() - ({"vmap"} & agent.options.keys())  # An agent's own option of that name comes first.
+    options = SeedOptions(**convert({name: value for name, value in given.items() if name in ours}, SEED_OPTIONS))
+    rest = {name: value for name, value in given.items() if name not in ours}
     check_jobs(options.jobs)
+    check_vmap(options.vmap)
     if options.seeds is None:
         if options != SeedOptions():
-            raise InputError("--jobs and --ray share out the runs of --seeds, as in --seeds 1 2 3.")
+            raise InputError("--jobs, --ray and --vmap share out the runs of --seeds, as in --seeds 1 2 3.")
         return None, rest
     if "seed" in rest:
         raise InputError("Give --seed or --seeds, not both.")
@@ -79,17 +85,38 @@ def run_all(
     if callback is not None and not options.inline:
         raise InputError("A callback runs in this process, so it cannot go with jobs= or ray=.")
     parent = _parent_folder(settings)
-    jobs = [replace(job, callback=callback) for job in _jobs(settings, options, parent, policies=command is None)]
+    jobs: list[Job] = []
+    for seed in options.seeds or ():
+        job = job_for(settings, seed, parent, options, policies=command is None)
+        run_folder.check_free(job.folder)
+        jobs.append(replace(job, callback=callback, warns_if_short=not jobs))
     with quietly(settings.run.quiet):
-        return _run_jobs(jobs, options, command)
+        return run_jobs(jobs, options, command)
 
 
-def _run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list[Callable[[], Result]]:
+def job_for(settings: Settings, seed: int, parent: Path, options: SeedOptions, policies: bool) -> Job:
+    """The job of one seed. With `policies`, its trained policy comes back."""
+    folder = seeds_file.folder_of(parent, seed)
+    settings = replace(
+        settings, run=replace(settings.run, run_dir=str(folder)), values=settings.values | {"seed": seed}
+    )
+    return Job(
+        settings=settings.compiled() if options.vmap else settings,
+        folder=folder,
+        resumable=True,
+        gif_and_model=True,
+        returns_policy=policies,
+        foreground=options.inline and not options.vmap,
+    )
+
+
+def run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list[Callable[[], Result]]:
+    """`run_all`, for the seeds' jobs."""
     settings = jobs[0].settings
     sidecar = Sidecar(track=settings.run.track, draw=False, several_runs=True)
     try:
         with sidecar, _pool(settings, options, len(jobs)) as pool:
-            runs = _SeedRuns(jobs, pool, sidecar, command)
+            runs = _SeedRuns(jobs, options, pool, sidecar, command)
             runs.train()
     finally:
         for folder, run_id in sidecar.run_ids.items():
@@ -119,25 +146,6 @@ def _parent_folder(settings: Settings) -> Path:
     return parent
 
 
-def _jobs(settings: Settings, options: SeedOptions, parent: Path, policies: bool) -> list[Job]:
-    jobs: list[Job] = []
-    for seed in options.seeds or ():
-        folder = parent / f"seed-{seed}"
-        run_folder.check_free(folder)
-        run_options = replace(settings.run, run_dir=str(folder))
-        job = Job(
-            settings=replace(settings, run=run_options, values=settings.values | {"seed": seed}),
-            folder=folder,
-            resumable=True,
-            gif_and_model=True,
-            returns_policy=policies,
-            warns_if_short=not jobs,
-            foreground=options.inline,
-        )
-        jobs.append(job)
-    return jobs
-
-
 def _pool(settings: Settings, options: SeedOptions, seeds: int) -> AbstractContextManager[Pool]:
     if options.inline:
         return contextlib.nullcontext(Pool([InlineWorker(settings.agent)]))
@@ -149,10 +157,13 @@ def _pool(settings: Settings, options: SeedOptions, seeds: int) -> AbstractConte
 class _SeedRuns:
     """The runs of one command. It tells the user and MLflow as each begins and ends."""
 
-    def __init__(self, jobs: list[Job], pool: Pool, sidecar: Sidecar, command: str | None) -> None:
+    def __init__(
+        self, jobs: list[Job], options: SeedOptions, pool: Pool, sidecar: Sidecar, command: str | None
+    ) -> None:
         self.results: dict[Path, JobResult] = {}
         self.errors: dict[Path, Exception] = {}
         self._jobs = jobs
+        self._options = options
         self._pool = pool
         self._sidecar = sidecar
         self._command = command
@@ -160,10 +171,14 @@ class _SeedRuns:
         self._printing = threading.Lock()
 
     def train(self) -> None:
+        tasks = (WholeRun(job, self._succeeded, self._failed, self._begun) for job in self._jobs)
         try:
-            self._pool.run(WholeRun(job, self._succeeded, self._failed, self._begun) for job in self._jobs)
+            self._pool.run(in_populations(tasks, self._options.vmap, self._pool, shows_progress=self._options.inline))
         except KeyboardInterrupt as interrupt:
             number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
+            if self._options.vmap and self._announced:
+                first = self._jobs[0]
+                raise Interrupted(number, f"To go on: {resume_command(first.folder.parent, first.settings)}") from None
             advice = [str(interrupt) or self._advice_on_stopped()]  # A foreground run gives its own.
             if waiting := [job for job in self._jobs if not _has_folder(job)]:
                 advice.append(f"To train the seeds that have no folder yet: {_training(waiting, self._command)}")
@@ -174,6 +189,11 @@ class _SeedRuns:
             if not (self._announced or job.foreground):
                 self._announced = True
                 sizes = f"{counted(len(self._jobs), 'seed')}, {counted(len(self._pool.workers), 'worker')}"
+                if vmap := self._options.vmap:
+                    sizes += f", up to {min(vmap, len(self._jobs))} in one program"
+                    if not any(other.resumes for other in self._jobs):
+                        planned = seeds_file.Planned(self._options.seeds or (), vmap, self._options.jobs)
+                        seeds_file.add(job.folder.parent, planned)
                 say(f"Training {job.settings.agent.name} on {job.settings.run.env_id}: {sizes}")
         if _has_folder(job):
             self._sidecar.watch(job.folder)

@@ -1,29 +1,22 @@
 """What a worker does: it builds runs, trains them in stages, and closes them."""
 
 import contextlib
-import pickle
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from tandemrl._errors import DivergedError, InputError
-from tandemrl.bridge.interop.devices import default_generator
-from tandemrl.bridge.interop.programs import keep_programs
+from tandemrl._errors import InputError
+from tandemrl.bridge.interop.programs import keep_programs, keeping_programs
 from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.experiments.evaluation.evaluator import Scores
-from tandemrl.experiments.runs import training
 from tandemrl.experiments.runs.env_cache import EnvCache
-from tandemrl.experiments.runs.output import quietly, say
-from tandemrl.experiments.runs.result import Result
+from tandemrl.experiments.runs.member import Member
 from tandemrl.experiments.runs.run import Run
-from tandemrl.experiments.storage import checkpoints, curve
-from tandemrl.experiments.storage.policy_pickle import pickled
-from tandemrl.experiments.workers.failures import as_bad_options
-from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, Summary, load_result, read_files, write_files
+from tandemrl.experiments.storage import checkpoints
+from tandemrl.experiments.workers.cohort import Cohort
+from tandemrl.experiments.workers.failures import RUN_FAILURES, as_bad_options, as_run_failures
+from tandemrl.experiments.workers.job_run import JobRun
+from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, write_files
 
 
 class Trainer:
@@ -43,13 +36,17 @@ class Trainer:
         self._inline = inline
         self._scratch = scratch
         self._cache = EnvCache()
-        self._runs: list[_JobRun] = []
+        self._runs: list[JobRun] = []
+        self._cohort = Cohort(shows_progress=False)
         self._cleanup = contextlib.ExitStack()
 
-    def check(self, base: Settings, variants: dict[str, Settings]) -> None:
+    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
         """See `Worker.check`."""
-        with as_bad_options(), Run(self._with_own_agent(base), cache=self._cache) as run:
+        member = Member(0) if members else None
+        with as_bad_options(), Run(self._with_own_agent(base), cache=self._cache, member=member) as run:
             run.warn_of_likely_mistakes()
+            if members:
+                run.check_room_for(members)
         for name, settings in variants.items():
             try:
                 with as_bad_options():
@@ -61,122 +58,74 @@ class Trainer:
     def begin(self, jobs: list[Job]) -> None:
         """See `Worker.begin`."""
         for job in jobs:
-            folder = job.folder
-            if self._scratch:
-                folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
-                write_files(folder, job.files)
-            checkpoint = checkpoints.read_checkpoint(folder) if job.resumes else None
-            settings = self._with_own_agent(job.settings)
-            with as_bad_options():
-                run = Run(
-                    settings, checkpoint=checkpoint, resumable=job.resumable, cache=self._cache, callback=job.callback
-                )
-            self._cleanup.enter_context(run)
-            job_run = _JobRun(job, run, self._inline)
-            job_run.open(folder)
-            self._runs.append(job_run)
+            self._open(job, *self._build(job))
             if len(jobs) > 1:  # The runs take turns, and each turn ends with an evaluation, which releases them again.
-                run.release_envs()
+                self._runs[-1].run.release_envs()
 
     def advance(self, fraction: float) -> list[Evaluation]:
         """See `Worker.advance`."""
         return [job_run.advance(fraction) for job_run in self._runs]
 
+    def begin_together(self, jobs: list[Job], shows_progress: bool) -> dict[int, Exception]:
+        """See `Worker.begin_together`."""
+        self._cleanup.enter_context(keeping_programs())  # or each member would compile its envs' reset
+        self._cohort = Cohort(shows_progress)
+        errors: dict[int, Exception] = {}
+        for number, job in enumerate(jobs):
+            member = Member(number)
+            try:
+                with as_run_failures():
+                    run, folder = self._build(job, member)
+            except RUN_FAILURES as error:
+                errors[number] = error
+                continue
+            if not self._runs:
+                run.check_room_for(len(jobs) - number)
+            try:
+                with as_run_failures():
+                    self._cohort.add(self._open(job, run, folder), member)
+            except RUN_FAILURES as error:
+                errors[number] = error
+        return errors
+
+    def advance_together(self, fraction: float) -> dict[int, Evaluation | Exception]:
+        """See `Worker.advance_together`."""
+        return self._cohort.advance(fraction)
+
+    def drop(self, numbers: list[int]) -> None:
+        """See `Worker.drop`."""
+        self._cohort.drop(numbers)
+
     def end(self) -> list[JobResult]:
         """See `Worker.end`."""
         runs = self._runs
         self._runs = []
+        self._cohort = Cohort(shows_progress=False)
         with self._cleanup:
             return [job_run.end(with_files=self._scratch is not None) for job_run in runs]
 
+    def _build(self, job: Job, member: Member | None = None) -> tuple[Run, Path]:
+        """The job's run, and the folder that it is to train in."""
+        folder = job.folder
+        if self._scratch:
+            folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+            write_files(folder, job.files)
+        with as_bad_options():
+            run = Run(
+                self._with_own_agent(job.settings),
+                checkpoint=checkpoints.checkpoint_if_any(folder) if job.resumes else None,
+                resumable=job.resumable,
+                cache=self._cache,
+                callback=job.callback,
+                member=member,
+            )
+        return self._cleanup.enter_context(run), folder
+
+    def _open(self, job: Job, run: Run, folder: Path) -> JobRun:
+        job_run = JobRun(job, run, self._inline)
+        job_run.open(folder)
+        self._runs.append(job_run)
+        return job_run
+
     def _with_own_agent(self, settings: Settings) -> Settings:
         return replace(settings, agent=self._agent)
-
-
-class _JobRun:
-    """One job's run. It has its own state of torch's generator: if runs shared one, none could be repeated alone."""
-
-    def __init__(self, job: Job, run: Run, inline: bool) -> None:
-        self._job = job
-        self._run = run
-        self._inline = inline
-        self._result = JobResult(folder=job.folder)
-        self._generator = default_generator(run.device)
-        self._generator_state = self._generator.get_state()
-        self._failed = False
-        self._interrupted = False
-
-    def open(self, folder: Path) -> None:
-        with self._turn():
-            if self._job.warns_if_short:
-                self._run.warn_of_likely_mistakes()
-            if self._job.resumes:
-                self._run.reopen(folder)
-            else:
-                self._run.create(folder)
-            if self._job.foreground:
-                say(training.headline(self._run, self._job.resumes))
-
-    def advance(self, fraction: float) -> Evaluation:
-        with self._turn():
-            if fraction < 1:
-                # Unrounded, 11/18 of 180 steps is a hair over 110, and the run would go a whole rollout too far.
-                self._run.advance(round(fraction * self._run.total_steps, 3))
-                _, summary = self._run.evaluate()
-            else:
-                summary = self._finish()
-        evaluation = Evaluation(int(self._run.progress.step), summary)
-        self._result.evaluations.append(evaluation)
-        return evaluation
-
-    def end(self, *, with_files: bool) -> JobResult:
-        run = self._run
-        if self._failed or not self._job.resumable:  # A run that will go on keeps its unwritten line in its checkpoint.
-            with contextlib.suppress(OSError) if self._failed else contextlib.nullcontext():
-                run.log.flush()
-        if not (self._failed or self._interrupted) and run.saved_step != run.progress.step:
-            with self._turn(), contextlib.suppress(DivergedError):
-                run.save()
-        try:
-            curve.save_curve(run.folder)
-        except Exception as error:  # A run does not fail for want of its picture.
-            if not self._failed:
-                warnings.warn(f"The curve was not drawn ({type(error).__name__}: {error}).", stacklevel=1)
-        if with_files:
-            self._result.files = read_files(run.folder)
-        return self._result
-
-    def _finish(self) -> Summary:
-        job = self._job
-        run = self._run
-        if job.foreground:
-            training.train_with_progress_bar(run)
-        else:
-            run.advance()
-        scores, summary = run.finish(gif_and_model=job.gif_and_model)
-        if job.returns_policy:
-            self._result.load = self._loader(scores)
-        return summary
-
-    def _loader(self, scores: Scores) -> Callable[[], Result]:
-        policy = self._run.progress.policy
-        if self._inline:
-            return partial(Result, policy=policy, eval=scores, run_dir=self._job.folder)
-        return partial(load_result, pickled(policy), pickle.dumps(scores), self._job.folder)
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Lends torch's generator to this run, and notes whether the run fails or is interrupted meanwhile."""
-        self._generator.set_state(self._generator_state)
-        try:
-            advice = training.advice_on_stopping if self._job.foreground else training.advice_on_the_folder
-            with quietly(self._job.settings.run.quiet), advice(self._run):
-                yield
-        except Exception:
-            self._failed = True
-            raise
-        except BaseException:
-            self._interrupted = True
-            raise
-        finally:
-            self._generator_state = self._generator.get_state()

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tandemrl.experiments.workers.jobs import Job, JobResult
-from tandemrl.experiments.workers.pool import Task
-from tandemrl.experiments.workers.worker import Worker
+from tandemrl.experiments.workers.training_tasks import Training
 
 
 @dataclass
-class WholeRun(Task[JobResult]):
-    """A task that trains `job` to its end. If its worker dies, the run starts again from step 0."""
+class WholeRun(Training[JobResult]):
+    """A task that trains `job` to its end. If its worker dies, the run starts again where it began."""
 
     job: Job
     on_success: Callable[[Job, JobResult], None]
@@ -21,12 +20,16 @@ class WholeRun(Task[JobResult]):
     fractions: Sequence[float] = (1,)
     """The fractions of its steps at which the run is evaluated. The last is 1."""
 
-    def run(self, worker: Worker) -> JobResult:
-        """Trains and evaluates the run."""
-        with worker.running([self.job]) as results:
-            self.on_begin(self.job)
-            for fraction in self.fractions:
-                worker.advance(fraction)
+    def jobs(self) -> list[Job]:
+        """The one job."""
+        return [self.job]
+
+    def begun(self) -> None:
+        """Calls `on_begin`."""
+        self.on_begin(self.job)
+
+    def value(self, results: list[JobResult]) -> JobResult:
+        """The one result."""
         return results[0]
 
     def succeed(self, value: JobResult) -> None:
@@ -38,8 +41,8 @@ class WholeRun(Task[JobResult]):
         self.on_failure(self.job, error)
 
     def retry(self) -> "WholeRun":
-        """Empties the run's folder, but for the link to its MLflow run, which the next attempt continues."""
-        for path in self.job.folder.glob("*"):
+        """Empties a new run's folder, but for the link to its MLflow run, which the next attempt continues."""
+        for path in () if self.job.resumes else self.job.folder.glob("*"):
             if path.is_dir():
                 shutil.rmtree(path)
             elif not path.name.startswith(".tracking"):

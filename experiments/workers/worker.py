@@ -27,13 +27,14 @@ class Worker(ABC):
     inline = False
     """Whether it trains in the thread that calls it."""
 
-    def check(self, base: Settings, variants: dict[str, Settings]) -> None:
+    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
         """Builds a run of `base`, and the Config and envs of each variant, to find bad options. It writes nothing.
 
         Args:
             variants: Other settings to try, each under the words that its error should begin with.
+            members: The size of a population of such runs that must be possible, if any.
         """
-        self._call(lambda trainer: trainer.check(base, variants))
+        self._call(lambda trainer: trainer.check(base, variants, members))
 
     def begin(self, jobs: list[Job]) -> None:
         """Builds each job's run, and then starts or reopens its folder."""
@@ -43,6 +44,18 @@ class Worker(ABC):
         """Trains each run up to this fraction of its steps, and evaluates it. A fraction of 1 finishes the run."""
         return self._call(lambda trainer: trainer.advance(fraction))
 
+    def begin_together(self, jobs: list[Job], shows_progress: bool) -> dict[int, Exception]:
+        """`begin` for the members of a population. Returns the error of each that has failed, by its job's place."""
+        return self._call(lambda trainer: trainer.begin_together(jobs, shows_progress))
+
+    def advance_together(self, fraction: float) -> dict[int, Evaluation | Exception]:
+        """`advance` for those members. One that fails has its error in place of an evaluation, and is dropped."""
+        return self._call(lambda trainer: trainer.advance_together(fraction))
+
+    def drop(self, numbers: list[int]) -> None:
+        """Trains these members no further."""
+        self._call(lambda trainer: trainer.drop(numbers))
+
     def end(self) -> list[JobResult]:
         """Closes the runs where they stand: finished, pruned or failed. Their folders are then on the driver's disk."""
         return self._call(lambda trainer: trainer.end())
@@ -50,9 +63,15 @@ class Worker(ABC):
     @contextlib.contextmanager
     def running(self, jobs: list[Job]) -> Iterator[list[JobResult]]:
         """Calls `begin`, and `end` however the block is left. Gives a list, which `end` fills with the results."""
+        with self.ending() as results:
+            self.begin(jobs)
+            yield results
+
+    @contextlib.contextmanager
+    def ending(self) -> Iterator[list[JobResult]]:
+        """`running`, for a block that begins the runs itself."""
         results: list[JobResult] = []
         try:
-            self.begin(jobs)
             yield results
         except WorkerLostError:
             raise

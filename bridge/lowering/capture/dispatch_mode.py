@@ -172,7 +172,7 @@ class Recorder(torch_compat.DispatchMode):
         self.nodes.append(Node("scan", (scan, list(dict.fromkeys(read))), {}, outputs, scope.source))
 
     def add_foreign(self, function: Foreign, state: list[Tensor], inputs: list[Tensor], results: list[Tensor]) -> None:
-        """Adds a call of a JAX function, which takes `state` and `inputs`, and gives new values of `state` and `results`.
+        """Adds a call of a JAX function, from `state` and `inputs` to new values of `state` and to `results`.
 
         It is not run. The results are new tensors, made with the recorder off, whose values stand in for the true ones.
         """

@@ -1,0 +1,87 @@
+"""One run's part in a population: the round that it waits with, and the way back to its state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tandemrl._errors import InputError
+from tandemrl.agents.rounds import Round
+from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.strides import tensors_in
+from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.population.ensemble import Ensemble
+from tandemrl.experiments.config.settings import Settings
+from tandemrl.jaxenvs.adapters.host import HostEnv
+from tandemrl.jaxenvs.core import Env
+
+
+class Member:
+    """A run whose rounds are played by an `Ensemble`, which holds its state meanwhile.
+
+    Attributes:
+        number: What the ensemble knows it by.
+        round: The agent's, once its `train` has begun.
+        ensemble: None while the run's own tensors hold its state.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.round: Round | None = None
+        self.ensemble: Ensemble | None = None
+
+    def enlist(self, agents_round: Round) -> None:
+        """Takes the `Round` that the agent has made."""
+        self.round = agents_round
+
+    def check(self, settings: Settings, env: Env) -> None:
+        """Refuses a run that cannot be a member. Call it once the agent has been built."""
+        if isinstance(env, HostEnv):
+            raise InputError(f"--vmap needs an env in JAX, and {settings.run.env_id} runs on the host. Use --jobs.")
+        if not is_enabled():
+            raise InputError("--vmap compiles the agent, which TANDEMRL_JIT=0 has turned off.")
+        if self.round is None:
+            raise InputError(
+                f"--vmap needs an agent whose train() plays a `Round`, and {settings.agent.path} makes none before its "
+                "first Progress. Start from a copy of a built-in agent, or use --jobs."
+            )
+        if not self.round.can_compile:
+            cause = "--target-kl" if settings.values.get("target_kl") else "its options or 2³¹ steps or more"
+            raise InputError(f"--vmap needs a round that is compiled whole, which {cause} rules out. Use --jobs.")
+
+    def fetch(self, replay: bool) -> None:
+        """Gives the run's torch objects their present values. Without `replay`, its memory's rows are left."""
+        if self.ensemble is not None:
+            self.ensemble.store([self.number], replay)
+
+    def leave(self) -> None:
+        """Takes the state back for good."""
+        if self.ensemble is not None:
+            self.ensemble.leave([self.number])
+            self.ensemble = None
+
+    @contextmanager
+    def between_rounds(self) -> Iterator[None]:
+        """A context for the agent's or the user's code, in which the state is fetched once a torch op uses it."""
+        if self.ensemble is None:
+            yield
+            return
+        with _FetchOnUse(self, self.ensemble.held_storages(self.number)):
+            yield
+
+
+class _FetchOnUse(torch_compat.DispatchMode):
+    """Looks at the tensors of each op, until one is among `storages`."""
+
+    def __init__(self, member: Member, storages: set[int]) -> None:
+        super().__init__()
+        self._member = member
+        self._storages = storages
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._storages and any(
+            torch_compat.storage_id(tensor) in self._storages for tensor in tensors_in([*args, *kwargs.values()])
+        ):
+            self._storages = set()
+            self._member.fetch(replay=True)
+        return func(*args, **kwargs)

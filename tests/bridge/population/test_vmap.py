@@ -1,0 +1,268 @@
+"""`vmap`, against each member run alone and against values that are known in closed form."""
+
+import math
+import subprocess
+import sys
+
+import jax
+import pytest
+import torch
+from learners import Learner, assert_near
+from probes import TWO, Constant, Payer
+from scipy import stats
+from studies import in_folder
+from torch import nn
+from traffic import watching
+
+import tandemrl
+from tandemrl import LoweringError, vmap
+from tandemrl.bridge.interop.programs import keeping_programs
+
+
+class Fit:
+    """Least squares, with no random numbers."""
+
+    def __init__(self, seed, lr=0.1, decay=0.5, device="cpu", width=4):
+        torch.manual_seed(seed)
+        self.net = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1)).to(device)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), lr)
+        self.decay = decay
+
+    def __call__(self, x):
+        loss = (self.net(x) - self.decay * x.sum(1, keepdim=True)).square().mean()
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"loss": loss.detach()}
+
+    def state(self):
+        return self.net.state_dict(), self.optimizer.state_dict()["state"], [x.grad for x in self.net.parameters()]
+
+
+def test_members_do_what_they_do_in_plain_torch(device):
+    plain, ours = ([Fit(seed, 0.1 / seed, 0.3 * seed, device) for seed in (1, 2, 3)] for _ in range(2))
+    batches = torch.randn(4, 3, 5, 3, device=device)
+    with vmap(ours) as members:
+        for x in batches:
+            expected = torch.stack([fit(row)["loss"] for fit, row in zip(plain, x, strict=True)])
+            assert_near(members(x)["loss"], expected)
+            for fit in (*plain, *ours):
+                fit.optimizer.param_groups[0]["lr"] *= 0.5
+    assert_near([fit.state() for fit in ours], [fit.state() for fit in plain])
+
+
+def played(seeds, device, rounds=6, **options):
+    learners = [Learner(seed, device=device, gamma=1 - 0.1 * seed, **options) for seed in seeds]
+    with vmap([learner.round for learner in learners]) as members:
+        for _ in range(rounds):
+            members(torch.full((len(seeds),), 0.5))
+    return learners
+
+
+def test_a_member_depends_on_neither_the_number_of_members_nor_its_neighbours(device):
+    [alone], together = played([2], device), played([1, 3, 2], device)
+    assert_near(together[2].state(), alone.state())
+    assert len(alone.replay) == 50 and alone.replay.state_dict()["added"] == 72
+    assert not torch.equal(together[0].state()["replay"]["transitions"]["action"], alone.replay.sample(50)["action"])
+
+
+def test_members_with_their_own_gamma_reach_their_own_values(device):
+    gammas = [0.0, 0.5, 0.75]
+    learners = [Learner(1, Constant(TWO, terminates=False), device, gamma=gamma, lr=0.03) for gamma in gammas]
+    rounds = [tandemrl.jit(learner.round).scan for learner in learners]
+    with vmap(rounds) as members:
+        for _ in range(6):
+            members(torch.ones(3, 10))
+    for learner, gamma in zip(learners, gammas, strict=True):
+        assert learner.q(torch.ones(1, device=device)).tolist() == pytest.approx([1 / (1 - gamma)] * 2, abs=0.02)
+        assert learner.replay.state_dict()["added"] == 6 * 10 * 12
+
+
+def test_members_may_differ_in_their_envs_parameters(device):
+    envs = [tandemrl.make_vec(Payer(bonus=bonus), 2, device=device) for bonus in (1.0, 5.0, 1.0)]
+    collectors = [tandemrl.Collector(own, lambda obs: obs + 0.5, 2, seed=0) for own in envs]
+    with vmap([collector.collect for collector in collectors]) as members:
+        rollouts = members()
+    assert rollouts.batch_size == (3, 2, 2) and rollouts["reward"].mean((1, 2)).tolist() == [1.5, 5.5, 1.5]
+
+
+def test_one_members_nan_leaves_the_others_unchanged(device):
+    def run(spoiled):
+        nets = [nn.Linear(1, 1).requires_grad_(False).to(device) for _ in range(3)]
+        for seed, net in enumerate(nets):
+            net.weight.zero_()
+            net.bias.fill_(math.nan if spoiled and seed == 1 else seed)
+        collectors = [
+            tandemrl.Collector(
+                tandemrl.make_vec(env, 2, device=device),
+                lambda obs, net=net: net(obs) + torch.randn_like(obs),
+                seed=seed,
+            )
+            for seed, net in enumerate(nets)
+        ]
+        with vmap([collector.collect for collector in collectors]) as members:
+            return members()["reward"], members.errors
+
+    env = Payer()
+    with keeping_programs():
+        with pytest.warns(RuntimeWarning, match="Member 1 has failed.*action nan"):
+            spoiled, errors = run(True)
+        sound, _ = run(False)
+    assert list(errors) == [1] and spoiled[1].isnan().all() and torch.equal(spoiled[::2], sound[::2])
+
+
+def test_a_call_costs_the_host_the_same_for_4_members_and_64():
+    def cost(size):
+        x = torch.randn(size, 5, 3)
+        calls = 0
+
+        def count(frame, event, argument):
+            nonlocal calls
+            calls += event == "call" and "tandemrl" in frame.f_globals.get("__name__", "")
+
+        with vmap([Fit(seed) for seed in range(size)]) as members:
+            members(x)
+            members(x)
+            with watching() as traffic, jax.transfer_guard("allow"):
+                sys.setprofile(count)
+                members(x)
+                sys.setprofile(None)
+        return traffic.ops, traffic.counts, len(traffic.programs), calls
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+        assert cost(4) == cost(64)
+
+
+def test_random_numbers_have_torchs_distributions_and_follow_the_seeds():
+    def draws(scale):
+        size = (4000,)
+        return lambda: {
+            "uniform": torch.empty(size).uniform_(-scale, scale),
+            "norm": torch.normal(0.0, scale, size),
+            "expon": torch.empty(size).exponential_(1 / scale),
+            "cauchy": torch.empty(size).cauchy_(0, scale),
+            "lognorm": torch.empty(size).log_normal_(0, scale),
+            "geometric": torch.empty(size).geometric_(1 / (1 + scale)),
+            "bernoulli": torch.empty(size).bernoulli_(scale / 4),
+            "integers": torch.randint(-2, 3, size),
+            "order": torch.randperm(50),
+        }
+
+    with vmap([draws(1.0), draws(2.0)], seeds=[7, 8]) as members:
+        first, second = members(), members()
+    with vmap([draws(2.0)], seeds=[8]) as alone:
+        assert_near({name: values[0] for name, values in alone().items()}, {k: v[1] for k, v in first.items()})
+    assert not torch.equal(first["norm"], second["norm"])
+    for member, scale in enumerate((1.0, 2.0)):
+        own = {name: values[member] for name, values in first.items()}
+        laws = {"uniform": (-scale, 2 * scale), "norm": (0, scale), "expon": (0, scale), "cauchy": (0, scale)}
+        for name, parameters in (laws | {"lognorm": (scale,)}).items():
+            assert stats.kstest(own[name], getattr(stats, name)(*parameters).cdf).pvalue > 1e-3, name
+        assert own["geometric"].mean() == pytest.approx(1 + scale, rel=0.06)
+        assert own["bernoulli"].mean() == pytest.approx(scale / 4, abs=0.03)
+        assert set(own["integers"].tolist()) == {-2, -1, 0, 1, 2}
+        assert sorted(own["order"].tolist()) == list(range(50)) != own["order"].tolist()
+
+
+def test_other_work_is_refused_with_its_line():
+    def member(squared):
+        def function(x):
+            x = x + 1
+            if squared:
+                x = x.square()
+            return x.sum()
+
+        return function
+
+    refused = pytest.raises(LoweringError, match=r"Member 2 does other work .*`x = x.square\(\)`")
+    with refused, vmap(map(member, (False, False, True))) as members:
+        members(torch.ones(3, 2))
+    with pytest.raises(LoweringError, match=r"Member 1 .*self\.net\(x\)"), vmap([Fit(1), Fit(1, width=5)]) as members:
+        members(torch.ones(2, 5, 3))
+
+
+def test_members_may_share_what_they_only_read():
+    table, total = torch.arange(3.0), torch.zeros(())
+    with vmap([lambda x: table @ x] * 2) as members:
+        assert members(torch.eye(3)[1:]).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="that member 0 writes to"), vmap([total.add_] * 2) as members:
+        members(torch.ones(2))
+
+
+def test_a_change_to_every_member_is_followed_and_one_to_a_single_member_is_named():
+    fits = [Fit(seed, lr=0.0) for seed in (1, 2)]
+    x = torch.randn(2, 5, 3)
+    with keeping_programs():
+        with vmap(fits) as members:
+            members(x)
+            for fit in fits:
+                fit.decay = 9.0
+            losses = members(x)["loss"]
+        assert_near(losses, torch.stack([fit(row)["loss"] for fit, row in zip(fits, x, strict=True)]))
+
+        changes = {
+            r"Member 1 changed a value .*self\.decay": lambda: setattr(fits[1], "decay", 1.0),
+            "Member 1 changed a learning rate": lambda: fits[1].optimizer.param_groups[0].update(lr=0.5),
+            "state of member 1 was changed": lambda: fits[1].net.load_state_dict(fits[0].net.state_dict()),
+        }
+        for message, change in changes.items():
+            with pytest.raises((LoweringError, ValueError), match=message), vmap(fits) as members:
+                members(x)
+                change()
+                members(x)
+
+
+def test_mistakes_in_the_call_are_named(monkeypatch):
+    with pytest.raises(ValueError, match="list of functions"):
+        vmap(torch.sin)
+    with pytest.raises(ValueError, match="1 seeds for 2"):
+        vmap([torch.sin] * 2, seeds=[1])
+    members = vmap([torch.sin, torch.cos])
+    with pytest.raises(ValueError, match="only while it is open"):
+        members(torch.zeros(2))
+    monkeypatch.setenv("TANDEMRL_JIT", "0")
+    with members:
+        assert members(torch.zeros(2)).tolist() == [0, 1]
+        with pytest.raises(ValueError, match="a row for each of the 2"):
+            members(torch.zeros(3))
+
+
+ON_VIRTUAL_DEVICES = """
+import sys, jax, torch, tandemrl
+from learners import Learner, assert_near
+from traffic import watching
+if sys.argv[1] == "side by side":
+    tandemrl.bridge.interop.devices.is_asynchronous = lambda device: True
+learners = [Learner(seed) for seed in (1, 2, 3, 4, 5, 6, 1)]
+with tandemrl.vmap([learner.round for learner in learners]) as members:
+    members(torch.ones(7))
+    with watching() as traffic, jax.transfer_guard("allow"):
+        members(torch.ones(7))
+assert [len(program.runtime_executable().local_devices()) for program in traffic.programs] == [4, 4]
+assert not any("all-" in program.as_text() for program in traffic.programs)
+assert all(program.memory_analysis().alias_size_in_bytes for program in traffic.programs)
+assert_near(learners[0].state(), learners[6].state())
+assert not torch.equal(learners[0].q[0].weight, learners[5].q[0].weight)
+"""
+
+
+@pytest.mark.parametrize(
+    "how", [pytest.param("in turn", marks=pytest.mark.slow), pytest.param("side by side", marks=pytest.mark.long)]
+)
+def test_members_are_spread_over_virtual_devices_that_exchange_nothing(how, tmp_path):
+    place = in_folder(tmp_path)
+    place["env"] |= {"JAX_NUM_CPU_DEVICES": "4"}
+    script = "import tandemrl.bridge.interop.devices\n" + ON_VIRTUAL_DEVICES
+    done = subprocess.run([sys.executable, "-c", script, how], capture_output=True, text=True, **place)
+    assert done.returncode == 0, done.stderr
+
+
+def test_replay_memories_stay_where_they_are(device):
+    learners = [Learner(seed, device=device, capacity=100_000) for seed in (1, 2, 3)]
+    with vmap([learner.round for learner in learners]) as members:
+        members(torch.ones(3))
+        with watching() as traffic, jax.transfer_guard("allow"):
+            members(torch.ones(3))
+    for memory in (program.memory_analysis() for program in traffic.programs):
+        assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 100_000

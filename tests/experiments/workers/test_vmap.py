@@ -1,0 +1,205 @@
+"""`train --seeds --vmap` and `tune --vmap`."""
+
+import json
+import os
+import signal
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from learners import assert_near
+from short_runs import REPLAY, RUN, SMALL, lines, same_weights, short, state, stored
+from studies import TOY, command, in_folder, schedules, started, trial_records, two_cores, wait_for
+
+import tandemrl
+from tandemrl import RunError
+from tandemrl._errors import InputError
+from tandemrl.agents import dqn
+from tandemrl.experiments.runs.interrupts import Interrupted
+from tandemrl.experiments.workers import cohort
+
+pytestmark = [pytest.mark.usefixtures("inline_workers", "no_pictures"), pytest.mark.filterwarnings("ignore:.*too few")]
+slow, long = pytest.mark.slow, pytest.mark.long
+
+
+@pytest.fixture
+def ensembles(monkeypatch):
+    """The sizes of the populations that are formed."""
+    sizes = []
+
+    class Counted(cohort.Ensemble):
+        def __init__(self, calls, *rest):
+            super().__init__(calls, *rest)
+            sizes.append(len(calls))
+
+    monkeypatch.setattr(cohort, "Ensemble", Counted)
+    return sizes
+
+
+def edited(*changes):
+    source = Path(dqn.__file__).read_text()
+    for old, new in changes:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    return "mine.py"
+
+
+@pytest.mark.parametrize(
+    ("agent", "env_id"),
+    [
+        pytest.param("dqn", "CartPole-v1", marks=slow),
+        pytest.param("ppo", "Pendulum-v1", marks=slow),
+        pytest.param("pqn", "probes:Gated", marks=long),
+        pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
+        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac")),
+    ],
+)
+def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, env_id, device, ensembles):
+    options = {"device": device, "eval_every": 80, "normalize_obs": True}
+    first, _, last = short(agent, env_id, seeds=[1, 2, 3], vmap=3, run_dir="many", **options)
+    [alone] = short(agent, env_id, seeds=[3], vmap=1, run_dir="one", **options)
+    assert ensembles == [3, 1]
+    assert_near(last.policy.state_dict(), alone.policy.state_dict())
+    assert lines(last.run_dir) == [pytest.approx(line, rel=0.01, abs=1e-3) for line in lines(alone.run_dir)]
+    assert stored(last.run_dir)["steps"] == 160 and stored(last.run_dir)["best"]["step"] in (80, 160)
+    same_weights(tandemrl.load(first.run_dir, device=device, trust_code=True), first.policy)
+    assert not torch.equal(*(next(result.policy.parameters()) for result in (first, last)))
+
+
+def test_a_stopped_population_ends_as_if_it_had_not_stopped(monkeypatch):
+    whole = short(seeds=[1, 2, 3, 4], vmap=2, run_dir="whole")
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match=r"To go on: tandemrl resume cut$"):
+        patch.setattr(cohort.Cohort, "_play", stopping_after(5, cohort.Cohort._play))
+        short(seeds=[1, 2, 3, 4], vmap=2, run_dir="cut")
+    assert [state(Path("cut", f"seed-{seed}"))["step"] for seed in (1, 2)] == [80, 80]
+    assert not Path("cut/seed-3").exists()
+    for resumed, expected in zip(tandemrl.resume("cut"), whole, strict=True):
+        same_weights(resumed.policy, expected.policy)
+        assert lines(resumed.run_dir) == lines(expected.run_dir)
+        torch.testing.assert_close(state(resumed.run_dir)["replay"], state(expected.run_dir)["replay"], rtol=0, atol=0)
+
+
+def stopping_after(rounds, play):
+    counter = iter(range(1, 10**9))
+
+    def played(*args):
+        play(*args)
+        if next(counter) == rounds:
+            signal.raise_signal(signal.SIGINT)
+
+    return played
+
+
+@slow
+def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone():
+    """Between rounds, each seed reads its weights and its memory's length, and one spoils its network."""
+    between = """        updates += due.value
+        bias = agent.policy.q.head[-1].bias
+        metrics |= {"bias": bias[0].item(), "held": len(agent.replay)}
+        if step == 96:
+            with torch.no_grad():
+                bias.fill_(float("nan") if config.seed == 1 else 50.0)
+"""
+    agent = edited(("        updates += due.value\n", between))
+    with pytest.raises(RunError, match=r"1 of 3 seeds failed. seed-1: The run diverged at step 112: losses/td_loss"):
+        tandemrl.train(agent, "CartPole-v1", seeds=[1, 2, 3], vmap=3, run_dir="runs", **RUN | SMALL | REPLAY)
+    logged = {line["step"]: line for line in lines(Path("runs/seed-2"), "bias")}
+    assert logged[96]["bias"] != logged[80]["bias"] and logged[160]["bias"] == pytest.approx(50, abs=0.1)
+    assert logged[160]["held"] == 144 and stored(Path("runs/seed-3"))["steps"] == 160
+
+
+@slow
+def test_a_callback_sees_each_members_own_weights_and_stops_it_alone():
+    seen = {}
+
+    def watch(progress):
+        seen[id(progress.policy)] = [weight.clone() for weight in progress.policy.parameters()]
+        return progress.step == 96 and id(progress.policy) == next(iter(seen))
+
+    results = short(seeds=[1, 2], vmap=2, callback=watch)
+    assert [stored(result.run_dir)["steps"] for result in results] == [96, 160]
+    for result in results:
+        torch.testing.assert_close(seen[id(result.policy)], list(result.policy.parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("agent", "env_id", "options", "message"),
+    [
+        ("dqn", "CartPole-v1", {"vmap": 0}, "vmap must be at least 1"),
+        ("dqn", "CartPole-v1", {"seeds": None}, "share out the runs of --seeds"),
+        ("dqn", "gymnasium:CartPole-v1", {}, "runs on the host. Use --jobs"),
+        ("ppo", "CartPole-v1", {"target_kl": 0.01}, "--target-kl rules out"),
+        (TOY, "probes:Payer", {}, r"plays a `Round`"),
+    ],
+)
+def test_what_cannot_be_a_population_is_refused_before_anything_is_written(agent, env_id, options, message):
+    with pytest.raises(InputError, match=message):
+        tandemrl.train(agent, env_id, **RUN | {"seeds": [1, 2], "vmap": 2} | options)
+    assert not os.listdir()
+
+
+def test_a_population_that_cannot_fit_is_refused_with_the_largest_that_would(monkeypatch):
+    """A transition takes 54 bytes, and each memory is held twice."""
+    monkeypatch.setattr("tandemrl.experiments.runs.capacity.free_memory", lambda device: 5.5 * 2 * 54 * 10**6)
+    with pytest.raises(InputError, match=r"population of 8 needs .* largest that fits is --vmap 5\."):
+        short(seeds=range(8), vmap=8, buffer_size=10**6)
+    assert not os.listdir()
+
+
+def test_an_agents_own_option_named_vmap_comes_first():
+    agent = edited(("    seed: int = 1\n", '    vmap: str = "no"\n    """Mine."""\n    seed: int = 1\n'))
+    result = tandemrl.train(agent, "CartPole-v1", vmap="yes", **RUN | SMALL | REPLAY)
+    assert tomllib.loads((result.run_dir / "config.toml").read_text())["vmap"] == "yes"
+
+
+STUDY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1, "finalists": 2, "finalist_seeds": 2, "test_seeds": 2}
+
+
+@slow
+def test_a_study_trains_batches_of_trials_prunes_them_and_has_finals(ensembles):
+    study = tandemrl.tune("ppo", "CartPole-v1", vmap=6, trials=6, evaluations=3, pruner="halving", **STUDY)
+    records = trial_records(study.study_dir)
+    assert {record["state"] for record in records} == {"COMPLETE", "PRUNED"}
+    assert ensembles[0] == 6 and ensembles[-1] == 2 and len(ensembles) <= 3
+    for record in records:
+        [folder] = (study.study_dir / "trials" / f"{record['number']:04}").glob("seed-*")
+        assert torch.load(folder / "checkpoint.pt")["step"] == record["curve"][-1][0]
+    [held_out, _] = json.loads((study.study_dir / "study.json").read_text())["held_out"]
+    options = {name: value for name, value in study.best_config.items() if name != "seed"}
+    [again] = tandemrl.train("ppo", seeds=[held_out["seed"]], vmap=1, track=False, device="cpu", **options)
+    assert again.eval.mean == held_out["score"]
+
+
+@long
+def test_trials_are_grouped_by_their_shapes_counts_and_ops(ensembles):
+    space = {"hidden_sizes": [[4], [8]], "max_grad_norm": [0.0, 0.5], "gamma": [0.9, 0.99]}
+    options = {name: value for name, value in STUDY.items() if name != "hidden_sizes"} | {"finalists": 1}
+    tandemrl.tune("ppo", "CartPole-v1", vmap=8, space=space, sampler="grid", pruner="none", evaluations=2, **options)
+    assert ensembles == [2, 2, 2, 2, 2]
+
+
+@slow
+def test_population_based_training_uses_it_with_a_space_that_shares_a_program(ensembles):
+    options = RUN | SMALL | {"finalists": 1, "test_seeds": 1, "learning_starts": 32, "buffer_size": 256}
+    study = tandemrl.tune("dqn", "CartPole-v1", vmap=4, trials=4, scheduler="pbt", evaluations=2, **options)
+    assert ensembles == [4, 4, 1]
+    assert [[generation["step"] for generation in own] for own in schedules(study.study_dir)] == [[80, 160]] * 4
+    assert set(study.optuna.trials[0].params) == {"learning_rate", "gamma", "exploration_fraction", "end_e"}
+
+
+@long
+@two_cores
+def test_a_killed_population_in_two_workers_resumes(tmp_path):
+    flags = "--env-id CartPole-v1 --seeds 1 2 3 4 --vmap 2 --jobs 2 --no-track --no-cuda --total-timesteps 60000"
+    words = command("train", "dqn", *flags.split(), "--checkpoint-every=5000")
+    subprocess.run([*words, "--run-dir=whole"], check=True, **in_folder(tmp_path))
+    with started([*words, "--run-dir=cut"], **in_folder(tmp_path)) as process:
+        wait_for(lambda: len(list(tmp_path.glob("cut/*/checkpoint.pt"))) >= 3, process)
+    assert not list(tmp_path.glob("cut/*/result.json"))
+    wait_for(lambda: subprocess.run(command("resume", "cut"), **in_folder(tmp_path)).returncode == 0, seconds=60)
+    for seed in range(1, 5):
+        assert lines(tmp_path / "cut" / f"seed-{seed}") == lines(tmp_path / "whole" / f"seed-{seed}")
