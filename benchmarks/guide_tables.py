@@ -103,14 +103,9 @@ def samplers(records: Records) -> str:
         random = records.one("samplers", sampler="random")
         pairs = [(ours, theirs) for ours in scores["seeds"] for theirs in random.figures["held_out"]["seeds"]]
         wins = "" if entry is random else f"{sum(ours > theirs for ours, theirs in pairs)} of {len(pairs)}"
-        cells = [f"`{entry.row['sampler']}`", mean_and_seeds(scores, 0), wins, with_range(entry.figures["minutes"])]
+        cells = [f"`{entry.row['sampler']}`", mean_and_seeds(scores, 0), wins]
         rows.append((entry, cells))
-    header = [
-        "Sampler",
-        "Held-out return, and that of each study",
-        "Pairs of studies in which it beats `random`",
-        "Minutes",
-    ]
+    header = ["Sampler", "Held-out return, and that of each study", "Pairs of studies in which it beats `random`"]
     return measured_table(header, rows)
 
 

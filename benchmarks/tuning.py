@@ -12,7 +12,7 @@ from typing import Any
 
 from cases import SEEDS
 from measure import origin
-from records import Entry, Records, from_runs, spread
+from records import Entry, Records, from_runs
 from tables import publish
 from venvs import PEERS, ROOT
 
@@ -80,10 +80,7 @@ def samplers() -> list[Entry]:
         flags = f"--trials {TRIALS} --sampler {sampler}"
         runs = [study(sampler, f"{flags} --seed {seed}", task="pendulum") | {"seed": seed} for seed in SEEDS]
         scores = [run["score"] for run in runs]
-        figures = {
-            "held_out": {"mean": fmean(scores), "seeds": scores},
-            "minutes": spread([run["seconds"] / 60 for run in runs]),
-        }
+        figures = {"held_out": {"mean": fmean(scores), "seeds": scores}}
         entries.append(from_runs("samplers", {"sampler": sampler}, figures, runs))
     return entries
 

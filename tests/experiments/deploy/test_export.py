@@ -38,8 +38,7 @@ def test_memory_masks_and_normalisers_run_without_tandemrl(capsys):
     with torch.no_grad():
         expected = result.policy(obs, carry=carry)
     assert obs["action_mask"].gather(1, expected["action"][:, None]).all()
-    reordered = dict(reversed(obs.items()))
-    torch.save((reordered, carry, flat(obs) | {"carry": carry.numpy()}, expected), "case.pt")
+    torch.save((dict(sorted(obs.items())), carry, flat(obs) | {"carry": carry.numpy()}, expected), "case.pt")
     without_tandemrl(ALONE)
     assert b"ppo_rnn.py" not in Path("policy.onnx").read_bytes()
 
