@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 import torch
+from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.passmanager import PassManager
 
 from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
@@ -124,6 +126,8 @@ def _compile(
     with clock.section("compile"), jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
         lowered = jax.jit(function, keep_unused=True, **placement).lower(*args)
+        if "in_shardings" not in placement and "chlo.mulhi" in lowered.as_text():
+            _spell_out_chlo(lowered.compiler_ir())
         try:
             return lowered.compile(options)
         except jax.errors.JaxRuntimeError:
@@ -131,6 +135,12 @@ def _compile(
             if accepted == options:
                 raise
             return lowered.compile(accepted)
+
+
+def _spell_out_chlo(module: Any) -> None:
+    """Rewrites composite ops as plain ones. XLA cannot shard a program that has `mulhi`, which Philox keys use."""
+    stablehlo.register_stablehlo_passes()
+    PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))", module.context).run(module.operation)
 
 
 @functools.cache

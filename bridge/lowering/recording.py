@@ -58,6 +58,8 @@ class Recording:
     """Where each of the graph's outputs lay, which need not be where the program runs."""
     fixed: list[Tensor]
     mutable: list[Tensor]
+    as_given: list[Tensor]
+    """`fixed` and then `mutable`, as the function reached them. Torch counts the writes to these, not to aliases."""
     sources: dict[int, Tensor]
     """The tensors from outside that the body uses, by buffer."""
     returned: list[Tensor | None]
@@ -301,6 +303,7 @@ def _record_once(
         output_devices=[tensor.device for tensor in outputs],
         fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
         mutable=[recorder.outside[buffer] for buffer in recorder.originals],
+        as_given=[recorder.as_given[ref.buffer] for ref in (*graph.fixed, *graph.mutable)],
         sources=sources,
         returned=[recorder.outside.get(ref.buffer) for ref in graph.outputs],
         rebound=recorder.rebound,

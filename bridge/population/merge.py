@@ -13,6 +13,7 @@ from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Constant, Foreign, Graph, Node, Varied, every_node
 from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.population.noise import in_program
 
 # In these ops an integer is a number to compute with. In any other it is an axis, a size or a mode.
 _ARITHMETIC = {
@@ -46,7 +47,7 @@ def merge(recordings: dict[int, Recording]) -> Merged:
     forms: dict[Any, tuple[Graph, tuple[Draw, ...], list[Any]]] = {}
     values, faults = [], {}
     for member, recording in recordings.items():
-        draws = tuple(replace(draw, generator=None, loops=(), filler=None) for draw in recording.draws)
+        draws = tuple(map(in_program, recording.draws))
         key = recording.graph.signature, draws  # Seeds alone change neither, so most members need no second look.
         if key not in forms:
             forms[key] = _without_numbers(recording.graph, draws)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,6 +19,20 @@ from tandemrl.bridge.lowering.recording import Recording
 
 _Shape = tuple[int, ...]
 _TINY = float(np.finfo(np.float32).tiny)
+_DEFAULTS = {
+    "uniform_": (0.0, 1.0),
+    "normal_": (0.0, 1.0),
+    "exponential_": (1.0,),
+    "bernoulli_": (0.5,),
+    "cauchy_": (0.0, 1.0),
+    "log_normal_": (1.0, 2.0),
+}
+
+
+def in_program(draw: Draw) -> Draw:
+    """The draw without what only the host needs, and with the last arguments that torch drops if they are defaults."""
+    args = (*draw.args, *_DEFAULTS.get(draw.method, ())[len(draw.args) :])
+    return replace(draw, args=args, generator=None, loops=(), filler=None)
 
 
 def draw_key(generator: torch.Generator) -> np.ndarray:
@@ -72,11 +87,11 @@ def _bounds(dtype: torch.dtype, *given: int | None) -> list[int]:
     return [max(low or 0, -(2**31)), min(high, 2**31 - 1)]
 
 
-def _normal(key: jax.Array, shape: _Shape, mean: Any = 0.0, std: Any = 1.0) -> jax.Array:
+def _normal(key: jax.Array, shape: _Shape, mean: Any, std: Any) -> jax.Array:
     return mean + std * jax.random.normal(key, shape)
 
 
-def _exponential(key: jax.Array, shape: _Shape, rate: Any = 1.0) -> jax.Array:
+def _exponential(key: jax.Array, shape: _Shape, rate: Any) -> jax.Array:
     """Never 0, as in torch. Sampling a category divides its weight by this, and 0 / 0 would pick an illegal action."""
     return jnp.maximum(jax.random.exponential(key, shape), _TINY) / rate
 
@@ -87,14 +102,14 @@ def _permutations(key: jax.Array, shape: _Shape) -> jax.Array:
 
 
 _SAMPLERS: dict[str, Callable[..., jax.Array]] = {
-    "uniform_": lambda key, shape, low=0.0, high=1.0: jax.random.uniform(key, shape, minval=low, maxval=high),
+    "uniform_": lambda key, shape, low, high: jax.random.uniform(key, shape, minval=low, maxval=high),
     "normal_": _normal,
     "exponential_": _exponential,
     "random_": jax.random.randint,
-    "bernoulli_": lambda key, shape, p=0.5: jax.random.uniform(key, shape) < p,
-    "cauchy_": lambda key, shape, median=0.0, sigma=1.0: median + sigma * jax.random.cauchy(key, shape),
-    "log_normal_": lambda key, shape, mean=1.0, std=2.0: jnp.exp(_normal(key, shape, mean, std)),
-    "geometric_": lambda key, shape, p: jnp.maximum(jnp.ceil(_exponential(key, shape) / -jnp.log1p(-p)), 1),
+    "bernoulli_": lambda key, shape, p: jax.random.uniform(key, shape) < p,
+    "cauchy_": lambda key, shape, median, sigma: median + sigma * jax.random.cauchy(key, shape),
+    "log_normal_": lambda key, shape, mean, std: jnp.exp(_normal(key, shape, mean, std)),
+    "geometric_": lambda key, shape, p: jnp.maximum(jnp.ceil(_exponential(key, shape, -jnp.log1p(-p))), 1),
     "randperm": _permutations,
     "announce": lambda key, shape: jnp.zeros(shape),
 }

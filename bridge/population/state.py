@@ -92,8 +92,8 @@ class StackedState:
             recording.steps.load()
         for place in places:
             self._fixed[place] = self._put(place)
-            for counts, tensors in zip(self._counts, self._tensors, strict=True):
-                counts[place] = write_count(tensors[place])
+            for counts, recording in zip(self._counts, self._recordings, strict=True):
+                counts[place] = write_count(recording.as_given[place])
 
     def accept(self, member: int) -> None:
         """Says that the writes to a member's tensors so far have all been undone."""
@@ -145,8 +145,7 @@ class StackedState:
         return _Ring(tables, counts, recent, compile_flush(self._spread, *arrays))
 
     def _write_counts(self, member: int) -> list[int]:
-        recording = self._recordings[member]
-        return [*map(write_count, recording.fixed), *map(write_count, recording.mutable)]
+        return list(map(write_count, self._recordings[member].as_given))
 
     def _refuse_common_writes(self) -> None:
         writers: dict[int, int] = {}

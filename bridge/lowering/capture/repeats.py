@@ -117,6 +117,8 @@ def _record(nest: Nest, recorder: Recorder, source: str, loop: Repetition) -> An
     for stack, result in zip(stacks, step.results, strict=True):
         if result.requires_grad:
             stack.requires_grad_().register_hook(lambda _: scopes.unroll(source, "gradients flow out of its results"))
+    if count is None and any(stack.requires_grad for stack in stacks):
+        nest.unrolling.lengths[source] = loop.length  # a suspect, since `autograd.grad` fails short of the hooks
     remaining = iter(stacks)
     result = trees.unflatten(step.spec, remaining, lead=(loop.length,))
     nest.reports += [(report, [next(remaining) for _ in range(report.size)]) for report in step.reports]

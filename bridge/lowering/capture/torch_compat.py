@@ -70,6 +70,11 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 class DispatchMode(TorchDispatchMode):
     """A context in which `__torch_dispatch__` is called for every ATen op, below autograd."""
 
