@@ -1,13 +1,13 @@
 """A round of training, which collects, stores, samples and updates, as one function that can be compiled whole."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tandemrl._errors import InputError, LoweringError
+from tandemrl._errors import LoweringError
 from tandemrl.agents.progress import Mean, Metrics, as_floats
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import reads
@@ -31,8 +31,8 @@ class Round:
     """An agent's function for one round, as its `train` calls it.
 
     Compiled, the round is one program, and its numbers reach it as 0-d tensors. If it cannot be compiled whole, as on
-    Gymnasium's own envs, it runs as it is, and compiles only its parts. Under `--vmap`, a call only notes its
-    arguments, and the round is played with those of the other members once `train` has yielded.
+    Gymnasium's own envs, it runs as it is, and compiles only its parts. Under `--vmap`, a call waits for the other
+    members' calls, and all are played together.
 
     Args:
         function: Does all of a round's work on tensors, and returns its metrics. It takes numbers, tensors and
@@ -40,9 +40,6 @@ class Round:
         envs: The envs that it collects from.
         compiled: Whether to compile it.
         steps: The length of the run. A program counts in 32 bits.
-
-    Attributes:
-        waiting: Under `--vmap`, the arguments of the call that has yet to be played.
     """
 
     def __init__(self, function: Callable[..., Metrics], envs: VectorEnv, compiled: bool, steps: int = 0) -> None:
@@ -50,18 +47,12 @@ class Round:
         self._counts: dict[_CountAt, Count] = {}
         self.can_compile = compiled and isinstance(envs, JaxVectorEnv) and steps <= _LARGEST_INTEGER and is_enabled()
         self._jitted = jit(self.on_tensors) if self.can_compile else None
-        self._deferred = envs.hooks.enlist is not None
-        self.waiting: list[Any] | None = None
-        if envs.hooks.enlist:
-            envs.hooks.enlist(self)
+        self._in_population = envs.hooks.enlist(self) if envs.hooks.enlist else None
 
     def __call__(self, *args: Any) -> dict[str, float]:
         """Plays one round, and returns its metrics."""
-        if self._deferred:
-            if self.waiting is not None:
-                raise InputError("Under --vmap, train() must yield a Progress after each round.")
-            self.waiting = self._for_program(args)
-            return _NotYetKnown()
+        if self._in_population:
+            return self._in_population(self._for_program(args))
         if self._jitted is not None:
             try:
                 names, numbers = self._jitted(*self._for_program(args))
@@ -98,25 +89,3 @@ def as_metrics(names: tuple[str, ...], numbers: list[float]) -> dict[str, float]
     """The metrics that `Round.on_tensors` has returned."""
     means = zip(names, numbers[::2], numbers[1::2], strict=True)
     return as_floats({name: Mean(total, weight) for name, total, weight in means})
-
-
-class _NotYetKnown(dict[str, float]):
-    """The metrics of a round that has not been played yet. `train` may add to them, but cannot read them."""
-
-    def __missing__(self, name: str) -> NoReturn:
-        raise InputError(
-            f"Under --vmap, a round is played after train() has yielded, so train() cannot read its {name!r}. "
-            "Do what depends on it inside the round, with torch.where."
-        )
-
-    def __contains__(self, name: object) -> bool:
-        return self[str(name)] is not None
-
-    def __or__(self, other: Mapping[str, float]) -> "_NotYetKnown":  # type: ignore[override]
-        return _NotYetKnown({**self, **other})
-
-    def get(self, name: str, default: Any = None) -> float:  # type: ignore[override]
-        return self[name]
-
-    def pop(self, name: str, default: Any = None) -> float:  # type: ignore[override]
-        return self[name]

@@ -126,7 +126,8 @@ class Overlay(Proxy):
     def store(self) -> None:
         if self.room:
             start, _, written, flushed = self.counts.tolist()
-            _write(self.tables, start, self.recent, 0, min(written, self.ring.capacity))
+            if written:
+                _write(self.tables, start, self.recent, 0, min(written, self.ring.capacity))
             self.count_in(flushed + written)
 
     def count_in(self, rows: int) -> None:

@@ -83,8 +83,8 @@ class StackedState:
         recording.steps.load()
         counts, before = self._write_counts(member), self._counts[member]
         places = [] if counts == before else [i for i, count in enumerate(counts) if count != before[i]]
-        others = not all(proxy.is_loaded() for proxy in recording.proxies.values())
-        return [place for place in places if place < self._read], others or any(x >= self._read for x in places)
+        read = [place for place in places if place < self._read and all(place not in x.tables for x in self._rings)]
+        return read, read != places or not all(proxy.is_loaded() for proxy in recording.proxies.values())
 
     def reload(self, places: Iterable[int]) -> None:
         """Takes the present values of these fixed tensors from every member."""

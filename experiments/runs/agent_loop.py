@@ -22,6 +22,7 @@ from tandemrl.experiments.evaluation.infos import InfoTally
 from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.runs.agent_specs import agents_for
 from tandemrl.experiments.runs.divergence import RolloutCheck, check_weights
+from tandemrl.experiments.runs.member import Member
 from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage.checkpoints import Checkpoint
 from tandemrl.jaxenvs.adapters.host import HostEnv
@@ -39,7 +40,7 @@ class AgentLoop(contextlib.ExitStack):
         config: An instance of the agent's `Config`.
         checkpoint: The checkpoint to go on from. It is empty for a new run.
         warm_start: The run whose networks a new run starts with, if any.
-        enlist: Takes the agent's `Round`, if the caller plays it as a member of a population.
+        member: The run's part in a population, if it has one.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class AgentLoop(contextlib.ExitStack):
         device: torch.device,
         checkpoint: Checkpoint,
         warm_start: WarmStart | None = None,
-        enlist: Callable[[Any], None] | None = None,
+        member: Member | None = None,
     ) -> None:
         super().__init__()
         self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
@@ -62,7 +63,9 @@ class AgentLoop(contextlib.ExitStack):
         self.infos = InfoTally(config.num_envs)
         """Sees the info of every step that the agent's envs take."""
         self._check = RolloutCheck(first_step)
+        self._member = member
         seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
+        enlist = member.enlist if member else None
 
         def start(state: dict[str, Any] | None) -> None:
             hooks = Hooks(check_rollout=self._check, infos=self.infos, seed_offset=seed_offset, enlist=enlist)
@@ -88,13 +91,13 @@ class AgentLoop(contextlib.ExitStack):
             torch.manual_seed(config.seed + seed_offset)
 
     def advance(self) -> bool:
-        """Runs the agent up to its next `Progress`. Returns False if its loop has ended instead."""
+        """Runs the agent up to its next `Progress`. Returns False if it has ended, or waits as a member, instead."""
         self._check.step = self.progress.step  # Of a compiled round's rollouts it sees only the faulty ones.
         before = clock.totals()
         started = time.perf_counter()
         try:
             with GENERATORS, self._round():
-                report = next(self._reports, None)
+                report = self._member.next_report(self._reports) if self._member else next(self._reports, None)
         except InputError:  # An invalid action may be the first sign that the weights have diverged.
             check_weights(self.progress.step, self.progress.policy)
             raise

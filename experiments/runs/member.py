@@ -1,10 +1,18 @@
-"""One run's part in a population: the round that it waits with, and the way back to its state."""
+"""One run's part in a population: the round that it waits with, and the way back to its state.
 
-from collections.abc import Iterator
+The agent's `train` runs in a greenlet, which pauses inside its call of a `Round`. So its code runs in the same order
+as it would alone, and gets that round's metrics.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from greenlet import getcurrent, greenlet
+
 from tandemrl._errors import InputError
+from tandemrl.agents.progress import Progress
 from tandemrl.agents.rounds import Round
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.strides import tensors_in
@@ -21,17 +29,37 @@ class Member:
     Attributes:
         number: What the ensemble knows it by.
         round: The agent's, once its `train` has begun.
+        waiting: The arguments of the round that the agent waits for, if it does.
+        outcome: That round's metrics once it has been played, or the error of one of its checks.
         ensemble: None while the run's own tensors hold its state.
     """
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.round: Round | None = None
+        self.waiting: list[Any] | None = None
+        self.outcome: dict[str, float] | Exception = {}
         self.ensemble: Ensemble | None = None
+        self._agent: greenlet | None = None
 
-    def enlist(self, agents_round: Round) -> None:
-        """Takes the `Round` that the agent has made."""
+    def enlist(self, agents_round: Round) -> Callable[[list[Any]], dict[str, float]]:
+        """Takes the `Round` that the agent has made, and returns the function that plays it."""
         self.round = agents_round
+        return functools.partial(self._wait_for, agents_round)
+
+    def next_report(self, reports: Iterator[Progress]) -> Progress | None:
+        """Runs the agent from where it is. Returns None if it has ended, or if it is `waiting`."""
+        if not self._agent:
+            self._agent = greenlet(lambda: next(reports, None))
+            self._agent.gr_context = getcurrent().gr_context
+        self.waiting = None
+        return self._agent.switch()
+
+    def stop_waiting(self) -> None:
+        """Ends the agent's `train`, if it is in the middle of a round."""
+        self.waiting = None
+        if self._agent:
+            self._agent.throw()
 
     def check(self, settings: Settings, env: Env) -> None:
         """Refuses a run that cannot be a member. Call it once the agent has been built."""
@@ -67,6 +95,15 @@ class Member:
             return
         with _FetchOnUse(self, self.ensemble.held_storages(self.number)):
             yield
+
+    def _wait_for(self, agents_round: Round, arguments: list[Any]) -> dict[str, float]:
+        if getcurrent() is not self._agent or agents_round is not self.round:
+            raise InputError("Under --vmap, train() makes one `Round`, and plays it only after its first Progress.")
+        self.waiting = arguments
+        getcurrent().parent.switch(None)  # type: ignore[union-attr]
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
 
 
 class _FetchOnUse(torch_compat.DispatchMode):

@@ -66,7 +66,7 @@ class Run(contextlib.ExitStack):
         cache: Shares envs and their compiled programs with other runs.
         callback: The user's function, which sees each `Progress` and may end the training.
         started: When the run began, by `time.perf_counter`, if that was before this call.
-        member: Its part in a population. Its owner then calls `begin_round` and `end_round` in place of `advance`.
+        member: Its part in a population. Its owner then calls `advance_as_member` in place of `advance`.
     """
 
     def __init__(
@@ -173,26 +173,15 @@ class Run(contextlib.ExitStack):
                 raise Interrupted(interrupts.pending)
 
     @_as_run_error()
-    def begin_round(self) -> bool:
-        """For a member, runs the agent up to its next `Progress`, whose round is yet to be played. False is the end."""
+    def advance_as_member(self) -> bool:
+        """Runs the agent until it waits for a round or yields a `Progress`. Returns whether the training has ended."""
         assert self._member is not None
+        if self._is_stopped_at_first():
+            return True
         with self._member.between_rounds():
-            return not self._is_stopped_at_first() and self._next_report()
-
-    @_as_run_error()
-    def end_round(self, metrics: dict[str, float], fault: Exception | None = None) -> bool:
-        """Does for a member what `advance` does after a round. Returns whether the user's callback says to stop.
-
-        Args:
-            metrics: The round's.
-            fault: What one of the round's checks has raised.
-        """
-        if isinstance(fault, InputError):  # An invalid action may be the first sign that the weights have diverged.
-            self._fetch()
-            divergence.check_weights(self._step_before, self.progress.policy)
-        if fault:
-            raise fault
-        self._loop.progress = replace(self.progress, metrics={**metrics, **self.progress.metrics})
+            has_report = self._next_report()
+        if not has_report:
+            return self._member.waiting is None
         stopped = self._take_report()
         if self._checkpoint_due():
             self.save()
@@ -299,10 +288,10 @@ class Run(contextlib.ExitStack):
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, config, env, self.device)
         self.evaluator = cache.evaluator(settings, self.device)
-        enlist = self._member.enlist if self._member else None
-        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, enlist))
-        if self._member:
-            self._member.check(settings, env)
+        member = self._member
+        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, member))
+        if member:
+            member.check(settings, env)
         if not checkpoint:  # A restored replay memory has taken its room by now, and would count twice.
             capacity.check_memory(self._sizes, config, env, self.device, self.progress.policy)
         ranks.largest(0)  # A barrier: no file changes before every rank has read it.

@@ -54,6 +54,14 @@ class _Seat:
         assert self.member.round is not None
         return self.member.round
 
+    def go_on(self) -> None:
+        """Runs the agent until it asks for a round or yields a `Progress`."""
+        with self.turn():
+            self.has_ended = self.job_run.run.advance_as_member()
+            if self.member.waiting is not None:
+                self.call = PlainCall(self.round.on_tensors, tuple(self.member.waiting), {})
+                self.key = draw_key(self.job_run.generator)
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """A context for this run's own work. An error in it ends this run, and no other."""
@@ -62,6 +70,7 @@ class _Seat:
                 yield
         except RUN_FAILURES as error:
             self.error = error
+            self.member.stop_waiting()
             self.member.leave()
 
 
@@ -92,6 +101,7 @@ class Cohort:
             except BaseException:
                 for seat in seats:
                     seat.job_run.abandon()
+                    seat.member.stop_waiting()
                 raise
             for seat in seats:
                 if seat.error is None and (fraction >= 1 or interrupts.pending):
@@ -112,8 +122,10 @@ class Cohort:
     def _train(self, seats: list[_Seat], fraction: float, interrupts: Interrupts) -> None:
         runs = [seat.job_run.run for seat in seats]
         bar = ProgressBar(sum(run.total_steps for run in runs), sum(run.progress.step for run in runs))
-        while not interrupts.pending:
-            asking = [seat for seat in seats if self._ask(seat, seat.job_run.step_at(fraction))]
+        while True:
+            # After Ctrl-C, each run goes on only to its next Progress, where it can be saved.
+            until = 0 if interrupts.pending else fraction
+            asking = [seat for seat in seats if self._ask(seat, seat.job_run.step_at(until))]
             if not asking:
                 break
             going_on = _by_ensemble(asking)
@@ -132,17 +144,10 @@ class Cohort:
 
     def _ask(self, seat: _Seat, until: float) -> bool:
         """Runs the agent until it asks for a round. Returns False if it has ended, failed or reached `until`."""
-        run = seat.job_run.run
-        while seat.error is None and not seat.has_ended and run.progress.step < until:
-            with seat.turn():
-                seat.has_ended = not run.begin_round()
-                if seat.round.waiting is not None:
-                    seat.call = PlainCall(seat.round.on_tensors, tuple(seat.round.waiting), {})
-                    seat.round.waiting = None
-                    seat.key = draw_key(seat.job_run.generator)
-                    return True
-                seat.has_ended = seat.has_ended or run.end_round({})  # a Progress without a round
-        return False
+        run, member = seat.job_run.run, seat.member
+        while member.waiting is None and seat.error is None and not seat.has_ended and run.progress.step < until:
+            seat.go_on()
+        return member.waiting is not None
 
     def _form_ensembles(self, seats: list[_Seat]) -> None:
         """Sees to it that each seat is in an ensemble whose program still fits its round."""
@@ -181,8 +186,8 @@ class Cohort:
             (names, numbers), _ = trees.unflatten(ensemble.model.spec, outputs)
             measured = dict(zip(ensemble.members, numbers.tolist(), strict=True))
             for number, seat in by_number.items():
-                with seat.turn():
-                    seat.has_ended = seat.job_run.run.end_round(as_metrics(names, measured[number]), errors.get(number))
+                seat.member.outcome = errors.get(number) or as_metrics(names, measured[number])
+                seat.go_on()
 
     def _cache_of(self, number: int) -> Cache[Any]:
         seat = self._seats[number]

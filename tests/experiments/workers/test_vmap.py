@@ -96,10 +96,10 @@ def stopping_after(rounds, play):
 
 @slow
 def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone():
-    """Between rounds, each seed reads its weights and its memory's length, and one spoils its network."""
+    """Between rounds, each seed reads its weights, metrics and memory's length, and one spoils its network."""
     between = """        updates += due.value
         bias = agent.policy.q.head[-1].bias
-        metrics |= {"bias": bias[0].item(), "held": len(agent.replay)}
+        metrics |= {"bias": bias[0].item(), "held": len(agent.replay), "twice": 2 * metrics.get("losses/td_loss", 0)}
         if step == 96:
             with torch.no_grad():
                 bias.fill_(float("nan") if config.seed == 1 else 50.0)
@@ -109,7 +109,8 @@ def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone(
         tandemrl.train(agent, "CartPole-v1", seeds=[1, 2, 3], vmap=3, run_dir="runs", **RUN | SMALL | REPLAY)
     logged = {line["step"]: line for line in lines(Path("runs/seed-2"), "bias")}
     assert logged[96]["bias"] != logged[80]["bias"] and logged[160]["bias"] == pytest.approx(50, abs=0.1)
-    assert logged[160]["held"] == 144 and stored(Path("runs/seed-3"))["steps"] == 160
+    assert logged[160]["twice"] == pytest.approx(2 * logged[160]["losses/td_loss"])
+    assert logged[160]["held"] == 160 and stored(Path("runs/seed-3"))["steps"] == 160
 
 
 @slow
