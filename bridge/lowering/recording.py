@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -145,9 +145,17 @@ def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recordi
 
 
 def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording) -> Recording:
-    """Records another function that should do the work of `model` on other tensors. It gets no guards."""
+    """Records another function that should do the work of `model` on other tensors. It gets no guards.
+
+    Which parameters get gradients is guessed from the model, since finding out takes a recording of its own.
+    """
     search = Search({})
+    produced = set(map(torch_compat.storage_id, model.gradients.produced))
+    trained = {buffer for buffer, tensor in model.sources.items() if torch_compat.storage_id(tensor) in produced}
     with same_streams_after():
+        recording = _record_once(name, call, inputs, search, model.unrolling, {}, None, trained=trained)
+        if [node.op for node in every_node(recording.graph.nodes)] == [x.op for x in every_node(model.graph.nodes)]:
+            return recording
         recording = _record_once(name, call, inputs, search, model.unrolling, {}, None)
         if grads := stand_ins(recording.gradients.produced):
             recording = _record_once(name, call, inputs, search, model.unrolling, grads, None)
@@ -247,8 +255,14 @@ def _record_once(
     grads: Grads,
     tracer: Tracer | None,
     proxies: dict[int, Proxy] | None = None,
+    trained: Collection[int] = (),
 ) -> Recording:
-    """One recording, in which the parameters of `grads` start with those gradients."""
+    """One recording, in which the parameters of `grads` start with those gradients.
+
+    Args:
+        trained: The buffers of more parameters, which get a stand-in for a gradient when they are first used.
+    """
+    grads = dict(grads)
     guards = search.guards
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
@@ -265,6 +279,13 @@ def _record_once(
                 actual.setdefault(parameter, recorder.leaves.get(parameter, parameter.grad))
         noted = len(guards.parameters)
 
+    def stand_in(parameter: Tensor, buffer: int) -> None:
+        if buffer in trained:
+            actual[parameter] = parameter.grad
+            grads.update(nesting.untraced(lambda: stand_ins([parameter])))
+            parameter.grad = grads[parameter]
+
+    recorder.before_leaf = stand_in
     try:
         for parameter, grad in grads.items():
             parameter.grad = grad
