@@ -12,6 +12,7 @@ nav:
       - watching.md
       - tracking.md
       - tuning.md
+      - populations.md
       - scaling.md
       - deploying.md
   - Agents:

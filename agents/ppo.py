@@ -55,7 +55,7 @@ class Config:
     num_steps: int = 64
     """The number of steps that each env takes in one rollout."""
     jit: bool = False
-    """Compile the gradient update with tandemrl.jit."""
+    """Compile each round, with its rollout and updates, by tandemrl.jit."""
     network: str | None = None
     """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (64, 64)

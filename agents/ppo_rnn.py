@@ -53,7 +53,7 @@ class Config:
     num_steps: int = 32
     """The number of steps that each env takes in one rollout, which is as far back as gradients flow."""
     jit: bool = False
-    """Compile the gradient update with tandemrl.jit."""
+    """Compile each round, with its rollout and updates, by tandemrl.jit."""
     network: str | None = None
     """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     cell: Literal["gru", "lstm"] = "gru"

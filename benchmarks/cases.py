@@ -48,7 +48,7 @@ class Case:
         job: An agent's name, "envs" or "throughput".
         tables: The tables that use its runs, each with the number of rounds that it needs.
         env_id: The env to train on.
-        settings: In the library's own names. Ours become command-line flags.
+        settings: In the library's own names. Ours become command-line flags. "seeds" is a number of seeds.
         label: What the tables call it, if the library's name does not say enough.
         warm_from: The case whose compilation cache this one starts with.
         device: "cpu" or "cuda".
@@ -246,6 +246,18 @@ OUR_RLTOOLS_SAC = OUR_ZOO_SAC | {
     "batch_size": 100,
 }
 
+_PPO_WORK = {"seeds": 32, "total_timesteps": 131_072, "num_envs": 32, "num_steps": 64, "num_minibatches": 4}
+OUR_PPO_SEEDS = _PPO_WORK | {"update_epochs": 4, "hidden_sizes": [64, 64], "no_track": True}
+REJAX_PPO_SEEDS = _PPO_WORK | {
+    "num_epochs": 4,
+    "agent_kwargs": {"activation": "tanh", "hidden_layer_sizes": [64, 64]},
+    "normalize_observations": True,
+    "normalize_rewards": True,
+    "learning_rate": 2e-3,
+    "max_grad_norm": 0.5,
+    "ent_coef": 0.0,
+}
+
 ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
 GAME_STEPS = ENV_STEPS | {"env_ids": MINATAR, "steps": 16}
 
@@ -338,6 +350,8 @@ def tiny(case: Case) -> Case:
         small = {"quick": True} | ({"num_envs": [4]} if "num_envs" in case.settings else {})
     elif case.job == "ppo_rnn":
         small = {"total_timesteps": 512}
+    elif case.job == "ppo":
+        small = {"total_timesteps": 2_048} | {name: 2 for name in ("seeds", "vmap") if name in case.settings}
     elif case.job == "pqn":
         small = {"total_timesteps": 1_280, "num_envs": 4}
     else:

@@ -258,6 +258,7 @@ def gpu_comparison(records: Records) -> str:
     sections = {
         "gpu-calls": "The cost of one call",
         "gpu-rejax": "rejax's own settings",
+        "gpu-population": "256 seeds of PPO against one",
         "gpu-dqn": "DQN on CartPole, 20,000 steps of CleanRL's settings",
         "gpu-sac": "SAC on Pendulum, 1,024 steps with a 256-256 network",
         "gpu-pqn": "PQN on MinAtar Breakout, the whole preset",

@@ -14,6 +14,8 @@ DQN_WORK = {"total_timesteps": 20_000, "learning_starts": 1_000}
 SAC_WORK = {"total_timesteps": 1_024}
 OUR_DQN = cases.OUR_CLEANRL_DQN | DQN_WORK
 ENV_STEPS = {"env_ids": (CARTPOLE, *MINATAR), "num_envs": 4096, "steps": 64, "seconds": 0.3}
+ONE_SEED = cases.OUR_PPO_SEEDS | {"seeds": 1, "jit": True}
+MANY_SEEDS = cases.OUR_PPO_SEEDS | {"seeds": 256, "vmap": 256}
 THROUGHPUT = {"env_id": CARTPOLE, "num_envs": [256, 4096, 65536]}
 
 _STAGES = [
@@ -22,6 +24,10 @@ _STAGES = [
         Case("cartpole-rejax", "rejax", "dqn", {"gpu-rejax": ROUNDS}, CARTPOLE, cases.REJAX_DQN),
         Case("pendulum-as-rejax", "tandemrl", "sac", {"gpu-rejax": ROUNDS}, PENDULUM, cases.OUR_REJAX_SAC),
         Case("pendulum-rejax", "rejax", "sac", {"gpu-rejax": ROUNDS}, PENDULUM, cases.REJAX_SAC),
+    ],
+    [
+        Case("population-1", "tandemrl", "ppo", {"gpu-population": 1}, CARTPOLE, ONE_SEED, "One seed, `--jit`"),
+        Case("population-256", "tandemrl", "ppo", {"gpu-population": 1}, CARTPOLE, MANY_SEEDS, "`--vmap 256`"),
     ],
     [
         Case("dqn-jit", "tandemrl", "dqn", {"gpu-dqn": ROUNDS}, CARTPOLE, OUR_DQN | {"jit": True}),

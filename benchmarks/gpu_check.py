@@ -65,10 +65,10 @@ class Steps:
     def in_order(self, peers: bool) -> dict[str, Step]:
         """Every step by its name, the most important first."""
         runs = {case.name: partial(self._case, case) for case in self._cases if peers or case.ours}
-        against_rejax = {name: run for name, run in runs.items() if name.startswith("cartpole-")}
+        first = {name: run for name, run in runs.items() if name.startswith(("cartpole-", "population-"))}
         calls = partial(self._calls, ["collect", "rollout", "step"])
         update = partial(self._calls, ["update"])
-        return {"tests": self._tests, "update": update, **against_rejax, "calls": calls, **runs}
+        return {"tests": self._tests, "update": update, **first, "calls": calls, **runs}
 
     def _once(self, case: Case) -> Case:
         if self._tiny:

@@ -13,6 +13,7 @@ import tomllib
 from dataclasses import asdict
 from importlib.metadata import distributions, version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import process
@@ -21,6 +22,7 @@ from cases import EVAL_EPISODES, Case
 from overlays import overlay
 
 from tandemrl import __version__
+from tandemrl.experiments.storage.metrics import RETURN, read_rows
 
 WORKERS = venvs.HERE / "workers"
 VENVS = {
@@ -85,13 +87,16 @@ def command(case: Case, seed: int) -> list[str]:
     if case.job == "throughput":
         return [*tandemrl, "bench", *flags(case.settings | {"device": case.device, "out": "."})]
     if case.ours and case.job != "envs":
-        fixed = {"env_id": case.env_id, "seed": seed, "eval_episodes": EVAL_EPISODES, "run_dir": "run"}
-        return [*tandemrl, "train", case.job, *flags(fixed | {"device": case.device} | case.settings)]
+        fixed = {"env_id": case.env_id, "eval_episodes": EVAL_EPISODES, "run_dir": "run", "device": case.device}
+        count = case.settings.get("seeds")
+        seeds = {"seeds": [1000 * seed + number for number in range(count)]} if count else {"seed": seed}
+        return [*tandemrl, "train", case.job, *flags(fixed | case.settings | seeds)]
     job = {"library": case.library, "seed": seed, "settings": case.settings}
     if case.job == "envs":
         worker = "step_envs"
     else:
         worker = "train_sb3" if case.library == "sbx" else f"train_{case.library.replace('-', '_')}"
+        worker += "_seeds" if "seeds" in case.settings else ""
         job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
     return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
 
@@ -102,8 +107,21 @@ def read_results(case: Case, folder: Path) -> dict[str, Any]:
         return {"bench": json.loads((folder / "bench.json").read_text())}
     if not case.ours or case.job == "envs":
         return json.loads((folder / "outcome.json").read_text())
-    result = json.loads((folder / "run" / "result.json").read_text())
-    config = tomllib.loads((folder / "run" / "config.toml").read_text())
+    return _of_seeds(sorted(folder.glob("run/seed-*"))) if "seeds" in case.settings else _of_run(folder / "run")
+
+
+def _of_seeds(folders: list[Path]) -> dict[str, Any]:
+    """The seeds' total work, mean return and training curves. The seconds are those of the first seed."""
+    runs = list(map(_of_run, folders))
+    totals = {name: sum(run[name] for run in runs) for name in ("steps", "updates")}
+    rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
+    curves = [[(row["step"], round(row[RETURN])) for row in own if RETURN in row] for own in rows]
+    return runs[0] | totals | {"return": fmean(run["return"] for run in runs), "curves": curves}
+
+
+def _of_run(folder: Path) -> dict[str, Any]:
+    result = json.loads((folder / "result.json").read_text())
+    config = tomllib.loads((folder / "config.toml").read_text())
     return {
         "steps": result["steps"],
         "updates": result["updates"],

@@ -60,3 +60,16 @@ def learning_curves(entries: Sequence[Entry], path: Path) -> None:
     figure.axes[0].set_ylabel("training return")
     figure.axes[0].legend(fontsize="x-small", loc="lower right")
     figure.savefig(path, dpi=100)
+
+
+def seeds(curves: Sequence[Sequence[tuple[int, float]]], path: Path) -> None:
+    """Draw the training return of every seed of a population."""
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes = figure.subplots()
+    for curve in curves:
+        axes.plot(*zip(*curve, strict=True), linewidth=0.8, alpha=0.6)
+    title = f"{len(curves)} seeds of PPO on CartPole, trained as one program"
+    axes.set(title=title, xlabel="steps of each seed", ylabel="training return", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)

@@ -44,7 +44,7 @@ def entries(journal: Journal, case: Case, table: str) -> list[Entry]:
     """The case's rows of the table, or none while it has runs missing."""
     if table not in case.tables or not journal.is_complete(case, table):
         return []
-    runs = journal.runs(case, table)
+    runs = [{name: x for name, x in run.items() if name != "curves"} for run in journal.runs(case, table)]
     if case.job == "throughput":
         return throughput_entries(table, runs[0])
     if case.job == "envs":

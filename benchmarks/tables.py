@@ -7,6 +7,7 @@ import comparison_tables as comparison
 import guide_tables as guides
 import headline
 import plots
+import population_tables as populations
 import recurrence_table
 import rung_diffs
 from pages import fill
@@ -22,6 +23,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "speed": headline.speed(records),
             "stepping": headline.stepping(records),
             "highlights": headline.highlights(records),
+            "populations": populations.headline(records),
         },
         "docs/benchmarks.md": {
             "summary": comparison.summary(records, comparison.CPU_TABLES),
@@ -42,7 +44,8 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "profile": comparison.gpu_profile(records),
             "comparison": comparison.gpu_comparison(records),
         },
-        "docs/jit.md": {"recurrence": recurrence_table.times(records)},
+        "docs/jit.md": {"rounds": populations.rounds(records), "recurrence": recurrence_table.times(records)},
+        "docs/populations.md": {"seeds": populations.seeds(records), "studies": populations.studies(records)},
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
         "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
         "docs/tracking.md": {"watching": guides.watching(records)},
@@ -77,6 +80,8 @@ def draw_plots(records: Records, folder: Path) -> None:
     for name in ("throughput", "gpu-throughput"):
         if entries := records.find(name):
             plots.throughput(entries, folder / f"{name}.png")
+    for entry in records.find("population-seeds", side=populations.ONE_PROGRAM):
+        plots.seeds(entry.runs[0]["curves"], folder / "population.png")
     for part in dict.fromkeys(entry.row["part"] for entry in records.find("minatar-scores")):
         entries = records.find("minatar-scores", part=part)
         if not any(entry.summary_only for entry in entries):

@@ -20,11 +20,12 @@ FOLDER = PEERS / "tuning"
 STEPS = 500_000
 TRIALS = 40
 DOORS = "tune dqn --env-id Doors-v0 --metric reward-per-step --jit --no-cuda"
-PENDULUM = (
-    "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --evaluations 1 --pruner none --jit --no-cuda --no-track"
-)
-TASKS = {"doors": DOORS, "pendulum": PENDULUM}
-"""Each has its search space in examples/."""
+PENDULUM = "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --jit --no-cuda --no-track"
+TASKS = {
+    "doors": [*DOORS.split(), f"--space={ROOT}/examples/doors_space.toml"],
+    "pendulum": [*PENDULUM.split(), "--evaluations=1", "--pruner=none", f"--space={ROOT}/examples/pendulum_space.toml"],
+    "defaults": PENDULUM.split(),
+}
 SAMPLERS = ("random", "tpe")
 SAME_WORK = "--sampler random --pruner none --trials 8 --total-timesteps 250000 --finalists 1 --test-seeds 2 --no-track"
 
@@ -34,7 +35,7 @@ def study(name: str, flags: str, cores: int = 2, task: str = "doors") -> dict[st
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    words = [*TASKS[task].split(), *flags.split(), f"--jobs={cores}", f"--space={ROOT}/examples/{task}_space.toml"]
+    words = [*TASKS[task], *flags.split(), f"--jobs={cores}"]
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     started = time.perf_counter()
     subprocess.run(

@@ -23,6 +23,7 @@ import pytest
 
 import tandemrl
 from tandemrl.bridge.jit import Jitted
+from tandemrl.bridge.vmap import Population
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.agent_files import find_agent
@@ -33,7 +34,7 @@ from tandemrl.experiments.tuning.study import Study
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 
 PINNED = Path(__file__).with_name("public.txt").read_text().splitlines()
-RETURNED = {kind.__name__: kind for kind in (Jitted, Result, Scores, Study)}
+RETURNED = {kind.__name__: kind for kind in (Jitted, Population, Result, Scores, Study)}
 """Users get these objects from functions, and never import their classes."""
 
 

@@ -14,7 +14,7 @@ from tandemrl.bridge.envs.program import EnvProgram, ProgramState
 from tandemrl.bridge.interop.dlpack import import_copy
 from tandemrl.bridge.interop.packing import torch_dtype
 
-_SIGNED = {np.dtype(np.uint32): np.dtype(np.int32), np.dtype(np.uint16): np.dtype(np.int16)}
+_SIGNED: dict[Any, Any] = {np.dtype(np.uint32): np.dtype(np.int32), np.dtype(np.uint16): np.dtype(np.int16)}
 """Torch has few ops for these unsigned dtypes, so their bits are kept in signed tensors."""
 
 

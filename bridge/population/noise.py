@@ -56,7 +56,7 @@ def own_keys(recordings: Sequence[Recording]) -> np.ndarray:
             continue
         digest = hashlib.sha256(repr(recording.graph).encode())
         for tensor in tensors:
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy(force=True))
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy(force=True).data)
         alike[digest.digest()] += 1
         digest.update(str(alike[digest.digest()]).encode())
         keys.append(np.frombuffer(digest.digest()[:8], np.uint32))
@@ -71,7 +71,7 @@ def noise(draws: Sequence[Draw], key: jax.Array, call: jax.Array, varied: Sequen
     keys = jax.random.split(jax.random.fold_in(typed, call), len(draws))
     numbers = []
     for index, draw in enumerate(draws):
-        args = [varied[arg.number] if isinstance(arg, Varied) else arg for arg in draw.args]
+        args: list[Any] = [varied[arg.number] if isinstance(arg, Varied) else arg for arg in draw.args]
         if draw.method == "random_":
             args = _bounds(draw.dtype, *args)
         numbers.append(_SAMPLERS[draw.method](keys[index], draw.shape, *args).astype(jax_dtype(draw.dtype)))

@@ -62,7 +62,8 @@ def compile_call(merged: Merged, shared: Sequence[bool], spread: Spread, mutable
                 array if is_shared else MemberTable(array, at["index"]) if ref.buffer in graph.tables else own(array)
                 for ref, array, is_shared in zip(graph.fixed, given.fixed, shared, strict=True)
             ]
-            mine = jax.tree.map(own, given._replace(fixed=[], call=None))._replace(fixed=fixed, call=given.call)
+            inputs, varied = list(map(own, given.inputs)), list(map(own, given.varied))
+            mine = Given(fixed, inputs, varied, own(given.keys), own(given.active), given.call)
             results = one_member(list(map(own, carried[0])), mine)
             return jax.tree.map(
                 lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, **at), carried, results

@@ -83,4 +83,5 @@ def devices_like(device: torch.device) -> list[jax.Device]:
 @functools.cache
 def _cpu_devices(count: int) -> list[jax.Device]:
     """JAX fixes the number of its own CPU devices when it starts, and changing that would affect the user's code."""
-    return list(xla_client.make_cpu_client(num_devices=count).local_devices())
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return list(client.local_devices())

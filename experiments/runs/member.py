@@ -100,7 +100,7 @@ class Member:
         if getcurrent() is not self._agent or agents_round is not self.round:
             raise InputError("Under --vmap, train() makes one `Round`, and plays it only after its first Progress.")
         self.waiting = arguments
-        getcurrent().parent.switch(None)  # type: ignore[union-attr]
+        getcurrent().parent.switch(None)
         if isinstance(self.outcome, Exception):
             raise self.outcome
         return self.outcome

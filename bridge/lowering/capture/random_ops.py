@@ -40,7 +40,7 @@ class Turns(NamedTuple):
     """Whether a check takes only its first rows."""
     at_once: bool = False
     """Whether each draw is filled for all the rows in one go, and not in the order of eager torch."""
-    count: Callable[[], int] | None = None
+    rows: Callable[[], int] | None = None
     """Gives the number of rows that the coming call takes, if that changes."""
 
 
@@ -98,7 +98,7 @@ def in_eager_order(
             yield from group
             continue
         [loop] = loops
-        count = CHECKED_ROWS if cut and loop.cut else loop.count() if loop.count else None
+        count = CHECKED_ROWS if cut and loop.cut else loop.rows() if loop.rows else None
         draws, targets = zip(*group, strict=True)
         for rows in zip(*(target[:count].unbind() for target in targets), strict=True):
             yield from in_eager_order(zip(draws, rows, strict=True), cut, depth + 1)

@@ -96,7 +96,7 @@ def _record(nest: Nest, recorder: Recorder, source: str, loop: Repetition) -> An
 
     stacks = untraced(lambda: [x.detach().expand(loop.length, *x.shape).contiguous().clone() for x in step.results])
     asynchronous = any(devices.is_asynchronous(tensor.device) for tensor in (*loop.rows, *stacks))
-    turns = Turns(len(recorder.draws), cut=True, at_once=asynchronous or bool(loop.generator), count=loop.count_on_host)
+    turns = Turns(len(recorder.draws), cut=True, at_once=asynchronous or bool(loop.generator), rows=loop.count_on_host)
     rows = list(map(Link, row_refs, step.given))
     for draw, ref in step.noise:
         if loop.generator and not draw.generator:
