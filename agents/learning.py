@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from tandemrl.agents import ranks
 from tandemrl.agents.progress import Mean, Metrics, as_floats
@@ -293,11 +294,14 @@ def save_parts(parts: Mapping[str, _Stateful], device: torch.device, **counters:
 
 def load_parts(parts: Mapping[str, _Stateful], device: torch.device, state: dict[str, Any]) -> None:
     """Restores each part, and torch's random stream, from what `save_parts` returned. The caller reads the counters."""
+    scheduled = {id(part.optimizer) for part in parts.values() if isinstance(part, LRScheduler)}
     for name, part in parts.items():
         saved = state[name]
         if isinstance(part, torch.optim.Optimizer):
-            # An optimizer adopts the tensors that it loads, so it gets copies. Its hyperparameters stay the config's.
-            saved = part.state_dict() | {"state": copy.deepcopy(saved["state"])}
+            # An optimizer adopts the tensors that it loads, so it gets copies. Its hyperparameters stay the config's,
+            # unless a scheduler has been setting them.
+            groups = saved["param_groups"] if id(part) in scheduled else part.state_dict()["param_groups"]
+            saved = copy.deepcopy({"state": saved["state"], "param_groups": groups})
         elif isinstance(part, ReplayBuffer):
             # A replay memory takes the device of its transitions, and a checkpoint is read onto the CPU.
             saved = saved | {"transitions": TensorDict(saved["transitions"], device=device).to_dict()}

@@ -12,12 +12,15 @@ from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.jit import Jitted
 from tandemrl.bridge.lowering.arguments import Containers
+from tandemrl.bridge.lowering.audit import StaleRecordingError
 from tandemrl.bridge.lowering.calls import PlainCall
+from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.function import Cache, is_enabled
 from tandemrl.bridge.lowering.recording import is_recording
 from tandemrl.bridge.lowering.source import user_stacklevel
 from tandemrl.bridge.population.ensemble import Ensemble
 from tandemrl.bridge.population.noise import own_keys
+from tandemrl.bridge.population.watch import Watch
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
 
@@ -41,7 +44,8 @@ def vmap(functions: Iterable[Callable[..., Any]], *, seeds: Iterable[int] | None
 class Population:
     """Many functions as one, as `vmap` returns them.
 
-    While it is open it holds the members' state. Their torch objects get their new values when it closes.
+    While it is open it holds the members' state. A member's torch objects get their new values when it closes, or
+    when torch code in the same thread uses one.
 
     Attributes:
         errors: By member, the first error that a check found, such as an invalid action. The others go on unharmed.
@@ -64,6 +68,7 @@ class Population:
         self._ensemble: Ensemble | None = None
         self._calls = 0
         self._open = False
+        self._watch = Watch(self._on_use)
 
     def __len__(self) -> int:
         return len(self._functions)
@@ -72,10 +77,12 @@ class Population:
         if self._open:
             raise InputError("This population is open already.")
         self._open = True
+        self._watch.__enter__()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._open = False
+        self._watch.close()
         self._release(checked=kind is None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,9 +104,11 @@ class Population:
 
         if not is_enabled():
             return self._call_in_turn(tensors, spec)
-        ensemble = self._current(call_of)
-        assert self._keys is not None
-        outputs, errors = ensemble.run(tensors, self._keys, self._calls)
+        self._watch.see(tensors, is_written=False)
+        with self._watch.paused():
+            ensemble = self._current(call_of)
+            assert self._keys is not None
+            outputs, errors = ensemble.run(tensors, self._keys, self._calls)
         self._calls += 1
         for member in errors.keys() - self.errors.keys():
             self.errors[member] = errors[member]
@@ -114,27 +123,34 @@ class Population:
         """The members' program for these arguments. Other kinds of argument, or other Python values, need a new one."""
         first = call_of(0)
         first.refuse_unfit_tensors()
-        if self._ensemble is not None and (self._ensemble.key != first.key() or self._ensemble.is_outdated()):
-            self._release(checked=False)
+        if self._ensemble is not None and (self._ensemble.key != first.key() or self._ensemble.outdated_by(0)):
+            self._release(checked=True)
         if self._ensemble is None:
-            self._ensemble = Ensemble({member: call_of(member) for member in range(len(self))}, lambda _: self._cache)
+            with torch_compat.without_dispatch_modes():  # The watch would slow the recordings.
+                self._ensemble = Ensemble({member: call_of(member) for member in range(len(self))}, self._cache)
             if self._keys is None:
                 self._keys = own_keys(list(self._ensemble.recordings.values()))
-        self._ensemble.follow_the_sentinel()
         return self._ensemble
+
+    def _on_use(self, tensor: Tensor, is_written: bool) -> None:
+        if self._ensemble is not None:
+            self._ensemble.on_use(tensor, is_written)
 
     def _release(self, checked: bool) -> None:
         """Gives every member its state back. With `checked`, raises for a change that the calls have not followed."""
         ensemble, self._ensemble = self._ensemble, None
         if ensemble is None:
             return
-        lost, unseen = ensemble.unseen_changes(), ensemble.unseen_reads()
-        follows_the_first = ensemble.is_outdated()
-        ensemble.store(ensemble.members)
-        if checked and lost:
-            raise InputError(lost)
-        if checked and not follows_the_first:
-            ensemble.audit(unseen)
+        try:
+            ensemble.refuse_unseen_changes(ensemble.members if checked else ())
+        finally:
+            ensemble.store(ensemble.members)
+        for member in ensemble.members[1:] if checked and not ensemble.outdated_by(0) else ():
+            if cause := ensemble.outdated_by(member):
+                raise StaleRecordingError(
+                    f"Member {member} changed {cause} while the population was open, and any later call has used the "
+                    "old value. Change the first member's at the same time, or close the population first."
+                )
 
     def _call_in_turn(self, tensors: Sequence[Tensor], spec: trees.TreeSpec) -> Any:
         """The same in plain torch, with torch's own random numbers."""

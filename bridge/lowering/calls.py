@@ -11,7 +11,7 @@ from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering import reports
 from tandemrl.bridge.lowering.arguments import Containers, overlap, overlaps_itself
 from tandemrl.bridge.lowering.capture import nesting
-from tandemrl.bridge.lowering.function import Lowered
+from tandemrl.bridge.lowering.function import Lowered, roots_of
 from tandemrl.bridge.lowering.loop import Loop, SingleCall
 from tandemrl.bridge.lowering.recording import is_recording
 
@@ -51,6 +51,10 @@ class Call(Generic[_Program]):
         """The arguments' other values and classes, whose attributes the function may read."""
         yield from trees.statics(self._spec)
         yield from trees.kinds(self._spec)
+
+    def roots(self) -> dict[str, Any]:
+        """Where the search for its guards starts."""
+        return roots_of(self._function, self.statics())
 
     def first_row(self) -> list[Tensor]:
         """The tensors that the function's first call gets."""

@@ -49,6 +49,15 @@ def _torch_modes(device: torch.device) -> tuple[Hashable, ...]:
     )
 
 
+def roots_of(function: Callable[..., Any], statics: Iterable[Any]) -> dict[str, Any]:
+    """Where the search for a call's guards starts: at the function and its other arguments, by name."""
+    return {_name_of(function): function} | {f"<argument {index}>": value for index, value in enumerate(statics)}
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 class _Running:
     """A context that keeps other threads from recording, and books its time as a recording's work."""
 
@@ -105,13 +114,7 @@ class Lowered:
         """What has changed since the recording, if anything."""
         if _torch_modes(self.device) != self._modes:
             return "torch's grad mode, autocast, precision, determinism or default dtype"
-        path = self.recording.search.guards.changed()
-        if path is not None:
-            return f"`{path}`"
-        for proxy in self.recording.proxies.values():
-            if cause := proxy.outdated_by():
-                return cause
-        return None if self.recording.gradients.fit() else "which parameters have a .grad"
+        return self.recording.outdated_by()
 
     def writes_to(self, tensor: Tensor) -> bool:
         """Whether the tensor's storage is part of the state that the function updates."""
@@ -152,8 +155,7 @@ class Cache(Generic[Program]):
     def __init__(self, function: Callable[..., Any], advice: str) -> None:
         self._function = function
         self._advice = advice
-        self._bare_name = str(getattr(function, "__name__", type(function).__name__))
-        self._name = f"`{self._bare_name}`"
+        self._name = f"`{_name_of(function)}`"
         self._recordings: OrderedDict[Hashable, list[tuple[Lowered, Program]]] = OrderedDict()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
         self._times_recorded = 0
@@ -222,8 +224,7 @@ class Cache(Generic[Program]):
         return f"{heading}\n{explain.describe(lowered.recording, lowered.schedule)}"
 
     def _record(self, call: Call, inputs: list[Tensor], statics: Iterable[Any]) -> Lowered:
-        roots = {self._bare_name: self._function}
-        roots |= {f"<argument {index}>": value for index, value in enumerate(statics)}
+        roots = roots_of(self._function, statics)
         with locks.recording():
             return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
 

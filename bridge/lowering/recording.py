@@ -58,8 +58,6 @@ class Recording:
     """Where each of the graph's outputs lay, which need not be where the program runs."""
     fixed: list[Tensor]
     mutable: list[Tensor]
-    as_given: list[Tensor]
-    """`fixed` and then `mutable`, as the function reached them. Torch counts the writes to these, not to aliases."""
     sources: dict[int, Tensor]
     """The tensors from outside that the body uses, by buffer."""
     returned: list[Tensor | None]
@@ -87,6 +85,16 @@ class Recording:
         self.gradients.load()
         for proxy in self.proxies.values():
             proxy.load()
+
+    def outdated_by(self) -> str | None:
+        """Which of the Python values that it was made with has changed, if any."""
+        path = self.search.guards.changed()
+        if path is not None:
+            return f"`{path}`"
+        for proxy in self.proxies.values():
+            if cause := proxy.outdated_by():
+                return cause
+        return None if self.gradients.fit() else "which parameters have a .grad"
 
     def store(self) -> None:
         """Once the graph's tensors have their new values, updates what they stand for."""
@@ -144,8 +152,8 @@ def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recordi
         return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, None, recording.proxies)
 
 
-def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording) -> Recording:
-    """Records another function that should do the work of `model` on other tensors. It gets no guards.
+def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording, roots: dict[str, Any]) -> Recording:
+    """Records another function that should do the work of `model` on other tensors, without tracing it.
 
     Which parameters get gradients is guessed from the model, since finding out takes a recording of its own.
     """
@@ -154,12 +162,11 @@ def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording) -
     trained = {buffer for buffer, tensor in model.sources.items() if torch_compat.storage_id(tensor) in produced}
     with same_streams_after():
         recording = _record_once(name, call, inputs, search, model.unrolling, {}, None, trained=trained)
-        if [node.op for node in every_node(recording.graph.nodes)] == [x.op for x in every_node(model.graph.nodes)]:
-            return recording
-        recording = _record_once(name, call, inputs, search, model.unrolling, {}, None)
-        if grads := stand_ins(recording.gradients.produced):
-            recording = _record_once(name, call, inputs, search, model.unrolling, grads, None)
-    return recording
+        if [x.op for x in every_node(recording.graph.nodes)] != [x.op for x in every_node(model.graph.nodes)]:
+            recording = _record_once(name, call, inputs, search, model.unrolling, {}, None)
+            if grads := stand_ins(recording.gradients.produced):
+                recording = _record_once(name, call, inputs, search, model.unrolling, grads, None)
+    return replace(recording, search=model.search.repeated_from(roots))
 
 
 def first_difference(a: Recording, b: Recording) -> str | None:
@@ -262,7 +269,7 @@ def _record_once(
     Args:
         trained: The buffers of more parameters, which get a stand-in for a gradient when they are first used.
     """
-    grads = dict(grads)
+    grads, trained = dict(grads), set(trained)
     guards = search.guards
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
@@ -281,6 +288,7 @@ def _record_once(
 
     def stand_in(parameter: Tensor, buffer: int) -> None:
         if buffer in trained:
+            trained.remove(buffer)  # A backward pass makes other leaves in the same memory.
             actual[parameter] = parameter.grad
             grads.update(nesting.untraced(lambda: stand_ins([parameter])))
             parameter.grad = grads[parameter]
@@ -324,7 +332,6 @@ def _record_once(
         output_devices=[tensor.device for tensor in outputs],
         fixed=[recorder.outside[ref.buffer] for ref in graph.fixed],
         mutable=[recorder.outside[buffer] for buffer in recorder.originals],
-        as_given=[recorder.as_given[ref.buffer] for ref in (*graph.fixed, *graph.mutable)],
         sources=sources,
         returned=[recorder.outside.get(ref.buffer) for ref in graph.outputs],
         rebound=recorder.rebound,

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop import trees
@@ -57,10 +58,21 @@ class Search:
         self._own_lookups: dict[int, Callable[[Iterable[str] | None], None]] = {}
         self._optimizer_states: tuple[str, ...] = ()  # how the paths of their tensors begin
         self._ran: dict[int, Origin] = {}
+        self._searched_code: list[tuple[types.CodeType, dict[str, Any], Origin]] = []  # all but a foundation's
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by their code, which has not run
         self._queue: deque[tuple[str, Any, Role]] = deque()
         for path, value in roots.items():
             self.add_root(path, value)
+
+    def repeated_from(self, roots: dict[str, Any]) -> "Search":
+        """A search from other roots, for a function that runs the same code."""
+        search = Search({})
+        for code in self._searched_code:
+            search.add_code(*code)
+        search.add_names(self._names)
+        for path, value in roots.items():
+            search.add_root(path, value)
+        return search
 
     def add_root(self, path: str, value: Any) -> None:
         """Searches from a value that was there before the call."""
@@ -77,6 +89,7 @@ class Search:
             self._follow(scope, module_globals.keys() & code.co_names)
             self._run()
             return
+        self._searched_code.append((code, module_globals, origin))
         names = names_in(code)
         if origin is Origin.USER:
             self._user_names |= names.attributes
@@ -366,7 +379,8 @@ class Search:
         self._queue.append((path, kind, role))
         internal = role is Role.INTERNAL
         # Torch's code is not searched for names, so every attribute of one of its layers or distributions counts.
-        is_torchs = not internal and any(
+        # A scheduler is stepped between calls, and is often within reach of a function that never reads it.
+        is_torchs = not (internal or issubclass(kind, LRScheduler)) and any(
             str(base.__module__).startswith("torch.") and base is not nn.Module for base in kind.__mro__
         )
         scope = Scope(f"{path}.", attributes, Role.STATE if is_torchs else Role.INTERNAL if internal else Role.CACHE)

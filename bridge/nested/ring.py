@@ -5,7 +5,7 @@ a small overlay, which its later reads look at first. When the call has ended, t
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -34,15 +34,27 @@ class Ring:
 
     Attributes:
         columns: Empty until the first rows show their shapes.
-        added: How many rows were ever added.
+        catch_up: While a population adds the rows, it brings `added` up to date.
         stride: For its owner: the rows from a transition to its env's next one, or 0 if that is not known.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.columns: Columns = {}
-        self.added = 0
+        self._added = 0
         self.stride = 0
+        self.catch_up: Callable[[], None] | None = None
+
+    @property
+    def added(self) -> int:
+        """How many rows were ever added."""
+        if self.catch_up:
+            self.catch_up()
+        return self._added
+
+    @added.setter
+    def added(self, count: int) -> None:
+        self._added = count
 
     def __len__(self) -> int:
         nest = nesting.current()
@@ -132,7 +144,8 @@ class Overlay(Proxy):
 
     def count_in(self, rows: int) -> None:
         """Tells the ring that it has had so many rows since `load`."""
-        self.ring.added = self._added = self._loaded + rows
+        if self._added != self._loaded + rows:
+            self.ring.added = self._added = self._loaded + rows
 
     def is_loaded(self) -> bool:
         return self.ring.added == self._added and self.ring.columns is self._columns

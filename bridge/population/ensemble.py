@@ -1,7 +1,7 @@
 """Members that have been recorded for one kind of arguments, with their state and their program."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,45 +12,44 @@ from tandemrl._errors import InputError, RunError
 from tandemrl.bridge.interop import clock, reads
 from tandemrl.bridge.interop.programs import Program
 from tandemrl.bridge.lowering import locks, reports
-from tandemrl.bridge.lowering.audit import StaleRecordingError
 from tandemrl.bridge.lowering.calls import PlainCall
-from tandemrl.bridge.lowering.function import Cache, Lowered
-from tandemrl.bridge.lowering.recording import Recording, first_difference, record_again, record_like
+from tandemrl.bridge.lowering.function import Cache
+from tandemrl.bridge.lowering.recording import Recording, record_like
 from tandemrl.bridge.population.merge import merge
 from tandemrl.bridge.population.program import Given, compile_call
 from tandemrl.bridge.population.spread import Spread
 from tandemrl.bridge.population.state import StackedState
 
-_CHANGED = "The state of member {} was changed while the population held it. Change it while that is closed."
+_CHANGED = "The envs or the memory of member {} were changed while the population held them. Close it first."
 
 
 class Ensemble:
     """The members' recordings, merged into one program. It holds their state until `store` gives it back.
 
-    Only one member, the sentinel, has guards and is compared with plain torch. The others must record as it does.
+    Only the first member is traced and compared with plain torch. The others must record as it does.
 
     Args:
         calls: Each member's function with its own row of the arguments, by the member's number.
-        cache_of: Gives a member's cache of recordings.
+        cache: The first member's cache of recordings.
 
     Attributes:
         members: Their numbers, in the order of the arguments' and the results' rows.
     """
 
-    def __init__(self, calls: dict[int, PlainCall], cache_of: Callable[[int], Cache[Any]]) -> None:
+    def __init__(self, calls: dict[int, PlainCall], cache: Cache[Any]) -> None:
         self.members = list(calls)
-        self._calls = calls
-        self._cache_of = cache_of
         self._places = {member: place for place, member in enumerate(calls)}
-        self._sentinel = self.members[0]
-        self._lowered = self._guarded(self._sentinel)
+        first = calls[self.members[0]]
+        self.key = first.key()
+        build = functools.partial(first.build, only_for_check=True)
+        self._lowered, _ = cache.get(self.key, first.on, first.first_row, first.statics(), build, first.check)
         self.model = self._lowered.recording
-        self.key = calls[self._sentinel].key()
         with reads.at_once(), clock.section("compile"), locks.recording():
-            self.recordings: dict[int, Recording] = {self._sentinel: self.model}
+            self.recordings: dict[int, Recording] = {self.members[0]: self.model}
             for member in self.members[1:]:
                 call = calls[member]
-                self.recordings[member] = record_like(self._lowered.name, call.on, call.tensors, self.model)
+                roots = call.roots()
+                self.recordings[member] = record_like(self._lowered.name, call.on, call.tensors, self.model, roots)
             self._merged = merge(self.recordings)
             self._spread = Spread(self._lowered.device, len(calls))
             self._state = StackedState(list(self.recordings.values()), self._spread)
@@ -60,49 +59,33 @@ class Ensemble:
         self._program: Program | None = None
         self._stored: dict[int, bool] = dict.fromkeys(calls, True)
         """The members whose torch objects are up to date, and whether their replay memories are too."""
+        self._is_edited = False
 
     @property
     def playing(self) -> list[int]:
         """The members that have not left."""
         return [member for member, place in self._places.items() if self._playing[place]]
 
-    def is_outdated(self) -> bool:
-        """Whether a Python value that the sentinel's function reads has changed."""
-        if not self._playing[self._places[self._sentinel]]:
-            self._sentinel = self.playing[0]
-            self.store([self._sentinel])
-            self._lowered = self._guarded(self._sentinel)
-            self._state.accept(self._places[self._sentinel])
+    def outdated_by(self, member: int) -> str | None:
+        """A Python value that the member's function reads, if one has changed."""
         with locks.calling():
-            return self._lowered.outdated_by() is not None
+            return (self._lowered if member == self.members[0] else self.recordings[member]).outdated_by()
 
-    def follow_the_sentinel(self) -> None:
-        """Takes in what the members only read, such as a learning rate, if torch has changed the sentinel's."""
-        places, others = self._state.changed(self._places[self._sentinel])
-        if others:
-            raise InputError(_CHANGED.format(self._sentinel))
-        if places:
-            self._state.reload(places)
+    def on_use(self, tensor: Tensor, is_written: bool) -> None:
+        """For a `Watch`. Gives a member its state before torch uses it, and notes writes for the next call."""
+        place = self._state.writer_of(tensor)
+        if place is None:
+            if is_written:
+                self._state.note_write(tensor)
+        elif self._playing[place]:
+            self.store([self.members[place]])
+            self._is_edited |= is_written
 
-    def follow_every_member(self) -> None:
-        """Takes in whatever torch has changed. A member's own state may have been, if it has had `store` first."""
-        changes = {member: self._state.changed(self._places[member]) for member in self.playing}
-        edited = [member for member, (_, others) in changes.items() if others]
-        if stale := [member for member in edited if not self._stored.get(member)]:
-            raise InputError(_CHANGED.format(stale[0]))
-        if edited:
-            self.store(self.playing)
-            self._state = StackedState(list(self.recordings.values()), self._spread)
-        elif places := {place for places, _ in changes.values() for place in places}:
-            self._state.reload(places)
-
-    def update_lengths(self) -> None:
-        """Keeps the lengths of the members' replay memories true."""
-        self._state.update_lengths([self._places[member] for member in self.playing])
-
-    def held_storages(self, member: int) -> set[int]:
-        """The memory of a member whose values in torch are out of date."""
-        return self._state.storages(self._places[member])
+    def refuse_unseen_changes(self, members: Iterable[int]) -> None:
+        """Raises if one of these has had a change that used no tensor of its state, as a reset of its envs does."""
+        for member in members:
+            if member not in self._stored and not self._is_loaded(member):
+                raise InputError(_CHANGED.format(member))
 
     def run(self, inputs: Sequence[Tensor], keys: np.ndarray, call: int) -> tuple[list[Tensor], dict[int, Exception]]:
         """Makes one call of every member that has not left.
@@ -110,6 +93,7 @@ class Ensemble:
         Returns:
             The tensors of the results, and by member the error of any check that has failed.
         """
+        self._take_in_changes()
         spread, state, model = self._spread, self._state, self.model
         number = spread.put_whole(np.array(call, np.uint32))
         given = Given(state.fixed, list(map(spread.put, inputs)), self._varied, spread.put(keys), self._active, number)
@@ -118,6 +102,9 @@ class Ensemble:
         state.mutable, outputs = self._program(state.mutable, given)
         del given  # Its tables are about to be given away.
         state.flush()
+        for member in self._stored:
+            if self._playing[self._places[member]]:
+                state.take_over(self._places[member])
         self._stored = {}
 
         def get(index: int) -> Tensor:
@@ -152,37 +139,13 @@ class Ensemble:
         self._playing[[self._places[member] for member in members]] = False
         self._active = jax.device_put(self._playing.copy(), self._spread.split)
 
-    def unseen_changes(self) -> str | None:
-        """Before `store`, names a member whose state torch has changed behind the population's back."""
-        for member in self.playing:
-            if self._state.changed(self._places[member])[1]:
-                return _CHANGED.format(member)
-        return None
+    def _take_in_changes(self) -> None:
+        used = [member for member in self._stored if self._playing[self._places[member]]]
+        if self._is_edited or not all(map(self._is_loaded, used)):
+            self.store(self.playing)
+            self._state = StackedState(list(self.recordings.values()), self._spread)
+            self._is_edited = False
+        self._state.refresh()
 
-    def audit(self, unseen_reads: dict[int, bool]) -> None:
-        """After `store`, raises if a member other than the sentinel no longer does what was recorded."""
-        for member, recording in self.recordings.items():
-            if member == self._sentinel:
-                continue
-            call = self._calls[member]
-            with reads.at_once(), locks.recording():
-                again = record_again(self._lowered.name, call.on, call.tensors, recording)
-            line = first_difference(recording, again)
-            if line or unseen_reads[member]:
-                what = f"a value that it reads at {line}" if line else "a learning rate or a tensor that it reads"
-                raise StaleRecordingError(
-                    f"Member {member} changed {what} while the population was open, and calls have used the old one. "
-                    "Such a change is seen only if the first member has one too."
-                )
-
-    def unseen_reads(self) -> dict[int, bool]:
-        """By member, whether torch has changed a tensor that it only reads, though none of the sentinel's."""
-        changed = {member: bool(self._state.changed(place)[0]) for member, place in self._places.items()}
-        return {member: found and not changed[self._sentinel] for member, found in changed.items()}
-
-    def _guarded(self, member: int) -> Lowered:
-        """The member's recording with its guards, once a program of it has been compared with plain torch."""
-        call = self._calls[member]
-        build = functools.partial(call.build, only_for_check=True)
-        lowered, _ = self._cache_of(member).get(call.key(), call.on, call.first_row, call.statics(), build, call.check)
-        return lowered
+    def _is_loaded(self, member: int) -> bool:
+        return all(proxy.is_loaded() for proxy in self.recordings[member].proxies.values())

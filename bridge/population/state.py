@@ -1,6 +1,7 @@
 """The state of all members, as arrays with a leading axis of places, which a population holds while it is open."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.programs import Program
-from tandemrl.bridge.lowering.capture.torch_compat import storage_id, write_count
+from tandemrl.bridge.lowering.capture.torch_compat import storage_id
+from tandemrl.bridge.lowering.capture.update_rules import Group
 from tandemrl.bridge.lowering.recording import Recording
 from tandemrl.bridge.nested.ring import FLUSHED, HELD, Overlay
 from tandemrl.bridge.population.program import compile_flush
@@ -41,6 +43,8 @@ class StackedState:
         self._recordings = recordings
         self._spread = spread
         for recording in recordings:
+            for overlay in _filled_overlays(recording):
+                overlay.ring.catch_up = None
             recording.load()
         overlays = self._overlays = [_filled_overlays(recording) for recording in recordings]
         self._tensors = [
@@ -51,10 +55,10 @@ class StackedState:
             [*recording.mutable, *(table for overlay in own for table in overlay.tables.values())]
             for recording, own in zip(recordings, overlays, strict=True)
         ]
-        self._storages = [set(map(storage_id, tensors)) for tensors in self._written]
+        self._writers = {storage_id(x): member for member, tensors in enumerate(self._written) for x in tensors}
         self._refuse_common_writes()
         self._read = len(recordings[0].fixed)
-        empty = set() if any(overlay.ring.added for own in overlays for overlay in own) else self._storages[0]
+        empty = {} if any(overlay.ring.added for own in overlays for overlay in own) else self._writers
         columns = list(zip(*self._tensors, strict=True))
         self._shared = [len(column) > 1 and len(set(map(storage_id, column))) == 1 for column in columns]
         self._fixed = [
@@ -63,7 +67,10 @@ class StackedState:
         ]
         self.mutable = [spread.put(torch.stack(x)) for x in zip(*(each.mutable for each in recordings), strict=True)]
         self._rings = [self._ring(overlay) for overlay in overlays[0]]
-        self._counts = [self._write_counts(member) for member in range(len(recordings))]
+        self._columns = {storage_id(x): index for index, column in enumerate(columns) for x in column}
+        self._rewritten: set[int] = set()
+        self._groups = [each.group for recording in recordings for each in recording.steps.hyperparameters.values()]
+        self._options = list(map(_options_of, self._groups))
 
     @property
     def fixed(self) -> list[jax.Array]:
@@ -73,31 +80,26 @@ class StackedState:
     def shared(self) -> list[bool]:
         return self._shared[: self._read]
 
-    def storages(self, member: int) -> set[int]:
-        """The memory whose values in torch are out of date."""
-        return self._storages[member]
+    def writer_of(self, tensor: Tensor) -> int | None:
+        """The member whose calls update this tensor, if any do."""
+        return self._writers.get(storage_id(tensor))
 
-    def changed(self, member: int) -> tuple[list[int], bool]:
-        """Which of a member's fixed tensors torch has written to, and whether it has changed any other state."""
-        recording = self._recordings[member]
-        recording.steps.load()
-        counts, before = self._write_counts(member), self._counts[member]
-        places = [] if counts == before else [i for i, count in enumerate(counts) if count != before[i]]
-        read = [place for place in places if place < self._read and all(place not in x.tables for x in self._rings)]
-        return read, read != places or not all(proxy.is_loaded() for proxy in recording.proxies.values())
+    def note_write(self, tensor: Tensor) -> None:
+        """Says that torch writes to a tensor which no call updates, in case the members read it."""
+        if storage_id(tensor) in self._columns:
+            self._rewritten.add(self._columns[storage_id(tensor)])
 
-    def reload(self, places: Iterable[int]) -> None:
-        """Takes the present values of these fixed tensors from every member."""
-        for recording in self._recordings:
-            recording.steps.load()
-        for place in places:
-            self._fixed[place] = self._put(place)
-            for counts, recording in zip(self._counts, self._recordings, strict=True):
-                counts[place] = write_count(recording.as_given[place])
-
-    def accept(self, member: int) -> None:
-        """Says that the writes to a member's tensors so far have all been undone."""
-        self._counts[member] = self._write_counts(member)
+    def refresh(self) -> None:
+        """Takes in the optimizers' hyperparameters, and the tensors of `note_write`."""
+        if self._groups != self._options:  # one comparison in C, however many members there are
+            self._options = list(map(_options_of, self._groups))
+            for recording in self._recordings:
+                recording.steps.load()
+            for hyperparameters in self._recordings[0].steps.hyperparameters.values():
+                self.note_write(hyperparameters.tensor)
+        while self._rewritten:
+            index = self._rewritten.pop()
+            self._fixed[index] = self._put(index)
 
     def flush(self) -> None:
         """After a call, moves the rows that it added into the replay memories."""
@@ -107,12 +109,11 @@ class StackedState:
             for index, table in zip(ring.tables, tables, strict=True):
                 self._fixed[index] = table
 
-    def update_lengths(self, members: Sequence[int]) -> None:
-        """Tells these members' replay memories how many rows they have had, though not the rows."""
-        for number, ring in enumerate(self._rings):
-            flushed = self._spread.get(self.mutable[ring.counts])[:, FLUSHED].tolist()
-            for member in members:
-                self._overlays[member][number].count_in(flushed[member])
+    def take_over(self, member: int) -> None:
+        """After a call, leaves the member's Python objects as a plain call would, but for their tensors' values."""
+        self._recordings[member].store()
+        for ring, overlay in zip(self._rings, self._overlays[member], strict=True):
+            overlay.ring.catch_up = functools.partial(self._count_in, member, ring, overlay)
 
     def store(self, members: Sequence[int], replay: bool = True) -> None:
         """Gives these members' torch objects their present values. Without `replay`, the memories' rows are left."""
@@ -128,6 +129,12 @@ class StackedState:
         devices.wait_for_torch(self._spread.device)  # The next call writes where torch has been reading.
         for member in members:
             self._recordings[member].store()
+            for overlay in self._overlays[member]:
+                overlay.ring.catch_up = None
+
+    def _count_in(self, member: int, ring: _Ring, overlay: Overlay) -> None:
+        [counts] = self._spread.rows(self.mutable[ring.counts], [member])
+        overlay.count_in(int(counts[FLUSHED]))
 
     def _put(self, place: int) -> jax.Array:
         column = [tensors[place] for tensors in self._tensors]
@@ -144,21 +151,19 @@ class StackedState:
         arrays = [self._fixed[i] for i in tables], self.mutable[counts], [self.mutable[i] for i in recent]
         return _Ring(tables, counts, recent, compile_flush(self._spread, *arrays))
 
-    def _write_counts(self, member: int) -> list[int]:
-        return list(map(write_count, self._recordings[member].as_given))
-
     def _refuse_common_writes(self) -> None:
-        writers: dict[int, int] = {}
-        for member, tensors in enumerate(self._written):
-            for tensor in tensors:
-                writers.setdefault(storage_id(tensor), member)
         for member, tensors in enumerate(self._tensors):
             for tensor in (*tensors, *self._written[member]):
-                if (writer := writers.get(storage_id(tensor), member)) != member:
+                if (writer := self._writers.get(storage_id(tensor), member)) != member:
                     raise InputError(
                         f"Member {member} uses a tensor of shape {tuple(tensor.shape)} that member {writer} writes to. "
                         "Give each member its own networks, optimizers, envs and replay memory."
                     )
+
+
+def _options_of(group: Group) -> Group:
+    """A copy of a parameter group that later changes to its numbers do not reach."""
+    return {name: value.copy() if type(value) is list else value for name, value in group.items()}
 
 
 def _filled_overlays(recording: Recording) -> list[Overlay]:

@@ -6,7 +6,7 @@ as it would alone, and gets that round's metrics.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from greenlet import getcurrent, greenlet
@@ -14,10 +14,9 @@ from greenlet import getcurrent, greenlet
 from tandemrl._errors import InputError
 from tandemrl.agents.progress import Progress
 from tandemrl.agents.rounds import Round
-from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.capture.strides import tensors_in
 from tandemrl.bridge.lowering.function import is_enabled
 from tandemrl.bridge.population.ensemble import Ensemble
+from tandemrl.bridge.population.watch import Watch
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -87,14 +86,9 @@ class Member:
             self.ensemble.leave([self.number])
             self.ensemble = None
 
-    @contextmanager
-    def between_rounds(self) -> Iterator[None]:
+    def between_rounds(self) -> AbstractContextManager[Any]:
         """A context for the agent's or the user's code, in which the state is fetched once a torch op uses it."""
-        if self.ensemble is None:
-            yield
-            return
-        with _FetchOnUse(self, self.ensemble.held_storages(self.number)):
-            yield
+        return nullcontext() if self.ensemble is None else Watch(self.ensemble.on_use)
 
     def _wait_for(self, agents_round: Round, arguments: list[Any]) -> dict[str, float]:
         if getcurrent() is not self._agent or agents_round is not self.round:
@@ -104,21 +98,3 @@ class Member:
         if isinstance(self.outcome, Exception):
             raise self.outcome
         return self.outcome
-
-
-class _FetchOnUse(torch_compat.DispatchMode):
-    """Looks at the tensors of each op, until one is among `storages`."""
-
-    def __init__(self, member: Member, storages: set[int]) -> None:
-        super().__init__()
-        self._member = member
-        self._storages = storages
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._storages and any(
-            torch_compat.storage_id(tensor) in self._storages for tensor in tensors_in([*args, *kwargs.values()])
-        ):
-            self._storages = set()
-            self._member.fetch(replay=True)
-        return func(*args, **kwargs)

@@ -5,6 +5,7 @@ together, and each run then logs, checks, scores and saves as it would alone.
 """
 
 import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -47,12 +48,20 @@ class _Seat:
     """The round that it has asked for last."""
     key: np.ndarray = field(default_factory=lambda: np.zeros(2, np.uint32))
     """That round's random key. It comes from the run's own generator, which its checkpoints hold."""
-    cache: Cache[Any] | None = None
+
+    @functools.cached_property
+    def cache(self) -> Cache[Any]:
+        return Cache(self.round.on_tensors, _ADVICE)
 
     @property
     def round(self) -> Round:
         assert self.member.round is not None
         return self.member.round
+
+    def fits(self, ensemble: Ensemble) -> bool:
+        """Whether the ensemble's program still does this run's round."""
+        assert self.call is not None
+        return self.call.key() == ensemble.key and not ensemble.outdated_by(self.member.number)
 
     def go_on(self) -> None:
         """Runs the agent until it asks for a round or yields a `Progress`."""
@@ -153,7 +162,8 @@ class Cohort:
         """Sees to it that each seat is in an ensemble whose program still fits its round."""
         for ensemble, together in _by_ensemble(seats).items():
             with _failing_together(together):
-                if any(seat.call and seat.call.key() != ensemble.key for seat in together) or ensemble.is_outdated():
+                ensemble.refuse_unseen_changes(seat.member.number for seat in together)
+                if not all(seat.fits(ensemble) for seat in together):
                     for seat in together:
                         seat.member.leave()
         alike: dict[Hashable, list[_Seat]] = defaultdict(list)
@@ -166,7 +176,7 @@ class Cohort:
             calls = {seat.member.number: seat.call for seat in together if seat.call}
             with _failing_together(together), _booked(together):
                 try:
-                    ensemble = Ensemble(calls, self._cache_of)
+                    ensemble = Ensemble(calls, together[0].cache)
                 except MembersDifferError as error:  # as when one has a weight of 0, which takes a term away
                     waiting.append([seat for seat in together if seat.member.number in error.members])
                     waiting.append([seat for seat in together if seat.member.number not in error.members])
@@ -179,20 +189,13 @@ class Cohort:
         rows = [by_number.get(number, seats[0]) for number in ensemble.members]  # those that have left play nothing
         with _failing_together(seats):
             with _booked(seats):
-                ensemble.follow_every_member()
                 inputs = zip(*(seat.call.tensors for seat in rows if seat.call), strict=True)
                 outputs, errors = ensemble.run(list(map(torch.stack, inputs)), np.stack([x.key for x in rows]), call=0)
-                ensemble.update_lengths()
             (names, numbers), _ = trees.unflatten(ensemble.model.spec, outputs)
             measured = dict(zip(ensemble.members, numbers.tolist(), strict=True))
             for number, seat in by_number.items():
                 seat.member.outcome = errors.get(number) or as_metrics(names, measured[number])
                 seat.go_on()
-
-    def _cache_of(self, number: int) -> Cache[Any]:
-        seat = self._seats[number]
-        seat.cache = seat.cache or Cache(seat.round.on_tensors, _ADVICE)
-        return seat.cache
 
 
 def _by_ensemble(seats: list[_Seat]) -> dict[Ensemble, list[_Seat]]:

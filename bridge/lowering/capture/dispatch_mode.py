@@ -56,8 +56,6 @@ class Recorder(torch_compat.DispatchMode):
         """The random ops whose numbers are not those of eager torch, though their distribution is."""
         self.outside: dict[int, Tensor] = {}
         """The storages that were there before the call, by buffer."""
-        self.as_given: dict[int, Tensor] = {}
-        """For each of those, the tensor by which the function first reached it."""
         self.originals: dict[int, Tensor] = {}
         """The former values of those that the call wrote to."""
         self.written: set[int] = set()
@@ -350,7 +348,6 @@ class Recorder(torch_compat.DispatchMode):
             elif size:
                 self.scopes.check_new(tensor)
                 self.outside[buffer] = whole_storage(tensor, size)
-                self.as_given[buffer] = torch_compat.viewed(tensor)
         self.scopes.check_use(buffer)
         if self._owners[buffer].dtype != tensor.dtype:
             self.refuse("Tensor.view(dtype)", "one storage cannot be read as two dtypes.")

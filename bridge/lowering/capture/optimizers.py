@@ -57,37 +57,37 @@ class Hyperparameters:
         assert rule is not None
         self.optimizer = optimizer
         self.rule = rule
-        self._group = group
+        self.group = group
         self._numbers = self._current()
         self._plain_options: list[Any] = []
-        self._tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device="cpu")
+        self.tensor = torch.tensor(list(self._numbers.values()), dtype=torch.float32, device="cpu")
 
     def tensors(self) -> Tensors:
         """Each number as a 0-d tensor. A learning rate that is a tensor already is read where it lies."""
-        numbers = self._tensor.to(self._group["params"][0].device).unbind()
-        return {"lr": self._group["lr"], **dict(zip(self._numbers, numbers, strict=True))}
+        numbers = self.tensor.to(self.group["params"][0].device).unbind()
+        return {"lr": self.group["lr"], **dict(zip(self._numbers, numbers, strict=True))}
 
     def learning_rate(self) -> float:
         """The group's learning rate now."""
-        return float(self._group["lr"])
+        return float(self.group["lr"])
 
     def refresh(self) -> None:
         """Copies the group's present numbers into the tensor."""
-        options = list(self._group.values())
+        options = list(self.group.values())
         if self._plain_options and all(map(operator.is_, options, self._plain_options)):
             return
         # A tensor or a list may change in place, so with one of those the numbers are worked out at every call.
-        values = (value for name, value in self._group.items() if name not in ("params", "param_names"))
+        values = (value for name, value in self.group.items() if name not in ("params", "param_names"))
         items = (item for value in values for item in (value if type(value) is tuple else [value]))
         self._plain_options = options if all(isinstance(item, _PLAIN) for item in items) else []
         numbers = self._current()
         if numbers != self._numbers:
             self._numbers = numbers
-            self._tensor.copy_(torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu"))
+            self.tensor.copy_(torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu"))
 
     def _current(self) -> Numbers:
-        lr = self._group["lr"]
-        numbers = {"weight_decay": self._group["weight_decay"], **self.rule.numbers(self._group)}
+        lr = self.group["lr"]
+        numbers = {"weight_decay": self.group["weight_decay"], **self.rule.numbers(self.group)}
         if not isinstance(lr, Tensor):
             numbers = {"lr": lr, **numbers}
         return {name: float(value) for name, value in numbers.items()}

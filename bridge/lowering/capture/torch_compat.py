@@ -65,16 +65,6 @@ def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
-def write_count(tensor: Tensor) -> int:
-    """How often the tensor or a view of it was changed in place. Writes through `.data` are not counted."""
-    return tensor._version
-
-
-def viewed(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 class DispatchMode(TorchDispatchMode):
     """A context in which `__torch_dispatch__` is called for every ATen op, below autograd."""
 

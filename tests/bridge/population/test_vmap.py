@@ -11,6 +11,7 @@ from learners import Learner, assert_near
 from probes import TWO, Constant, Payer
 from scipy import stats
 from studies import in_folder
+from tensordict import TensorDict
 from torch import nn
 from traffic import watching
 
@@ -27,9 +28,10 @@ class Fit:
         self.net = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1)).to(device)
         self.optimizer = torch.optim.Adam(self.net.parameters(), lr)
         self.decay = decay
+        self.scale = torch.ones((), device=device)
 
     def __call__(self, x):
-        loss = (self.net(x) - self.decay * x.sum(1, keepdim=True)).square().mean()
+        loss = (self.net(x) - self.decay * self.scale * x.sum(1, keepdim=True)).square().mean()
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -186,31 +188,55 @@ def test_members_may_share_what_they_only_read():
     table, total = torch.arange(3.0), torch.zeros(())
     with vmap([lambda x: table @ x] * 2) as members:
         assert members(torch.eye(3)[1:]).tolist() == [1, 2]
-    with pytest.raises(ValueError, match="that member 0 writes to"), vmap([total.add_] * 2) as members:
+    with pytest.raises(ValueError, match="that member 1 writes to"), vmap([total.add_] * 2) as members:
         members(torch.ones(2))
 
 
-def test_a_change_to_every_member_is_followed_and_one_to_a_single_member_is_named():
-    fits = [Fit(seed, lr=0.0) for seed in (1, 2)]
-    x = torch.randn(2, 5, 3)
-    with keeping_programs():
-        with vmap(fits) as members:
-            members(x)
-            for fit in fits:
-                fit.decay = 9.0
-            losses = members(x)["loss"]
-        assert_near(losses, torch.stack([fit(row)["loss"] for fit, row in zip(fits, x, strict=True)]))
+def halve_by_data(fit):
+    for weight in fit.net.parameters():
+        weight.data.mul_(0.5)
 
-        changes = {
-            r"Member 1 changed a value .*self\.decay": lambda: setattr(fits[1], "decay", 1.0),
-            "Member 1 changed a learning rate": lambda: fits[1].optimizer.param_groups[0].update(lr=0.5),
-            "state of member 1 was changed": lambda: fits[1].net.load_state_dict(fits[0].net.state_dict()),
-        }
-        for message, change in changes.items():
-            with pytest.raises((LoweringError, ValueError), match=message), vmap(fits) as members:
-                members(x)
-                change()
-                members(x)
+
+EDITS = {
+    "a number": lambda fit: setattr(fit, "decay", 2 * fit.decay),
+    "a tensor that is only read": lambda fit: fit.scale.data.copy_(fit.net[0].bias[0].detach()),
+    "weights": halve_by_data,
+    "weights, from a list": lambda fit: nn.init.constant_(fit.net[0].bias, fit.net[2].bias.tolist()[0]),
+    "the optimizer's state": lambda fit: fit.optimizer.state.clear(),
+    "one learning rate": lambda fit: fit.decay > 0.5 and fit.optimizer.param_groups[0].update(lr=0.3),
+}
+
+
+def test_changes_between_calls_have_the_effect_that_they_have_in_plain_torch():
+    plain, ours = ([Fit(seed, 0.05, 0.3 * seed) for seed in (1, 2)] for _ in range(2))
+    with keeping_programs(), vmap(ours) as members:
+        for name, edit in [*EDITS.items(), ("nothing", id)]:
+            for x in torch.randn(2, 2, 5, 3):
+                expected = [fit(row)["loss"].item() for fit, row in zip(plain, x, strict=True)]
+                assert members(x)["loss"].tolist() == pytest.approx(expected, rel=1e-3), f"before {name}"
+            for fit in (*plain, *ours):
+                edit(fit)
+    assert_near([fit.state() for fit in ours], [fit.state() for fit in plain])
+
+
+def test_a_python_value_that_changes_in_a_later_member_alone_is_named():
+    fits = [Fit(1), Fit(2)]
+    with pytest.raises(LoweringError, match=r"Member 1 changed `.*decay`"), vmap(fits) as members:
+        members(torch.ones(2, 5, 3))
+        fits[1].decay = 1.0
+
+
+def test_a_replay_memory_can_be_used_between_calls():
+    memories = [tandemrl.ReplayBuffer(10) for _ in range(2)]
+    with vmap([lambda x, own=own: own.add(TensorDict({"x": x}, 2)) for own in memories]) as members:
+        members(torch.tensor([[0.0, 1], [2, 3]]))
+        members(torch.tensor([[4.0, 5], [6, 7]]))
+        assert len(memories[0]) == 4
+        memories[1].add(TensorDict({"x": torch.tensor([-1.0])}, 1))
+        members(torch.tensor([[8.0, 9], [10, 11]]))
+        assert list(map(len, memories)) == [6, 7]
+    held = [own.state_dict()["transitions"]["x"].tolist() for own in memories]
+    assert held == [[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, -1, 10, 11]]
 
 
 def test_mistakes_in_the_call_are_named(monkeypatch):

@@ -69,6 +69,7 @@ def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, env_id, d
     assert not torch.equal(*(next(result.policy.parameters()) for result in (first, last)))
 
 
+@slow
 def test_a_stopped_population_ends_as_if_it_had_not_stopped(monkeypatch):
     whole = short(seeds=[1, 2, 3, 4], vmap=2, run_dir="whole")
 
@@ -96,13 +97,14 @@ def stopping_after(rounds, play):
 
 @slow
 def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone():
-    """Between rounds, each seed reads its weights, metrics and memory's length, and one spoils its network."""
+    """Between rounds, each seed reads its weights, metrics and memory. One spoils its network, and one resets Adam."""
     between = """        updates += due.value
         bias = agent.policy.q.head[-1].bias
         metrics |= {"bias": bias[0].item(), "held": len(agent.replay), "twice": 2 * metrics.get("losses/td_loss", 0)}
         if step == 96:
-            with torch.no_grad():
-                bias.fill_(float("nan") if config.seed == 1 else 50.0)
+            bias.data.fill_(float("nan") if config.seed == 1 else 50.0)
+        if step == 128 and config.seed == 3:
+            agent.optimizer.state.clear()
 """
     agent = edited(("        updates += due.value\n", between))
     with pytest.raises(RunError, match=r"1 of 3 seeds failed. seed-1: The run diverged at step 112: losses/td_loss"):
@@ -111,6 +113,7 @@ def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone(
     assert logged[96]["bias"] != logged[80]["bias"] and logged[160]["bias"] == pytest.approx(50, abs=0.1)
     assert logged[160]["twice"] == pytest.approx(2 * logged[160]["losses/td_loss"])
     assert logged[160]["held"] == 160 and stored(Path("runs/seed-3"))["steps"] == 160
+    assert [state(Path(f"runs/seed-{seed}"))["optimizer"]["state"][0]["step"] for seed in (2, 3)] == [16, 4]
 
 
 @slow
