@@ -32,6 +32,7 @@ class WarmStart:
         if path.is_file() and path.suffix != ".pt":
             raise InputError(f"--init-from takes a run's folder or its {run_folder.BEST}, not {path}.")
         self._checkpoint = read_checkpoint(folder, name)
+        self._env_id = config.get("env_id")
         self._advice = f"To take that run's options too, add --config {folder / run_folder.CONFIG}."
         self.legacy_spaces = bool(config.get("legacy_spaces", True))
         """Whether its networks follow the rules of older runs, as the new ones then must."""
@@ -71,7 +72,7 @@ class WarmStart:
             if ours != theirs:
                 raise InputError(
                     f"The networks in {self._path} do not fit this run's: {owner}.{name} {theirs} there, and {ours} "
-                    f"here. The envs' spaces and the networks' options must agree. {self._advice}"
+                    f"here. The spaces must be those of {self._env_id}, and the networks' options alike. {self._advice}"
                 )
         return {name: own[name] if name in own else saved[name] for name in untrained}
 

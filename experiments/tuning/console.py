@@ -37,7 +37,9 @@ def print_trial(trial: FrozenTrial, settings: StudySettings) -> None:
 
 def describe_search(summary: StudySummary) -> str:
     """The search's trials and steps, and what pruning saved."""
-    states = ", ".join(f"{count} {state}" for state, count in sorted(summary["states"].items()))
+    states = ", ".join(f"{count} {state}" for state, count in sorted(summary["states"].items()) if state != "lost")
+    if lost := summary["states"].get("lost"):
+        states += f"; {lost} more cut off and begun again"
     saved = summary["steps_saved"] / max(summary["steps"] + summary["steps_saved"], 1)
     pruning = f"; pruning saved {saved:.0%} of the steps" if round(saved, 2) else ""
     return f"{counted(summary['trials'], 'trial')} ({states}), {counted(summary['steps'], 'step')}{pruning}"

@@ -92,7 +92,7 @@ def _row(trial: FrozenTrial) -> list[object]:
 
 def _history(trials: list[FrozenTrial], metric: str) -> go.Figure:
     """Each trial's last score against its number, with the best so far."""
-    legend = {"orientation": "h", "y": 1.12}
+    legend = {"orientation": "h", "y": -0.2}
     figure = go.Figure(layout={"xaxis_title": "trial", "yaxis_title": metric, "legend": legend})
     for state, colour in _COLOURS.items():
         chosen = [trial for trial in trials if state_of(trial) == state and curve_of(trial)]
