@@ -7,10 +7,12 @@ import gymnasium
 from gymnasium import spaces
 from torch import Tensor
 
+from tandemrl.jaxenvs.wrappers import legal
+
 Observation: TypeAlias = Tensor | Mapping[str, "Observation"]
 """A batch of observations: a tensor, or for a `Dict` space a dict or TensorDict of them."""
 
-MASK = "action_mask"
+MASK = legal.MASK
 """The key of the part that is nonzero for each legal action."""
 PRIVILEGED = "privileged_state"
 """The key of the part that only critics see, since a deployed policy will not have it."""
