@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tandemrl.bridge.interop import devices
+
 _MOST_WAITING = 256  # a check holds on to the tensors that it is about
 
 
@@ -43,7 +45,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 
 def read_all(vector: Tensor) -> list[float]:
     """`read`, for the elements of one tensor."""
-    if not vector.is_cpu:
+    if devices.is_asynchronous(vector.device):
         return read(vector.unbind())
     read([])
     return vector.tolist()

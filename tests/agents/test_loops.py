@@ -9,8 +9,25 @@ from training import REPLAY_AGENTS, actions_for, finished, learned, loop
 
 from tandemrl.agents import learning
 from tandemrl.bridge.interop import devices
+from tandemrl.bridge.lowering.capture import repeats
+from tandemrl.bridge.lowering.capture.random_ops import Turns
+from tandemrl.bridge.nested import ring
 
 ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac": "Pendulum-v1"}
+
+
+def draw_as_eager_torch_does(monkeypatch):
+    """A compiled round on a GPU draws its slots in another way, and the updates' noise for all rows at once."""
+
+    def slots(reader, count, size):
+        held = reader._held if hasattr(reader, "_held") else reader._ring.held
+        return 7919 * torch.arange(count.rows * size, device=reader.device) % held
+
+    monkeypatch.setattr(ring.Reader, "draw", slots)
+    monkeypatch.setattr(ring._OverlayReader, "draw", slots)
+    monkeypatch.setattr(
+        repeats, "Turns", lambda number, cut, at_once, rows: Turns(number, cut, at_once and not rows, rows)
+    )
 
 
 @pytest.mark.parametrize(
@@ -26,9 +43,8 @@ ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac"
 )
 @pytest.mark.slow
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, agent, options):
-    if agent in ("td3", "sac") and devices.is_asynchronous(torch.device(device)):
-        # A GPU draws the noise of all rows at once, so only loops of one row get the numbers that eager calls do.
-        monkeypatch.setattr("tandemrl.bridge.lowering.loop._MOST_ROWS", 1)
+    if devices.is_asynchronous(torch.device(device)):
+        draw_as_eager_torch_does(monkeypatch)
     options = options | {"total_timesteps": 100, "learning_starts": 50, "num_envs": 5, "num_steps": 5}
     eager, lowered = (finished(agent, ENVS[agent], device, jit=jit, **options) for jit in (False, True))
     assert eager.updates == lowered.updates == 50

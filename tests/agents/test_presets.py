@@ -1,5 +1,7 @@
 """Every preset compiles: neither `jit`'s check nor its audit finds fault with its policy or its update."""
 
+import itertools
+
 import pytest
 
 from tandemrl import make_vec
@@ -30,9 +32,15 @@ def cases():
     yield from ((agent, "cleanrl", "Pendulum-v1") for agent in ("ddpg", "td3", "sac", "ppo"))
 
 
-@pytest.mark.slow
+def with_marks(cases):
+    """Each agent's first preset is in CI."""
+    for _, own in itertools.groupby(sorted(cases, key=lambda case: case[0]), lambda case: case[0]):
+        for place, case in enumerate(own):
+            yield pytest.param(*case, marks=pytest.mark.long if place else pytest.mark.slow)
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # such as a collector's, when it gives up fusing
-@pytest.mark.parametrize(("name", "preset", "env_id"), list(cases()))
+@pytest.mark.parametrize(("name", "preset", "env_id"), list(with_marks(cases())))
 def test_a_preset_raises_no_false_alarm(name, preset, env_id):
     agent = find_agent(name)
     early = {"learning_starts": 512, "buffer_size": 4096} if "learning_starts" in agent.options else {}

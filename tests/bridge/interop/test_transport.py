@@ -111,7 +111,7 @@ SHORT = {"learning_starts": 64, "num_envs": 8, "num_steps": 8, "hidden_sizes": (
         pytest.param("ppo", "Pendulum-v1", {"normalize_obs": True, "normalize_reward": True}, marks=pytest.mark.slow),
     ],
 )
-def test_a_steady_round_reads_once_and_all_its_loops_have_a_known_trip_count(name, env_id, options):
+def test_a_steady_round_is_one_program_whose_loops_have_a_known_trip_count(name, env_id, options):
     agent = importlib.import_module(f"tandemrl.agents.{name}")
     config = agent.Config(jit=True, **options)
     envs = vectorize(make(env_id), config.num_envs, torch.device("cpu"), Hooks(check_rollout=RolloutCheck(0)))
@@ -121,8 +121,10 @@ def test_a_steady_round_reads_once_and_all_its_loops_have_a_known_trip_count(nam
     with watching() as traffic, reads.one_round():
         report = next(reports)
     assert any("loss" in name for name in report.metrics)
-    assert (traffic.counts["imports"], traffic.counts["reads"]) == (2, 1)
-    assert len(traffic.loops()) >= 2 and None not in traffic.loops()
+    # A replay memory adds the imports of each column and of a flat array of bools, and a read of the number of new rows.
+    columns = len(report.state_dict().get("replay", {}).get("transitions", ()))
+    assert (traffic.counts["imports"], traffic.counts["reads"]) == ((2 + columns, 2) if columns else (1, 1))
+    assert len(traffic.programs) == 1 and len(traffic.loops()) >= 2 and None not in traffic.loops()
 
 
 def test_step_counts_advance_on_the_host_and_the_weights_follow_eager_torch():

@@ -61,6 +61,7 @@ def played(seeds, device, rounds=6, **options):
     return learners
 
 
+@pytest.mark.slow
 def test_a_member_depends_on_neither_the_number_of_members_nor_its_neighbours(device):
     [alone], together = played([2], device), played([1, 3, 2], device)
     assert_near(together[2].state(), alone.state())
@@ -284,6 +285,7 @@ def test_members_are_spread_over_virtual_devices_that_exchange_nothing(how, tmp_
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_replay_memories_stay_where_they_are(device):
     learners = [Learner(seed, device=device, capacity=100_000) for seed in (1, 2, 3)]
     with vmap([learner.round for learner in learners]) as members:

@@ -115,7 +115,7 @@ def test_ppos_preset_follows_the_script_for_the_action_space(env_id, values):
 @pytest.mark.slow
 def test_an_edited_copy_of_any_agent_trains_by_path(agent, tmp_path):
     shutil.copy(find_agent(agent).path, path := tmp_path / "mine.py")
-    path.write_text(path.read_text().replace("metrics=logged", "metrics=logged | {'mine': 7}"))
+    path.write_text(path.read_text().replace("metrics=metrics", "metrics=metrics | {'mine': 7}"))
     env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
     options = {"learning_starts": 50} if "learning_starts" in find_agent(agent).options else {}
     result = tandemrl.train(path, env_id, total_timesteps=64, num_envs=4, eval_episodes=1, track=False, **options)

@@ -51,7 +51,7 @@ def edited(*changes):
     ("agent", "env_id"),
     [
         pytest.param("dqn", "CartPole-v1", marks=slow),
-        pytest.param("ppo", "Pendulum-v1", marks=slow),
+        pytest.param("ppo", "Pendulum-v1", marks=long),
         pytest.param("pqn", "probes:Gated", marks=long),
         pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
         *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac")),
