@@ -46,7 +46,7 @@ class Round:
         self._function = function
         self._counts: dict[_CountAt, Count] = {}
         self.can_compile = compiled and isinstance(envs, JaxVectorEnv) and steps <= _LARGEST_INTEGER and is_enabled()
-        self._jitted = jit(self.on_tensors) if self.can_compile else None
+        self._jitted = jit(self.on_tensors) if self.can_compile and envs.hooks.whole_rounds else None
         self._in_population = envs.hooks.enlist(self) if envs.hooks.enlist else None
 
     def __call__(self, *args: Any) -> dict[str, float]:

@@ -28,8 +28,7 @@ def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent, jit):
     ours = tandemrl.train(agent, **options)
     copied = tandemrl.train(shutil.copy(AGENTS / f"{agent}.py", "mine.py"), **options)
     loaded = tandemrl.load(copied.run_dir, trust_code=True)
-    tolerance = 1e-6 if jit else 0  # A copy computes its targets in torch, and a compiled round in XLA.
-    torch.testing.assert_close(loaded.state_dict(), ours.policy.state_dict(), rtol=0, atol=tolerance)
+    torch.testing.assert_close(loaded.state_dict(), ours.policy.state_dict(), rtol=0, atol=0)
 
 
 def test_a_copy_of_a_released_agent_is_still_checked_for_size_and_action_space():

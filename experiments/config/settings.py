@@ -71,6 +71,8 @@ class RunOptions:
     """Transitions between checkpoints (default: one every two minutes)."""
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
+    whole_rounds: bool = True
+    """With --jit, compile a round as one program, not its rollout and updates apart. In `tune` it is off."""
     legacy_spaces: bool = False
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 
@@ -109,9 +111,9 @@ class RunOptions:
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
-YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "legacy_spaces"}
+YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "whole_rounds", "legacy_spaces"}
 """Run options that are newer than the first release. An agent with an option of such a name keeps it for itself."""
-WHEN_NOT_STORED = {"legacy_spaces": True, "normalize_obs": False}
+WHEN_NOT_STORED = {"legacy_spaces": True, "whole_rounds": False, "normalize_obs": False}
 """Options that the first release did not store for every agent, with the values under which its runs repeat."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
@@ -147,8 +149,9 @@ class Settings:
         return bool(self.values.get("jit"))
 
     def compiled(self) -> "Settings":
-        """These settings with the option `jit` on, if the agent has it."""
-        return replace(self, values=self.values | {"jit": True}) if "jit" in self.values else self
+        """These settings for a member of a population: with whole rounds, and with `jit` on if the agent has it."""
+        values = self.values | {"jit": True} if "jit" in self.values else self.values
+        return replace(self, run=replace(self.run, whole_rounds=True), values=values)
 
     @property
     def display_name(self) -> str:

@@ -19,7 +19,7 @@ from tandemrl.jaxenvs.registry import is_builtin
 
 _WITHOUT_EFFECT = {
     *("seed", "preset", "track", "threads", "cuda", "checkpoint_every"),
-    *("tensorboard", "capture_video", "save_model", "torch_deterministic"),
+    *("tensorboard", "capture_video", "save_model", "torch_deterministic", "whole_rounds"),
 }
 """Options that may differ within a group."""
 _OWN_EVAL_EVERY = re.compile(rb"^[ \t]+eval_every[ \t]*:", re.MULTILINE)

@@ -65,10 +65,15 @@ class AgentLoop(contextlib.ExitStack):
         self._check = RolloutCheck(first_step)
         self._member = member
         seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
-        enlist = member.enlist if member else None
+        hooks = Hooks(
+            check_rollout=self._check,
+            infos=self.infos,
+            seed_offset=seed_offset,
+            whole_rounds=settings.run.whole_rounds,
+            enlist=member.enlist if member else None,
+        )
 
         def start(state: dict[str, Any] | None) -> None:
-            hooks = Hooks(check_rollout=self._check, infos=self.infos, seed_offset=seed_offset, enlist=enlist)
             self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
             with legacy_spaces(settings.run.legacy_spaces):

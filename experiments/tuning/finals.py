@@ -22,7 +22,7 @@ from tandemrl.experiments.workers.pool import Pool
 from tandemrl.experiments.workers.training_tasks import in_populations
 from tandemrl.experiments.workers.whole_runs import WholeRun
 
-_RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes", "legacy_spaces"
+_RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes", "whole_rounds", "legacy_spaces"
 
 SeedScores = list[float | None]
 """A trial's score on each seed of a stage, with None for a run that failed."""

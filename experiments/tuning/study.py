@@ -125,6 +125,8 @@ def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     base = resolve(agent, fixed)
     if options.vmap:
         base = base.compiled()
+    elif "whole_rounds" not in fixed:  # Trials can share the parts of a round, and seldom the whole.
+        base = replace(base, run=replace(base.run, whole_rounds=False))
     if base.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {base.seed}.")
 
@@ -185,7 +187,7 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
 
 def _added_later(base: Settings) -> set[str]:
     """The options that a study of the first release could not list. Leaving them out lets its command find it again."""
-    added = {"legacy_spaces", *NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()}
+    added = {"legacy_spaces", "whole_rounds"} | NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()
     if base.agent.builtin and base.agent.name != "ppo" and not base.values.get("normalize_obs"):
         added.add("normalize_obs")
     return added

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import tomllib
@@ -82,6 +83,15 @@ def test_a_stopped_population_ends_as_if_it_had_not_stopped(monkeypatch):
         same_weights(resumed.policy, expected.policy)
         assert lines(resumed.run_dir) == lines(expected.run_dir)
         torch.testing.assert_close(state(resumed.run_dir)["replay"], state(expected.run_dir)["replay"], rtol=0, atol=0)
+
+
+@slow
+def test_a_stored_population_goes_on_to_its_end():
+    folder = shutil.copytree(Path(__file__).parents[2] / "fixtures" / "format-1-population", Path("stored"))
+    before = lines(folder / "seed-2")
+    tandemrl.load(folder / "seed-2", best=True, device="cpu")
+    assert [stored(result.run_dir)["steps"] for result in tandemrl.resume(folder)] == [160] * 3
+    assert before and lines(folder / "seed-2")[: len(before)] == before
 
 
 def stopping_after(rounds, play):

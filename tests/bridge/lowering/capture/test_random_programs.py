@@ -81,7 +81,7 @@ def write_program(seed):
     return source_of(lines, names, with_gradient)
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 80), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 80), marks=pytest.mark.long)], ids=["few", "many"])
 def test_a_random_program_agrees_with_eager_torch_or_is_refused(seeds):
     refused = 0
     for source in map(write_program, seeds):
