@@ -121,7 +121,7 @@ def test_a_steady_round_is_one_program_whose_loops_have_a_known_trip_count(name,
     with watching() as traffic, reads.one_round():
         report = next(reports)
     assert any("loss" in name for name in report.metrics)
-    # A replay memory adds the imports of each column and of a flat array of bools, and a read of the number of new rows.
+    # A replay memory adds imports of its columns and of a flat array of bools, and a read of the number of new rows.
     columns = len(report.state_dict().get("replay", {}).get("transitions", ()))
     assert (traffic.counts["imports"], traffic.counts["reads"]) == ((2 + columns, 2) if columns else (1, 1))
     assert len(traffic.programs) == 1 and len(traffic.loops()) >= 2 and None not in traffic.loops()

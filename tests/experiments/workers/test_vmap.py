@@ -90,7 +90,7 @@ def test_a_stored_population_goes_on_to_its_end():
     folder = shutil.copytree(Path(__file__).parents[2] / "fixtures" / "format-1-population", Path("stored"))
     before = lines(folder / "seed-2")
     tandemrl.load(folder / "seed-2", best=True, device="cpu")
-    assert [stored(result.run_dir)["steps"] for result in tandemrl.resume(folder)] == [160] * 3
+    assert [stored(result.run_dir)["steps"] for result in tandemrl.resume(folder)] == [160] * 4
     assert before and lines(folder / "seed-2")[: len(before)] == before
 
 
