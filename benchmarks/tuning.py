@@ -20,11 +20,11 @@ FOLDER = PEERS / "tuning"
 STEPS = 500_000
 TRIALS = 40
 DOORS = "tune dqn --env-id Doors-v0 --metric reward-per-step --jit --no-cuda"
-PENDULUM = "tune ppo --env-id Pendulum-v1 --total-timesteps 100000 --jit --no-cuda --no-track"
+PENDULUM = "tune ppo --env-id Pendulum-v1 --jit --no-cuda --no-track"
 TASKS = {
     "doors": [*DOORS.split(), f"--space={ROOT}/examples/doors_space.toml"],
     "pendulum": [*PENDULUM.split(), "--evaluations=1", "--pruner=none", f"--space={ROOT}/examples/pendulum_space.toml"],
-    "defaults": PENDULUM.split(),
+    "defaults": [*PENDULUM.split(), "--total-timesteps=100000"],
 }
 SAMPLERS = ("random", "tpe")
 SAME_WORK = "--sampler random --pruner none --trials 8 --total-timesteps 250000 --finalists 1 --test-seeds 2 --no-track"
@@ -78,7 +78,7 @@ def samplers() -> list[Entry]:
     """A study with each sampler on each seed."""
     entries = []
     for sampler in SAMPLERS:
-        flags = f"--trials {TRIALS} --sampler {sampler}"
+        flags = f"--total-timesteps 30000 --trials 60 --sampler {sampler}"
         runs = [study(sampler, f"{flags} --seed {seed}", task="pendulum") | {"seed": seed} for seed in SEEDS]
         scores = [run["score"] for run in runs]
         figures = {"held_out": {"mean": fmean(scores), "seeds": scores}}
