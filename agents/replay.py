@@ -118,19 +118,26 @@ class ReplayBuffer:
     def _look_ahead(self, reader: Reader, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For the samples that start at the rows `index`: each one's last row, summed reward and discount."""
         num_envs = self._ring.stride
-        newer = reader.newer_than(index)
 
-        last = index
-        reward = reader.take("reward", index)
+        def after(steps: Tensor) -> Tensor:
+            slots = index + steps * num_envs
+            return torch.where(slots >= self.capacity, slots - self.capacity, slots)
+
+        # All the steps are read at once. Compiled, a chain of reads that each wait for the last grows as n_step².
+        ahead = torch.arange(self._n_step, device=index.device)[:, None].minimum(reader.newer_than(index) // num_envs)
+        slots = after(ahead).flatten()
+        rewards, terminated, truncated = (
+            reader.take(key, slots).view(ahead.shape) for key in ("reward", "terminated", "truncated")
+        )
+        taken = torch.where(terminated | truncated, ahead, ahead[-1]).amin(0)
+
+        reward = rewards[0]
         discount = torch.full_like(reward, self._gamma)
         for steps in range(1, self._n_step):
-            ended = reader.take("terminated", last) | reader.take("truncated", last)
-            goes_on = ~ended & (newer >= steps * num_envs)
-            last = last + goes_on * num_envs
-            last = torch.where(last >= self.capacity, last - self.capacity, last)
-            reward = torch.where(goes_on, reward + discount * reader.take("reward", last), reward)
+            goes_on = taken >= steps
+            reward = torch.where(goes_on, reward + discount * rewards[steps], reward)
             discount = torch.where(goes_on, discount * self._gamma, discount)
-        return last, reward, discount
+        return after(taken), reward, discount
 
 
 def _tensors(batch: TensorDictBase) -> dict[Key, Tensor]:
