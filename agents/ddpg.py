@@ -241,7 +241,7 @@ def build(config: Config, envs: VectorEnv) -> DDPG:
 
 
 def play_round(config: Config, agent: DDPG, learn: Callable[..., Metrics], warming_up: bool, groups: Count) -> Metrics:
-    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+    """Collects a rollout and learns. With --jit this can be one compiled program, whose numbers come as 0-d tensors.
 
     Args:
         learn: Calls `agent.update` on each of some groups of batches.

@@ -244,7 +244,7 @@ def build(config: Config, envs: VectorEnv) -> DQN:
 def play_round(
     config: Config, agent: DQN, learn: Callable[..., Metrics], epsilon: float, updates: int, due: Count
 ) -> Metrics:
-    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+    """Collects a rollout and learns. With --jit this can be one compiled program, whose numbers come as 0-d tensors.
 
     Args:
         learn: Calls `agent.update` on each of some batches.

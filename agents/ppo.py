@@ -260,7 +260,7 @@ def build(config: Config, envs: VectorEnv) -> PPO:
 
 
 def play_round(config: Config, agent: PPO, learn: Callable[..., Metrics]) -> Metrics:
-    """Collects a rollout and learns from it. With --jit this is one compiled program.
+    """Collects a rollout and learns from it. With --jit this can be one compiled program.
 
     Args:
         learn: Calls `agent.update` on each of some minibatches.

@@ -329,7 +329,7 @@ def build(config: Config, envs: VectorEnv) -> RecurrentPPO:
 
 
 def play_round(config: Config, agent: RecurrentPPO, learn: Callable[..., Metrics]) -> Metrics:
-    """Collects a rollout and learns from it. With --jit this is one compiled program.
+    """Collects a rollout and learns from it. With --jit this can be one compiled program.
 
     Args:
         learn: Calls `agent.update` on each of some minibatches.

@@ -265,7 +265,7 @@ def build(config: Config, envs: VectorEnv) -> SAC:
 def play_round(
     config: Config, agent: SAC, learn: Callable[..., Metrics], warming_up: bool, updates: int, groups: Count
 ) -> Metrics:
-    """Collects a rollout and learns. With --jit this is one compiled program, whose numbers come as 0-d tensors.
+    """Collects a rollout and learns. With --jit this can be one compiled program, whose numbers come as 0-d tensors.
 
     Args:
         learn: Calls `agent.update` on each of some groups of batches.

@@ -2,9 +2,15 @@
 
 import argparse
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
+import torch
 import tuning
 from cases import CARTPOLE, OUR_PPO_SEEDS, REJAX_PPO_SEEDS, ROUNDS, SEEDS, Case
 from measure import measure, origin
@@ -15,6 +21,7 @@ from venvs import PEERS
 
 import tandemrl
 from tandemrl.agents import dqn, learning
+from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop import clock
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
@@ -26,37 +33,70 @@ SIDES = {
     REJAX: Case("rejax", "rejax", "ppo", {}, CARTPOLE, REJAX_PPO_SEEDS),
 }
 STUDIES = {JOBS: "--trials 64", IN_TWO_WORKERS: "--trials 64 --vmap 16"}
+WHOLE = "whole rounds"
+IN_PARTS = "in parts"
 ROWS_OF_A_SCAN = 500
+ROUNDS_OF_A_TURN = 50
 
 
-def loop_and_updates(seed: int) -> dict[str, Any]:
-    """The seconds of CleanRL's DQN loop, and of as many updates on batches that are ready. Compiling is left out."""
-    given = {"env_id": CARTPOLE, "preset": "cleanrl", "jit": True, "seed": seed}
-    config = resolve(find_agent("dqn"), given).build_config()
+def _loop(config: dqn.Config, whole_rounds: bool) -> Iterator[Progress]:
     envs = tandemrl.make_vec(CARTPOLE, config.num_envs, device="cpu")
-    compiling, start = clock.totals()["compile"], time.perf_counter()
-    *_, updates = (progress.updates for progress in dqn.train(config, envs))
-    compiling = clock.totals()["compile"] - compiling
-    loop = time.perf_counter() - start - compiling
+    envs.hooks = replace(envs.hooks, whole_rounds=whole_rounds)
+    return dqn.train(config, envs)
 
-    agent = dqn.build(config, envs)
+
+def _updates_alone(config: dqn.Config) -> Callable[[], object]:
+    """A function that makes `ROWS_OF_A_SCAN` updates, on batches that are ready."""
+    agent = dqn.build(config, tandemrl.make_vec(CARTPOLE, config.num_envs, device="cpu"))
     agent.replay.add(learning.transitions(agent.collector.collect(epsilon=1.0)))
     batches = learning.draw_batches(agent.replay, (ROWS_OF_A_SCAN, config.batch_size), config.gamma)
     batches["tau"] = dqn.target_rates(config, 0, ROWS_OF_A_SCAN)
-    update = tandemrl.jit(agent.update)
-    update.scan(batches)
-    start = time.perf_counter()
-    for _ in range(updates // ROWS_OF_A_SCAN):
-        update.scan(batches)
-    return origin() | {"seed": seed, "loop": loop, "updates": time.perf_counter() - start, "compile": compiling}
+    return partial(tandemrl.jit(agent.update).scan, batches)
+
+
+def loop_and_updates(seed: int) -> dict[str, Any]:
+    """The seconds of CleanRL's DQN loop in both forms, and of as many updates alone. They take turns."""
+    given = {"env_id": CARTPOLE, "preset": "cleanrl", "jit": True, "seed": seed}
+    config = resolve(find_agent("dqn"), given).build_config()
+    loops = {form: _loop(config, form == WHOLE) for form in (WHOLE, IN_PARTS)}
+    scan = _updates_alone(config)
+    seconds = {side: {"run": 0.0, "compile": 0.0} for side in (*loops, "updates")}
+
+    @contextmanager
+    def timed(side: str) -> Iterator[None]:
+        compiling, start = clock.totals()["compile"], time.perf_counter()
+        yield
+        compiling = clock.totals()["compile"] - compiling
+        seconds[side]["run"] += time.perf_counter() - start - compiling
+        seconds[side]["compile"] += compiling
+
+    scans = 0
+    while True:
+        for form, loop in loops.items():
+            with timed(form):
+                reports = list(islice(loop, ROUNDS_OF_A_TURN))
+        if not reports:
+            return origin() | {"seed": seed} | seconds
+        while (scans + 1) * ROWS_OF_A_SCAN <= reports[-1].updates:
+            with timed("updates"):
+                scan()
+            scans += 1
 
 
 def rounds() -> list[Entry]:
     """A training loop beside its updates alone."""
+    torch.set_num_threads(1)  # as a run does under --jit
     runs = [loop_and_updates(seed) for seed in SEEDS[:ROUNDS]]
-    figures = {name: spread([run[name] for run in runs]) for name in ("loop", "updates", "compile")}
-    figures["times"] = spread([run["loop"] / run["updates"] for run in runs])
-    return [from_runs("rounds", {"work": "CleanRL's DQN"}, figures, runs)]
+    entries = []
+    for form in (WHOLE, IN_PARTS):
+        figures = {
+            "loop": spread([run[form]["run"] for run in runs]),
+            "updates": spread([run["updates"]["run"] for run in runs]),
+            "times": spread([run[form]["run"] / run["updates"]["run"] for run in runs]),
+            "compile": spread([run[form]["compile"] for run in runs]),
+        }
+        entries.append(from_runs("rounds", {"work": f"CleanRL's DQN, {form}"}, figures, runs))
+    return entries
 
 
 def seeds() -> list[Entry]:

@@ -71,8 +71,8 @@ class RunOptions:
     """Transitions between checkpoints (default: one every two minutes)."""
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
-    whole_rounds: bool = True
-    """With --jit, compile a round as one program, not its rollout and updates apart. In `tune` it is off."""
+    whole_rounds: bool | None = None
+    """With --jit, compile a round as one program, not in parts (default: on a GPU, and from a million steps on)."""
     legacy_spaces: bool = False
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 

@@ -69,7 +69,7 @@ class AgentLoop(contextlib.ExitStack):
             check_rollout=self._check,
             infos=self.infos,
             seed_offset=seed_offset,
-            whole_rounds=settings.run.whole_rounds,
+            whole_rounds=bool(settings.run.whole_rounds),
             enlist=member.enlist if member else None,
         )
 

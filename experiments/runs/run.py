@@ -39,6 +39,8 @@ from tandemrl.jaxenvs.wrappers.legal import warn_of_a_misnamed_mask
 
 _WORK_FOR_THREADS = 5_000_000
 """Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
+_STEPS_FOR_WHOLE_ROUNDS = 1_000_000
+"""On a CPU, a shorter run seldom earns back the seconds by which a whole round compiles longer than its parts."""
 _SECONDS_BETWEEN_CHECKPOINTS = 120.0
 _TRAINING_PER_SAVE = 20
 """A slow checkpoint is followed by at least this many times its duration of training."""
@@ -284,6 +286,10 @@ class Run(contextlib.ExitStack):
         config = settings.build_config()
         self.device = resolve_device(options.device if options.cuda else "cpu")
         self.enter_context(_deterministic_cudnn(options.torch_deterministic))  # XLA's programs follow it
+        if options.whole_rounds is None:
+            pays = self.device.type != "cpu" or settings.total_steps >= _STEPS_FOR_WHOLE_ROUNDS
+            options = replace(options, whole_rounds=pays)
+            settings = replace(settings, run=options)
         env = cache.for_training(settings)
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, config, env, self.device)
@@ -298,7 +304,7 @@ class Run(contextlib.ExitStack):
         threads = options.threads or _default_threads(settings, self.device, self.progress.policy, self._sizes.batch)
         self.enter_context(_torch_threads(threads))
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
-        """The settings as config.toml records them, with the device and the threads decided."""
+        """The settings as config.toml records them, with the device, the threads and `whole_rounds` decided."""
         self.scoring = Scoring(self.evaluator, self._loop.envs, settings.seed)
         self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
         for callback in self._callbacks:

@@ -72,7 +72,7 @@ def assert_same(one, other):
     ],
 )
 def test_a_run_that_crashed_after_its_checkpoint_ends_as_if_it_had_not(agent, jit, monkeypatch):
-    options = options_of(agent) | {"jit": jit, "checkpoint_every": 150}
+    options = options_of(agent) | {"jit": jit, "whole_rounds": True, "checkpoint_every": 150}
     whole = tandemrl.train(agent, run_dir="whole", **options)
     at_step(monkeypatch, 224, crash)
     with pytest.raises(ZeroDivisionError):
