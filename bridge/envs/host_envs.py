@@ -148,6 +148,9 @@ class HostVectorEnv(VectorEnv):
     def release(self) -> None:
         self._batch.close()
 
+    def __del__(self) -> None:
+        """Leaves the batch open, since it may have other users. Gymnasium 1.1 would close it here."""
+
     def close_extras(self, **kwargs: Any) -> None:
         self._batch.close()
 

@@ -8,6 +8,7 @@ import contextlib
 import re
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import sqlalchemy
 
@@ -36,8 +37,8 @@ def storage_url(text: str) -> sqlalchemy.URL:
 
 
 def file_url(path: Path) -> str:
-    """The URL of an SQLite file."""
-    return sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
+    """The URL of an SQLite file. SQLite gets a URI, since SQLAlchemy before 2.1 would end a plain path at a "?"."""
+    return sqlalchemy.URL.create("sqlite", database=path.absolute().as_uri(), query={"uri": "true"}).render_as_string()
 
 
 def check_storage(url: sqlalchemy.URL, shown: str) -> None:
@@ -90,7 +91,8 @@ def _place(url: sqlalchemy.URL) -> tuple[object, ...]:
     """What two URLs of one database have in common, whatever their drivers and users."""
     backend = url.get_backend_name()
     if backend == "sqlite":
-        return backend, Path(url.database or "").resolve()
+        name = url.database or ""
+        return backend, Path(unquote(urlsplit(name).path) if "uri" in url.query else name).resolve()
     host = None if url.host in _THIS_MACHINE else url.host
     # `host` in the query names a socket, and `options` may choose one of PostgreSQL's schemas.
     in_query = url.query.get("host"), url.query.get("options")

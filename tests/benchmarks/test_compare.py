@@ -148,7 +148,7 @@ def test_the_gpu_page_gains_the_tables_that_were_measured(run, checkout):
     assert "not been measured" not in text
     assert "| rejax's settings on CartPole-v1, compiling left out | rejax | 1.00× |" in text
     assert "| DQN on CartPole, whole process | SB3 | 7.00× |" in text
-    assert text.count("### ") == 7
+    assert text.count("### ") == 8
     assert (checkout / "docs" / "benchmarks.md").read_text() == cpu_page
 
 

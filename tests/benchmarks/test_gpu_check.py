@@ -61,9 +61,9 @@ def check(tmp_path, monkeypatch):
 
 def test_the_deadline_cuts_off_the_least_important_steps_and_keeps_the_others(check, tmp_path):
     status, outcomes, seconds = check(lambda name: 1 if name.startswith("install") else 95)
-    assert list(outcomes)[:5] == ["tests", "update", "cartpole-as-rejax", "cartpole-rejax", "calls"]
+    assert list(outcomes)[:5] == ["tests", "update", "cartpole-as-rejax", "cartpole-rejax", "population-1"]
     assert outcomes["tests"] == "1 passed"
-    assert outcomes["pendulum-as-rejax"] == "stopped at the deadline"
+    assert outcomes["population-256"] == "stopped at the deadline"
     assert set(list(outcomes.values())[6:]) == {"not started, for lack of time"}
     assert status == 0
     assert seconds < 9 * 60

@@ -29,7 +29,7 @@ def test_the_plots_are_drawn_from_the_records(tmp_path):
     assert {"peers.png", "throughput.png"} <= {path.name for path in tmp_path.iterdir()}
     for path in tmp_path.iterdir():
         with Image.open(path) as drawn, Image.open(ROOT / "docs" / "img" / path.name) as committed:
-            assert drawn.size == committed.size
+            assert drawn.size == pytest.approx(committed.size, abs=1)  # matplotlib's releases round differently
 
 
 def test_an_entry_has_its_runs_or_says_that_it_is_a_summary():

@@ -94,6 +94,8 @@ def test_the_advice_on_a_deleted_experiment_works(mlflow, chosen):
     ],
 )
 def test_a_store_that_will_never_work_is_named_and_another_does(mlflow, monkeypatch, uri, advice):
+    if uri == "./mlruns" and not hasattr(mlflow.environment_variables, "MLFLOW_ALLOW_FILE_STORE"):
+        pytest.skip("this MLflow still takes file stores")
     with contextlib.closing(sqlite3.connect("optuna.db")) as database:
         database.executescript(
             "CREATE TABLE alembic_version (version_num); INSERT INTO alembic_version VALUES ('v3.2.0.a')"
