@@ -1,10 +1,11 @@
 """Compiles the bridge's programs ahead of their first call, so that the time is booked as compiling."""
 
 import functools
+import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import jax
@@ -27,7 +28,7 @@ _SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs mor
 Program = Callable[..., Any]
 Value = TypeVar("Value")
 
-_MOST_KEPT = 64
+_MOST_KEPT = 40  # A whole round's program holds about 1,000 memory maps, and Linux allows a process 65,530.
 _kept: OrderedDict[Hashable, Any] | None = None
 
 
@@ -126,6 +127,7 @@ def _compile(
     with clock.section("compile"), jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
         lowered = jax.jit(function, keep_unused=True, **placement).lower(*args)
+        _forget_lowerings()
         if "in_shardings" not in placement and "chlo.mulhi" in lowered.as_text():
             _spell_out_chlo(lowered.compiler_ir())
         try:
@@ -135,6 +137,15 @@ def _compile(
             if accepted == options:
                 raise
             return lowered.compile(accepted)
+
+
+def _forget_lowerings() -> None:
+    """Empties a private cache through which JAX 0.12 keeps every program, until memory maps run out.
+
+    `jax.clear_caches` would also make the user's own JAX functions compile again.
+    """
+    with suppress(KeyError, AttributeError):
+        sys.modules["jax._src.interpreters.pxla"]._dce_jaxpr.cache_clear()  # noqa: SLF001
 
 
 def _spell_out_chlo(module: Any) -> None:

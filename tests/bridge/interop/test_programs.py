@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,3 +55,20 @@ def test_an_envs_products_are_in_full_precision_unless_the_user_has_chosen():
     assert "precision = [HIGHEST, HIGHEST]" in step_as_text()
     with jax.default_matmul_precision("high"):
         assert "precision = [HIGH, HIGH]" in step_as_text()
+
+
+def test_a_dropped_program_is_freed():
+    def live():
+        gc.collect()
+        return sum("dropped" in each.hlo_modules()[0].name for each in jax.devices("cpu")[0].client.live_executables())
+
+    def compiled():
+        def dropped(x):
+            return x + 1
+
+        return programs.compile_for(CPU, dropped, jnp.zeros(3))
+
+    program = compiled()
+    assert live() == 1
+    del program
+    assert live() == 0
