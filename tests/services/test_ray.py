@@ -57,13 +57,17 @@ def test_a_study_outlives_one_of_two_nodes_and_needs_no_shared_disk(run):
     assert (study / "report.html").exists() and (study / "best.toml").exists()
 
 
-def test_seeds_on_a_local_cluster_give_what_they_give_here(run):
+@pytest.mark.parametrize(
+    ("there", "here"), [("", "--seed=2"), ("--vmap=2", "--seeds=2 --vmap=2")], ids=["alone", "vmap"]
+)
+def test_seeds_on_a_local_cluster_give_what_they_give_here(run, there, here):
     train = "train dqn --env-id CartPole-v1 --total-timesteps 2000 --learning-starts 500 --num-envs 4 --num-steps 8"
     train += " --eval-episodes 5 --no-cuda --no-track"
-    run(*command(*train.split(), "--seeds", 1, 2, "--ray=local", "--jobs=1", "--run-dir=there"))
-    work = run(*command(*train.split(), "--seed=2", "--run-dir=here"))
-    here, there = (json.loads((work / name / "result.json").read_text()) for name in ("here", "there/seed-2"))
-    assert here["eval"] == there["eval"] and (work / "there" / "seed-1" / "policy.gif").exists()
+    run(*command(*f"{train} {there} --seeds 1 2 --ray=local --jobs=1 --run-dir=there".split()))
+    work = run(*command(*f"{train} {here} --run-dir=here".split()))
+    [ours], [theirs] = (work / "here").rglob("result.json"), (work / "there" / "seed-2").rglob("result.json")
+    assert json.loads(ours.read_text())["eval"] == json.loads(theirs.read_text())["eval"]
+    assert (work / "there" / "seed-1" / "policy.gif").exists()
 
 
 def test_a_population_on_two_nodes_of_which_one_dies_evolves_as_it_does_without_ray(run):
