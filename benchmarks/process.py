@@ -66,7 +66,8 @@ def run(command: Sequence[str], *, cwd: Path, env: dict[str, str], log: Path, li
     exited = threading.Event()
 
     def stop() -> None:
-        for pid in tuple(family):
+        # The command goes first, or it could see its children end and exit as if it had finished.
+        for pid in sorted(family.copy(), key=lambda pid: pid != child.pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
