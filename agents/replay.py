@@ -123,7 +123,7 @@ class ReplayBuffer:
             slots = index + steps * num_envs
             return torch.where(slots >= self.capacity, slots - self.capacity, slots)
 
-        # All the steps are read at once. Compiled, a chain of reads that each wait for the last grows as n_step².
+        # All the steps are read at once. If each read waited for the last, XLA's code would grow as n_step².
         ahead = torch.arange(self._n_step, device=index.device)[:, None].minimum(reader.newer_than(index) // num_envs)
         slots = after(ahead).flatten()
         rewards, terminated, truncated = (

@@ -72,7 +72,7 @@ class RunOptions:
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
     whole_rounds: bool | None = None
-    """With --jit, compile a round as one program, not in parts (default: on a GPU, and from a million steps on)."""
+    """With --jit, compile a rollout and its updates as one program (default: on a GPU, or with 1e6 steps or more)."""
     legacy_spaces: bool = False
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
 
