@@ -15,7 +15,7 @@ from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.interop import devices, trees
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.recording import is_recording
+from tandemrl.bridge.lowering.recording.record import is_recording
 from tandemrl.bridge.nested.count import Count
 
 Losses = dict[str, Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError
 from tandemrl.agents.observations import MASK, Observation, has_part
-from tandemrl.bridge.lowering import reports
+from tandemrl.bridge.lowering.recording import reports
 from tandemrl.jaxenvs.spaces import space_bounds
 from tandemrl.jaxenvs.wrappers.legal import NOTHING_LEGAL_ADVICE, LegalActions
 

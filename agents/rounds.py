@@ -12,8 +12,8 @@ from tandemrl.agents.progress import Mean, Metrics, as_floats
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import reads
 from tandemrl.bridge.jit import jit
-from tandemrl.bridge.lowering.audit import StaleRecordingError
-from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
+from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.nested.count import Count
 from tandemrl.bridge.vector import VectorEnv
 

@@ -14,10 +14,10 @@ from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import restore_stream
-from tandemrl.bridge.lowering.audit import StaleRecordingError
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.repeats import is_unrolled
-from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
+from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.lowering.source import user_line, user_stacklevel
 from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.nested import NestedRollouts

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.calls import Call, PlainCall, ScanCall
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.repeats import Repetition, is_unrolled, repeat
-from tandemrl.bridge.lowering.function import Cache, is_enabled
-from tandemrl.bridge.lowering.guards import Guards
-from tandemrl.bridge.lowering.recording import is_recording
-from tandemrl.bridge.lowering.search import Search
+from tandemrl.bridge.lowering.guarding.guards import Guards
+from tandemrl.bridge.lowering.guarding.search import Search
+from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running.calls import Call, PlainCall, ScanCall
+from tandemrl.bridge.lowering.running.function import Cache, is_enabled
 from tandemrl.bridge.lowering.source import Origin, user_line
 from tandemrl.bridge.nested.count import Count
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.jit import Jitted
-from tandemrl.bridge.lowering.arguments import Containers
-from tandemrl.bridge.lowering.audit import StaleRecordingError
-from tandemrl.bridge.lowering.calls import PlainCall
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.function import Cache, is_enabled
-from tandemrl.bridge.lowering.recording import is_recording
+from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
+from tandemrl.bridge.lowering.recording.arguments import Containers
+from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running.calls import PlainCall
+from tandemrl.bridge.lowering.running.function import Cache, is_enabled
 from tandemrl.bridge.lowering.source import user_stacklevel
 from tandemrl.bridge.population.ensemble import Ensemble
 from tandemrl.bridge.population.noise import own_keys

@@ -31,6 +31,7 @@ def _folders(*packages: str) -> list[Path]:
 _BRIDGE = Path(__file__).resolve().parents[1]
 _FOUNDATIONS = [_BRIDGE, *_folders("torch", "tensordict", "numpy", "jax", "jaxlib", "gymnasium")]
 _STANDARD_LIBRARY = Path(os.__file__).resolve().parent
+_CALLERS = f"{__package__}.recording.record", f"{__package__}.checking.effects"  # of the user's function
 
 
 @functools.cache
@@ -111,6 +112,6 @@ def _blame(frames: Iterable[tuple[FrameType, int]]) -> str | None:
             return describe_line(frame.f_code.co_filename, number)
         if origin is Origin.PACKAGE:
             in_package = in_package or describe_line(frame.f_code.co_filename, number)
-        elif in_package and frame.f_globals.get("__name__") in (f"{__package__}.recording", f"{__package__}.effects"):
+        elif in_package and frame.f_globals.get("__name__") in _CALLERS:
             break
     return in_package

@@ -11,10 +11,11 @@ from torch import Tensor
 from tandemrl._errors import InputError, RunError
 from tandemrl.bridge.interop import clock, reads
 from tandemrl.bridge.interop.programs import Program
-from tandemrl.bridge.lowering import locks, reports
-from tandemrl.bridge.lowering.calls import PlainCall
-from tandemrl.bridge.lowering.function import Cache
-from tandemrl.bridge.lowering.recording import Recording, record_like
+from tandemrl.bridge.lowering.recording import reports
+from tandemrl.bridge.lowering.recording.record import Recording, record_like
+from tandemrl.bridge.lowering.running import locks
+from tandemrl.bridge.lowering.running.calls import PlainCall
+from tandemrl.bridge.lowering.running.function import Cache
 from tandemrl.bridge.population.merge import merge
 from tandemrl.bridge.population.program import Given, compile_call
 from tandemrl.bridge.population.spread import Spread

@@ -12,7 +12,7 @@ from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Constant, Foreign, Graph, Node, Varied, every_node
-from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.lowering.recording.record import Recording
 from tandemrl.bridge.population.noise import in_program
 
 # In these ops an integer is a number to compute with. In any other it is an axis, a size or a mode.

@@ -15,7 +15,7 @@ import torch
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Varied
-from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.lowering.recording.record import Recording
 
 _Shape = tuple[int, ...]
 _TINY = float(np.finfo(np.float32).tiny)

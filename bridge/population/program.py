@@ -12,7 +12,7 @@ from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.programs import Program, compile_for
 from tandemrl.bridge.lowering.emit.interpret import MemberTable, interpret
-from tandemrl.bridge.lowering.loop import cpu_options
+from tandemrl.bridge.lowering.running.runner import cpu_options
 from tandemrl.bridge.nested.ring import FLUSHED, HELD, START, WRITTEN
 from tandemrl.bridge.population.merge import Merged
 from tandemrl.bridge.population.noise import noise

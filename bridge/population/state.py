@@ -15,7 +15,7 @@ from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.programs import Program
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
 from tandemrl.bridge.lowering.capture.update_rules import Group
-from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.lowering.recording.record import Recording
 from tandemrl.bridge.nested.ring import FLUSHED, HELD, Overlay
 from tandemrl.bridge.population.program import compile_flush
 from tandemrl.bridge.population.spread import Spread

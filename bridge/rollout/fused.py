@@ -16,8 +16,8 @@ from tandemrl.bridge.interop.programs import compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import draw_all
 from tandemrl.bridge.lowering.emit.interpret import Arrays
-from tandemrl.bridge.lowering.function import Cache, Lowered, is_enabled
-from tandemrl.bridge.lowering.recording import Call
+from tandemrl.bridge.lowering.recording.record import Call
+from tandemrl.bridge.lowering.running.function import Cache, Lowered, is_enabled
 from tandemrl.bridge.rollout.policy import ENV_ENTRIES, Policy, Rollout
 from tandemrl.bridge.rollout.scan import ScanInputs, first_update, scan_rollout
 

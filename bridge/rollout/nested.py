@@ -16,10 +16,10 @@ from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop import reads, trees
 from tandemrl.bridge.interop.dlpack import export_array, import_copy
 from tandemrl.bridge.interop.packing import torch_dtype
-from tandemrl.bridge.lowering import reports
 from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, untraced
 from tandemrl.bridge.lowering.capture.repeats import Repetition, repeat
 from tandemrl.bridge.lowering.graph import Foreign
+from tandemrl.bridge.lowering.recording import reports
 from tandemrl.bridge.rollout.policy import Memory, Policy
 from tandemrl.bridge.rollout.stepwise import as_default
 

@@ -15,7 +15,7 @@ from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.envs.base import Hooks
 from tandemrl.bridge.interop import clock, reads
-from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.vector import vectorize
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.infos import InfoTally

@@ -14,7 +14,7 @@ from greenlet import getcurrent, greenlet
 from tandemrl._errors import InputError
 from tandemrl.agents.progress import Progress
 from tandemrl.agents.rounds import Round
-from tandemrl.bridge.lowering.function import is_enabled
+from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.population.ensemble import Ensemble
 from tandemrl.bridge.population.watch import Watch
 from tandemrl.experiments.config.settings import Settings

@@ -19,8 +19,8 @@ import torch
 from tandemrl._errors import RunError
 from tandemrl.agents.rounds import Round, as_metrics
 from tandemrl.bridge.interop import clock, trees
-from tandemrl.bridge.lowering.calls import PlainCall
-from tandemrl.bridge.lowering.function import Cache
+from tandemrl.bridge.lowering.running.calls import PlainCall
+from tandemrl.bridge.lowering.running.function import Cache
 from tandemrl.bridge.population.ensemble import Ensemble
 from tandemrl.bridge.population.merge import MembersDifferError
 from tandemrl.bridge.population.noise import draw_key

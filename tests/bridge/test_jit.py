@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch import nn
 
 from tandemrl import jit
-from tandemrl.bridge.lowering import loop
+from tandemrl.bridge.lowering.running import runner as loop
 
 
 @pytest.fixture

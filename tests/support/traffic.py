@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tandemrl.bridge.interop import dlpack
-from tandemrl.bridge.lowering.audit import Schedule
+from tandemrl.bridge.lowering.checking.audit import Schedule
 
 
 class Traffic:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tandemrl import Collector, LoweringError, jit, make_vec
-from tandemrl.bridge.lowering.audit import Schedule
+from tandemrl.bridge.lowering.checking.audit import Schedule
 
 ONE = torch.ones(2)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tandemrl import Collector, LoweringError, jit, make_vec
-from tandemrl.bridge.lowering import loop
+from tandemrl.bridge.lowering.running import runner as loop
 
 ONE = torch.ones(2)
 

@@ -28,7 +28,7 @@ from tensordict.nn import InteractionType, ProbabilisticTensorDictModule, set_in
 from torch import nn
 
 from tandemrl import Collector, LoweringError, jit, make_vec
-from tandemrl.bridge.lowering import audit
+from tandemrl.bridge.lowering.checking import audit
 
 ONE = torch.ones(2)
 

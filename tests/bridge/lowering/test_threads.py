@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tandemrl import Collector, LoweringError, jit, make_vec
-from tandemrl.bridge.lowering.audit import Schedule
+from tandemrl.bridge.lowering.checking.audit import Schedule
 
 
 def test_threads_that_share_a_function_get_their_own_results_and_lose_no_update():

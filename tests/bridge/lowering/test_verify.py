@@ -10,8 +10,8 @@ from torch import nn
 
 from tandemrl import Collector, LoweringError, jit, make_vec
 from tandemrl.bridge.interop import programs, trees
-from tandemrl.bridge.lowering import verify
 from tandemrl.bridge.lowering.capture import intercept, optimizers
+from tandemrl.bridge.lowering.checking import verify
 from tandemrl.bridge.lowering.emit.rules import RULES
 
 DIFFERS = "differs between torch and JAX"

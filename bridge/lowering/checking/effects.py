@@ -10,7 +10,7 @@ from torch import Tensor
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering.capture import nesting, torch_compat
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
-from tandemrl.bridge.lowering.recording import Recording, same_streams_after
+from tandemrl.bridge.lowering.recording.record import Recording, same_streams_after
 
 
 class Value(NamedTuple):

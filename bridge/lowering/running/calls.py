@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering import reports
-from tandemrl.bridge.lowering.arguments import Containers, overlap, overlaps_itself
 from tandemrl.bridge.lowering.capture import nesting
-from tandemrl.bridge.lowering.function import Lowered, roots_of
-from tandemrl.bridge.lowering.loop import Loop, SingleCall
-from tandemrl.bridge.lowering.recording import is_recording
+from tandemrl.bridge.lowering.recording import reports
+from tandemrl.bridge.lowering.recording.arguments import Containers, overlap, overlaps_itself
+from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running.function import Lowered, roots_of
+from tandemrl.bridge.lowering.running.runner import Loop, SingleCall
 
 _Program = TypeVar("_Program", SingleCall, Loop)
 

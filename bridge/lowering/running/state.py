@@ -18,7 +18,7 @@ from tandemrl.bridge.interop.transport import SharedTensor, Slot, copy_in, is_wo
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.emit.interpret import Arrays
 from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.recording import Recording
+from tandemrl.bridge.lowering.recording.record import Recording
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.capture.scopes import Unrolling
 from tandemrl.bridge.lowering.graph import Graph, Node, every_node
-from tandemrl.bridge.lowering.guards import Role
-from tandemrl.bridge.lowering.search import Search
+from tandemrl.bridge.lowering.guarding.guards import Role
+from tandemrl.bridge.lowering.guarding.search import Search
+from tandemrl.bridge.lowering.guarding.tracing import Loop, Tracer
 from tandemrl.bridge.lowering.source import failing_line
-from tandemrl.bridge.lowering.tracing import Loop, Tracer
 
 Call = Callable[[list[Tensor]], Any]
 """The user's function, as a function of its input tensors."""

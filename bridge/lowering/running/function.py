@@ -16,13 +16,13 @@ from tandemrl.bridge.interop import clock, reads
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.programs import must_be_deterministic
 from tandemrl.bridge.interop.transport import Slot
-from tandemrl.bridge.lowering import explain, locks
-from tandemrl.bridge.lowering.audit import Schedule, StaleRecordingError, audit
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.recording import Call, Recording, record
+from tandemrl.bridge.lowering.checking.audit import Schedule, StaleRecordingError, audit
+from tandemrl.bridge.lowering.checking.verify import verify
+from tandemrl.bridge.lowering.recording.record import Call, Recording, record
+from tandemrl.bridge.lowering.running import explain, locks
+from tandemrl.bridge.lowering.running.state import State
 from tandemrl.bridge.lowering.source import user_stacklevel
-from tandemrl.bridge.lowering.state import State
-from tandemrl.bridge.lowering.verify import verify
 
 Program = TypeVar("Program")
 

@@ -25,11 +25,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering import holders
 from tandemrl.bridge.lowering.capture import optimizers, torch_compat
-from tandemrl.bridge.lowering.guards import MISSING, SCALARS, Guard, Guards, Role
-from tandemrl.bridge.lowering.holders import Scope
-from tandemrl.bridge.lowering.names import READS_EVERY_ATTRIBUTE, imported_modules, names_in
+from tandemrl.bridge.lowering.guarding import holders
+from tandemrl.bridge.lowering.guarding.guards import MISSING, SCALARS, Guard, Guards, Role
+from tandemrl.bridge.lowering.guarding.holders import Scope
+from tandemrl.bridge.lowering.guarding.names import READS_EVERY_ATTRIBUTE, imported_modules, names_in
 from tandemrl.bridge.lowering.source import Origin, is_bridge, origin_of_class, origin_of_code, origin_of_module
 
 _MODULE_STATE = {"training", *torch_compat.MODULE_STATE}

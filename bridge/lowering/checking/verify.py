@@ -16,10 +16,10 @@ from torch.distributions import Distribution
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.lowering.capture import random_ops, torch_compat
-from tandemrl.bridge.lowering.effects import Effects, Sandbox, Value
+from tandemrl.bridge.lowering.checking.effects import Effects, Sandbox, Value
+from tandemrl.bridge.lowering.checking.rounding import OtherRounding
 from tandemrl.bridge.lowering.graph import Graph, every_node
-from tandemrl.bridge.lowering.recording import Recording, explain_failure
-from tandemrl.bridge.lowering.rounding import OtherRounding
+from tandemrl.bridge.lowering.recording.record import Recording, explain_failure
 
 _RELATIVE = 2e-4  # of an element's own size plus its tensor's typical size
 _RELATIVE_IN_FLOAT64 = 1e-2  # for a function that computes in 64 bits, which JAX does not

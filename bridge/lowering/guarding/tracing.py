@@ -16,9 +16,9 @@ import torch
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
-from tandemrl.bridge.lowering.guards import SCALARS
-from tandemrl.bridge.lowering.names import READS_EVERY_ATTRIBUTE, names_in
-from tandemrl.bridge.lowering.search import Search
+from tandemrl.bridge.lowering.guarding.guards import SCALARS
+from tandemrl.bridge.lowering.guarding.names import READS_EVERY_ATTRIBUTE, names_in
+from tandemrl.bridge.lowering.guarding.search import Search
 from tandemrl.bridge.lowering.source import Origin, describe_line, is_bridge, origin_of_code
 
 Result = TypeVar("Result")

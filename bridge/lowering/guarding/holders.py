@@ -20,7 +20,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.guards import MISSING, SCALARS, Guard, Role
+from tandemrl.bridge.lowering.guarding.guards import MISSING, SCALARS, Guard, Role
 from tandemrl.bridge.lowering.source import Origin, origin_of_class
 
 BUFFERS: tuple[type, ...] = (bytearray, array, memoryview, ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1])

@@ -19,9 +19,9 @@ from tandemrl.bridge.interop.programs import QUICK_TO_COMPILE, Program, compile_
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
-from tandemrl.bridge.lowering.function import Lowered
 from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.recording import is_recording
+from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running.function import Lowered
 
 _MOST_ROWS = 1024
 _STAGING_BYTES = 32 << 20

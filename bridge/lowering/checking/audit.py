@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.lowering.capture.transcript import run_unrecorded
-from tandemrl.bridge.lowering.recording import Call, Recording, first_difference, generator_ids, record_again
+from tandemrl.bridge.lowering.recording.record import Call, Recording, first_difference, generator_ids, record_again
 from tandemrl.bridge.lowering.source import failing_line, user_stacklevel
 
 _FIRST_CALL = 2

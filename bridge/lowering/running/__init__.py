@@ -1,0 +1,1 @@
+"""Keeps the recordings of a function current, and runs them as programs."""
