@@ -4,6 +4,7 @@
 BASE_PYTHON ?= python3
 NEWEST_PYTHON ?= 3.13
 WORKERS ?= 2
+CORE_TESTS := tests/bridge/test_jit.py tests/bridge/test_vmap.py tests/bridge/lowering/test_audit.py tests/bridge/lowering/test_verify.py
 
 ifeq ($(origin PYTHON),command line)
 SETUP :=
@@ -17,7 +18,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 
-.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
+.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-h100 test-newest-jax test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -26,7 +27,7 @@ demo: $(SETUP)
 setup: $(SETUP)
 
 test: $(SETUP)
-	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile
+	$(NO_GPU) $(PYTHON) -m pytest -q -n $(WORKERS) --dist loadfile $(TESTS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .
@@ -64,6 +65,9 @@ test-ops: $(SETUP)
 test-services: $(SETUP)
 	$(call with_overlay,services) tests/services
 
+test-h100: $(SETUP)
+	export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 && $(call with_overlay,cuda-compiler) -n $(WORKERS) tests/h100
+
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu
 	@if $(HAS_GPU); then $(PYTHON) -m tandemrl bench --device cuda --quick; \
@@ -73,13 +77,16 @@ test-gpu: $(SETUP)
 with_versions = uv=$$($(PYTHON) benchmarks/overlays.py uv)/bin/uv && \
 	$$uv venv --quiet --allow-existing --python $(1) .peers/$@ && \
 	$$uv pip install --quiet --python .peers/$@ --upgrade --resolution $(2) -r pyproject.toml --group test && \
-	$(MAKE) test test-slow PYTHON=$(CURDIR)/.peers/$@/bin/python
+	$(MAKE) $(3) PYTHON=$(CURDIR)/.peers/$@/bin/python
 
 test-oldest: $(SETUP)
-	$(call with_versions,3.11,lowest-direct)
+	$(call with_versions,3.11,lowest-direct,test test-slow)
 
 test-newest: $(SETUP)
-	$(call with_versions,$(NEWEST_PYTHON),highest)
+	$(call with_versions,$(NEWEST_PYTHON),highest,test test-slow)
+
+test-newest-jax: $(SETUP)
+	$(call with_versions,3.12,highest,test TESTS="$(CORE_TESTS)")
 
 scores: $(SETUP)
 	$(PYTHON) benchmarks/scores.py

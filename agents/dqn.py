@@ -270,7 +270,7 @@ def play_round(
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    """The training loop. It yields at first and after each block of rounds, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
     play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
@@ -287,13 +287,14 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
-        epsilon = learning.epsilon_at(config, step)
+        steps = play.plan(step, rollout_size, warmup=config.learning_starts)  # the next block: each round's first step
+        epsilon = learning.epsilon_at(config, steps)
         if config.anneal_lr:
-            learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
-        step += rollout_size
-        due = learning.due(config, step, updates, rollout_size)
-        metrics = play(float(epsilon), updates, due) | {"charts/epsilon": epsilon}
-        updates += due.value
+            play.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, steps))
+        due = learning.due(config, steps + rollout_size, updates, rollout_size)
+        metrics = play(epsilon, learning.made_before(due, updates), due) | {"charts/epsilon": epsilon}
+        step += len(steps) * rollout_size
+        updates += int(due.value.sum())
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 

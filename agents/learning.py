@@ -1,9 +1,13 @@
-"""What the agents' loops share: schedules, batches, gradient steps, target networks, and saving it all."""
+"""What the agents' loops share: schedules, batches, gradient steps, target networks, and saving it all.
+
+A schedule takes one step, or the array of steps that `Round.plan` gives, and returns a value for each.
+"""
 
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -62,14 +66,14 @@ class _Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
-def updates_due(config: _UpdateSchedule, step: int) -> int:
+def updates_due(config: _UpdateSchedule, step: Any) -> Any:
     """The number of updates that belong to a run's first `step` transitions, however many envs made them.
 
     A round of `gradient_steps` updates falls due at each multiple of `train_frequency` after `learning_starts`.
     """
-    last_round = min(step, config.total_timesteps) // config.train_frequency
+    last_round = _least(step, config.total_timesteps) // config.train_frequency
     warmup_rounds = config.learning_starts // config.train_frequency
-    return max(0, last_round - warmup_rounds) * config.gradient_steps
+    return (last_round - _least(last_round, warmup_rounds)) * config.gradient_steps
 
 
 def updates_in_a_round(config: _UpdateSchedule, rollout: int) -> int:
@@ -78,17 +82,25 @@ def updates_in_a_round(config: _UpdateSchedule, rollout: int) -> int:
     return min(rounds * config.gradient_steps, updates_due(config, config.total_timesteps))
 
 
-def due(config: _UpdateSchedule, step: int, updates: int, rollout: int, group: int = 1) -> Count:
+def due(config: _UpdateSchedule, step: Any, updates: int, rollout: int, group: int = 1) -> Count:
     """How many updates a round has to make. Its `value` is for `train`, and its `rows` for the round itself.
 
     Args:
         step: The transitions so far, with the round's own.
-        updates: The updates before the round.
+        updates: The updates before the round, or before the block's first round.
         rollout: The transitions of one round.
         group: Counts whole groups of so many updates. A part of a group waits for the next round.
     """
     most = updates_in_a_round(config, rollout)
-    return Count(max(updates_due(config, step) - updates, 0) // group, most=-(-most // group))
+    groups = (updates_due(config, step) - _least(updates_due(config, step), updates)) // group
+    if isinstance(groups, np.ndarray):  # The earlier rounds of the block have made theirs.
+        groups[1:] = groups[1:] - groups[:-1]
+    return Count(groups, most=-(-most // group))
+
+
+def made_before(due: Count, updates: int, group: int = 1) -> np.ndarray:
+    """The number of updates before each round of a block, if there were `updates` before its first."""
+    return updates + (np.cumsum(due.value) - due.value) * group
 
 
 def horizon(config: _RunLength) -> int:
@@ -96,17 +108,21 @@ def horizon(config: _RunLength) -> int:
     return config.schedule_timesteps or config.total_timesteps
 
 
-def share_left(config: _RunLength, step: int) -> float:
+def share_left(config: _RunLength, step: Any) -> Any:
     """The share of the schedule that lies after `step`. It falls linearly from 1 to 0, and stays there."""
-    return max(1 - step / horizon(config), 0.0)
+    return 1 - _least(step / horizon(config), 1.0)
 
 
-def epsilon_at(config: _EpsilonSchedule, step: int) -> float:
+def epsilon_at(config: _EpsilonSchedule, step: Any) -> Any:
     """ε, the chance of a random action. It falls linearly from `start_e` to `end_e`, and stays there."""
     duration = config.exploration_fraction * horizon(config)
-    if step >= duration:
-        return config.end_e
-    return config.start_e + (config.end_e - config.start_e) * step / duration
+    falling = config.start_e + (config.end_e - config.start_e) * step / (duration or 1)
+    epsilon = np.where(step >= duration, config.end_e, falling)
+    return epsilon if epsilon.ndim else float(epsilon)
+
+
+def _least(numbers: Any, limit: float) -> Any:
+    return np.minimum(numbers, limit) if isinstance(numbers, np.ndarray) else min(numbers, limit)
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, value: float) -> None:

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
@@ -295,7 +296,7 @@ def play_round(config: Config, agent: PPO, learn: Callable[..., Metrics]) -> Met
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    """The training loop. It yields at first and after each block of rounds, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
     whole = config.jit and config.target_kl is None  # Stopping early is the host's decision.
@@ -313,14 +314,15 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
-        learning_rate = config.learning_rate
+        steps = play.plan(step, rollout_size)  # the next block: each round's first step
+        learning_rate = np.full(len(steps), config.learning_rate, float)
         if config.anneal_lr:
-            learning_rate *= learning.share_left(config, step)
-        learning.set_learning_rate(agent.optimizer, learning_rate)
+            learning_rate *= learning.share_left(config, steps)
+        play.set_learning_rate(agent.optimizer, learning_rate)
         metrics = play() | {"charts/learning_rate": learning_rate}
-        step += rollout_size
+        step += len(steps) * rollout_size
         epochs = config.update_epochs if config.target_kl is None else int(metrics.pop("epochs"))
-        updates += epochs * config.num_minibatches
+        updates += len(steps) * epochs * config.num_minibatches
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 

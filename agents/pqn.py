@@ -195,7 +195,7 @@ def play_round(config: Config, agent: PQN, learn: Callable[..., Metrics], epsilo
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    """The training loop. It yields at first and after each block of rounds, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
     play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
@@ -212,12 +212,13 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
-        epsilon = learning.epsilon_at(config, step)
+        steps = play.plan(step, rollout_size)  # the next block: each round's first step
+        epsilon = learning.epsilon_at(config, steps)
         if config.anneal_lr:
-            learning.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, step))
-        metrics = play(float(epsilon)) | {"charts/epsilon": epsilon}
-        step += rollout_size
-        updates += config.update_epochs * config.num_minibatches
+            play.set_learning_rate(agent.optimizer, config.learning_rate * learning.share_left(config, steps))
+        metrics = play(epsilon) | {"charts/epsilon": epsilon}
+        step += len(steps) * rollout_size
+        updates += len(steps) * config.update_epochs * config.num_minibatches
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 

@@ -66,9 +66,6 @@ class ReplayBuffer:
             ring.stride = batch.shape[1]
         count = batch.numel()
         rows = {key: value.reshape(count, *value.shape[batch.ndim :]) for key, value in _tensors(batch).items()}
-        if not ring.columns:
-            ring.allocate(rows)
-        _check_same_layout(rows, ring.columns)
         ring.append(rows)
 
     def sample(self, shape: int | tuple[int | Count, ...]) -> TensorDict:
@@ -143,16 +140,3 @@ class ReplayBuffer:
 def _tensors(batch: TensorDictBase) -> dict[Key, Tensor]:
     """Every tensor of a batch, nested ones included."""
     return cast(dict[Key, Tensor], dict(batch.items(include_nested=True, leaves_only=True)))
-
-
-def _check_same_layout(new: dict[Key, Tensor], stored: dict[Key, Tensor]) -> None:
-    """Raises `InputError` unless the new rows have the keys, shapes and dtypes of the stored ones."""
-    found = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in new.items()}
-    wanted = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in stored.items()}
-    if found != wanted:
-        differences = [
-            f"{key!r} is {found.get(key, 'missing')}, was {wanted.get(key, 'missing')}"
-            for key in wanted | found
-            if found.get(key) != wanted.get(key)
-        ]
-        raise InputError(f"The batch differs from earlier ones: {'; '.join(differences)}")

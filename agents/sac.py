@@ -292,7 +292,7 @@ def play_round(
 
 
 def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) -> Iterator[Progress]:
-    """The training loop. It yields before the first rollout and after each, and continues from `state` if given one."""
+    """The training loop. It yields at first and after each block of rounds, and continues from `state` if given one."""
     agent = build(config, envs)
     learn = learning.updater(agent.update, config.jit)
     play = Round(partial(play_round, config, agent, learn), envs, config.jit, config.total_timesteps)
@@ -309,15 +309,16 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
 
     yield Progress(step=step, updates=updates, metrics={}, policy=agent.policy, state_dict=state_dict)
     while step < config.total_timesteps:
+        steps = play.plan(step, rollout_size, warmup=config.learning_starts)  # the next block: each round's first step
         if config.anneal_lr:
-            share_left = learning.share_left(config, step)
-            learning.set_learning_rate(agent.actor_optimizer, config.policy_lr * share_left)
-            learning.set_learning_rate(agent.critic_optimizer, config.q_lr * share_left)
-        warming_up = step < config.learning_starts
-        step += rollout_size
-        groups = learning.due(config, step, updates, rollout_size, group=config.policy_frequency)
-        metrics = play(warming_up, updates, groups)
-        updates += groups.value * config.policy_frequency
+            share_left = learning.share_left(config, steps)
+            play.set_learning_rate(agent.actor_optimizer, config.policy_lr * share_left)
+            play.set_learning_rate(agent.critic_optimizer, config.q_lr * share_left)
+        groups = learning.due(config, steps + rollout_size, updates, rollout_size, group=config.policy_frequency)
+        made = learning.made_before(groups, updates, group=config.policy_frequency)
+        metrics = play(steps < config.learning_starts, made, groups)
+        step += len(steps) * rollout_size
+        updates += int(groups.value.sum()) * config.policy_frequency
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 

@@ -20,7 +20,6 @@ from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
 from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.lowering.source import user_line, user_stacklevel
 from tandemrl.bridge.rollout.fused import FusedRollouts
-from tandemrl.bridge.rollout.nested import NestedRollouts
 from tandemrl.bridge.rollout.policy import Memory, Policy
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
 from tandemrl.jaxenvs.keys import seed_data
@@ -66,12 +65,8 @@ class Collector:
             carry = policy.initial_carry(envs.num_envs)
         self._policy = Policy(policy, envs.actions, carry, envs.device)
         self._stepwise = StepwiseRollouts(envs, self._policy, self._steps)
-        self._fused = self._nested = None
         self.__wrapped__ = policy  # where the search for a jitted function's guards finds it
-        if isinstance(envs, JaxVectorEnv) and mode != "stepwise":
-            self._fused = FusedRollouts(envs, self._policy, self._steps)
-            self._nested = NestedRollouts(envs, self._policy, self._steps)
-        elif mode == "fused":
+        if mode == "fused" and not isinstance(envs, JaxVectorEnv):
             raise InputError("Gymnasium's own envs run on the host, so they cannot be fused. Use mode='stepwise'.")
         self._lock = threading.RLock()
         self._may_fall_back = mode == "auto"
@@ -82,6 +77,10 @@ class Collector:
         self._generator = torch.Generator(envs.device)
         self._generator.manual_seed(int(torch.randint(2**32, ()) if seed is None else seed_data(seed)[0]))
         self._memory = Memory(self._policy.initial_carry, envs.episode_counts())
+        self._fused = None
+        if isinstance(envs, JaxVectorEnv) and mode != "stepwise":
+            self._fused = FusedRollouts(envs, self._policy, self._steps, self._memory, self._generator)
+        self._fuses = self._fused is not None
 
     @property
     def mode(self) -> str:
@@ -92,37 +91,28 @@ class Collector:
             self._mode_settled = True
             try:
                 with self._lock, torch.no_grad():
-                    self._fused.prepare(self._memory.carry, {})
+                    self._fused.prepare({})
             except LoweringError as error:
                 self._fall_back(error)
-        return "fused" if self._fused else "stepwise"
+        return "fused" if self._fuses else "stepwise"
 
     def collect(self, **kwargs: Any) -> TensorDict:
         """The next rollout, with batch size `[steps, num_envs]`. Keyword values reach the policy as 0-d tensors.
 
         Inside a jitted function, it becomes a loop in that function's program.
         """
-        if nest := nesting.for_state():
-            return self._collect_inside(nest, kwargs)
-        memory = self._memory
-        with self._lock, clock.section("collect"), torch.set_grad_enabled(False):
-            keywords = self._policy.keywords(kwargs)
-            carry = memory.carry
-            if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
-                carry = self._policy.restarted(carry, self._envs.episode_counts() != memory.episode_counts)
-            rollout = None
-            if self._fused and is_enabled():
-                self._mode_settled = True
-                try:
-                    rollout = self._fused.run(carry, keywords, self._generator)
-                except LoweringError as error:
-                    self._fall_back(error)
-            if rollout is None:
-                rollout = self._stepwise.run(carry, keywords, self._generator)
-            entries, memory.carry = rollout
-            if carry:
-                memory.episode_counts = self._envs.episode_counts()
-            return self._batch(entries)
+        with torch.set_grad_enabled(False):
+            if nest := nesting.for_state():
+                return self._batch(self._inside(nest)(self._policy.keywords(kwargs)))
+            with self._lock, clock.section("collect"):
+                keywords = self._policy.keywords(kwargs)
+                if self._fused and self._fuses and is_enabled():
+                    self._mode_settled = True
+                    try:
+                        return self._batch(self._fused.run(keywords))
+                    except LoweringError as error:
+                        self._fall_back(error)
+                return self._batch(self._stepwise.run(self._memory, keywords, self._generator))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the envs' state, the carry and the policy's random stream."""
@@ -142,13 +132,16 @@ class Collector:
         self._memory.episode_counts = state["episodes"].to(self._envs.device, copy=True)
         restore_stream(self._generator, state["generator"])
 
-    def _collect_inside(self, nest: nesting.Nest, kwargs: dict[str, Any]) -> TensorDict:
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What the recording of a function that collects has of it."""
+        return (self._fused,)
+
+    def _inside(self, nest: nesting.Nest) -> FusedRollouts:
         reason = is_unrolled(nest)
-        if self._nested is None or reason:
+        if self._fused is None or reason:
             reason = reason or "it runs step by step, on Gymnasium's own envs or by its mode"
             raise LoweringError(f"Cannot lower the rollout at {user_line()}: {reason}. Collect outside the function.")
-        with torch.set_grad_enabled(False):
-            return self._batch(self._nested.run(nest, self._memory, self._policy.keywords(kwargs), self._generator))
+        return self._fused
 
     def _batch(self, entries: dict[str, Any]) -> TensorDict:
         return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
@@ -165,7 +158,7 @@ class Collector:
         """In mode "auto", turns the error into a warning and a change to stepwise rollouts. Otherwise raises it."""
         if not self._may_fall_back or isinstance(error, StaleRecordingError):  # earlier rollouts were wrong
             raise error
-        self._fused = None
+        self._fuses = False
         message = f"Collecting step by step in torch, which is slower. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
 

@@ -15,6 +15,7 @@ from tandemrl.bridge.lowering.capture.repeats import Repetition, is_unrolled, re
 from tandemrl.bridge.lowering.guarding.guards import Guards
 from tandemrl.bridge.lowering.guarding.search import Search
 from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running import locks
 from tandemrl.bridge.lowering.running.calls import Call, PlainCall, ScanCall
 from tandemrl.bridge.lowering.running.function import Cache, is_enabled
 from tandemrl.bridge.lowering.source import Origin, user_line
@@ -48,7 +49,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._cache: Cache[Any] = Cache(function, _ADVICE)
+        self._cache: Cache = Cache(function, _ADVICE)
         self._lock = threading.RLock()
         self._made_inside = is_recording()
 
@@ -101,6 +102,10 @@ class Jitted:
             raise LoweringError(f"Cannot lower the scan at {user_line()} as a loop: {reason}.")
         return self._repeat(nest, ScanCall(self._function, args, kwargs), count)
 
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What the recording of a function that calls it has of it."""
+        return (self._function,)
+
     def explain(self) -> str:
         """A description of the latest program: its inputs, state and op counts, and why it was last recorded."""
         with self._lock:
@@ -124,14 +129,12 @@ class Jitted:
         loop = Repetition(step=step, length=scan.rows, rows=scan.tensors, count=tensor, count_on_host=on_host)
         return repeat(nest, loop)
 
-    def _run(self, call: Call[Any]) -> Any:
+    def _run(self, call: Call) -> Any:
         call.refuse_unfit_tensors()
         with self._lock:
-            lowered, program = self._cache.get(
-                call.key(), call.on, call.first_row, call.statics(), call.build, call.check, kind=type(call).__name__
-            )
-            with lowered.running:
-                return call.run(lowered, program)
+            lowered = self._cache.get(call)
+            with locks.running([lowered.schedule]):
+                return call.run(lowered, lowered.runner)
 
 
 def _closure_guards(function: Callable[..., Any]) -> Guards:

@@ -7,12 +7,12 @@ import torch
 from tandemrl.bridge.envs.base import Hooks, VectorEnv
 from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
-from tandemrl.bridge.envs.program import EnvProgram
+from tandemrl.bridge.envs.program import ByIdentity, EnvProgram
 from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.bridge.interop.programs import kept
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.parameters import limit_for
+from tandemrl.jaxenvs.parameters import integer, limit_for
 from tandemrl.jaxenvs.registry import as_env
 from tandemrl.jaxenvs.wrappers.batched import Batched
 
@@ -45,5 +45,6 @@ def vectorize(
     """`make_vec` for a caller that has resolved the env and the device, and has hooks for the collectors."""
     if isinstance(env, HostEnv):
         return HostVectorEnv(HostBatch(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
-    program = EnvProgram(Batched(env, num_envs, max_episode_steps))
-    return JaxVectorEnv(kept(program.identity, lambda: program), device, hooks)  # one that has been traced, if any
+    key = ByIdentity(env), integer("num_envs", num_envs, minimum=1), limit_for(env, max_episode_steps), "program"
+    program = kept(key, lambda: EnvProgram(Batched(env, num_envs, max_episode_steps)))  # one that is traced, if any
+    return JaxVectorEnv(program, device, hooks)

@@ -1,5 +1,6 @@
 """`vmap`: many torch functions that do the same work on their own state, run as one compiled program."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -8,23 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandemrl._errors import InputError, LoweringError
+from tandemrl._errors import InputError, LoweringError, RunError
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.jit import Jitted
-from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
+from tandemrl.bridge.lowering.recording import reports
 from tandemrl.bridge.lowering.recording.arguments import Containers
 from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.running import teams
 from tandemrl.bridge.lowering.running.calls import PlainCall
-from tandemrl.bridge.lowering.running.function import Cache, is_enabled
+from tandemrl.bridge.lowering.running.function import Cache, Library, is_enabled
+from tandemrl.bridge.lowering.running.lowered import Lowered
+from tandemrl.bridge.lowering.running.noise import own_keys
 from tandemrl.bridge.lowering.source import user_stacklevel
-from tandemrl.bridge.population.ensemble import Ensemble
-from tandemrl.bridge.population.noise import own_keys
-from tandemrl.bridge.population.watch import Watch
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
 
-_ADVICE = "Each time, every member is recorded again. Pass what changes as a tensor with a row for each member."
+_ADVICE = "Pass what changes as a tensor with a row for each member."
+_NEXT_KEY = torch.tensor([0, 1], dtype=torch.int32, device="cpu")  # Keys need only differ; see `jaxenvs/keys.py`.
 
 
 def vmap(functions: Iterable[Callable[..., Any]], *, seeds: Iterable[int] | None = None) -> "Population":
@@ -42,10 +44,7 @@ def vmap(functions: Iterable[Callable[..., Any]], *, seeds: Iterable[int] | None
 
 
 class Population:
-    """Many functions as one, as `vmap` returns them.
-
-    While it is open it holds the members' state. A member's torch objects get their new values when it closes, or
-    when torch code in the same thread uses one.
+    """Many functions as one, as `vmap` returns them. Closing it audits them.
 
     Attributes:
         errors: By member, the first error that a check found, such as an invalid action. The others go on unharmed.
@@ -57,18 +56,15 @@ class Population:
         self._functions = [getattr(f, "__wrapped__", f) if isinstance(f, Jitted) else f for f in functions]
         if not self._functions or not all(map(callable, self._functions)):
             raise InputError("vmap takes a list of one or more functions.")
-        self._keys: np.ndarray | None = None
+        self._keys: Tensor | None = None
         if seeds is not None:
             numbers = [integer("seeds", seed, minimum=0) for seed in seeds]
             if len(numbers) != len(self):
                 raise InputError(f"vmap got {len(numbers)} seeds for {len(self)} functions.")
-            self._keys = np.stack([seed_data(seed) for seed in numbers])
+            self._keys = torch.from_numpy(np.stack([seed_data(seed) for seed in numbers]).view(np.int32))
         self.errors: dict[int, Exception] = {}
-        self._cache: Cache[Any] = Cache(self._functions[0], _ADVICE)
-        self._ensemble: Ensemble | None = None
-        self._calls = 0
         self._open = False
-        self._watch = Watch(self._on_use)
+        self._forget_recordings()
 
     def __len__(self) -> int:
         return len(self._functions)
@@ -77,13 +73,13 @@ class Population:
         if self._open:
             raise InputError("This population is open already.")
         self._open = True
-        self._watch.__enter__()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._open = False
-        self._watch.close()
-        self._release(checked=kind is None)
+        if kind is None and self._last_call:
+            for member in reversed(range(len(self))):
+                self._caches[member].audit_at_the_end(self._last_call(member))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """One call of every member. Tensors, in the arguments and the result, have a leading axis of members."""
@@ -98,59 +94,80 @@ class Population:
                 f"Each tensor needs a row for each of the {len(self)} members, but they have the shapes {shapes}. "
                 f"To give all members the same `x`, pass `x.expand({len(self)}, *x.shape)`."
             )
-
-        def call_of(member: int) -> PlainCall:
-            return PlainCall(self._functions[member], *trees.unflatten(spec, [x[member] for x in tensors]))
-
         if not is_enabled():
             return self._call_in_turn(tensors, spec)
-        self._watch.see(tensors, is_written=False)
-        with self._watch.paused():
-            ensemble = self._current(call_of)
-            assert self._keys is not None
-            outputs, errors = ensemble.run(tensors, self._keys, self._calls)
-        self._calls += 1
-        for member in errors.keys() - self.errors.keys():
-            self.errors[member] = errors[member]
-            message = f"Member {member} has failed, and its results mean nothing from here on. {errors[member]}"
-            warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
-        result, edits = trees.unflatten(ensemble.model.spec, outputs, lead=(len(self),))
+        members = self._recordings(functools.partial(self._call_of, tensors, spec))
+        if self._keys is None:
+            self._keys = own_keys([member.recording for member in members])
+        places, results = [], []
+        for team in teams.teams(members):
+            places += team
+            results.append(self._play(members, team, tensors, self._keys))
+        self._keys = self._keys + _NEXT_KEY
+        outputs = results[0] if len(results) == 1 else _in_order(results, places)
+        result, edits = trees.unflatten(members[0].recording.spec, outputs, lead=(len(self),))
         if edits:
             Containers((args, kwargs), spec).apply(edits)
         return result
 
-    def _current(self, call_of: Callable[[int], PlainCall]) -> Ensemble:
-        """The members' program for these arguments. Other kinds of argument, or other Python values, need a new one."""
+    def state_dict(self) -> dict[str, Any]:
+        """What the members' own objects do not hold: the keys of their random numbers."""
+        return {"keys": None if self._keys is None else self._keys.clone()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continues from the `state_dict` of a population of as many members."""
+        if "keys" not in state:
+            raise InputError("This is not the state_dict() of a population.")
+        if state["keys"] is not None and len(state["keys"]) != len(self):
+            raise InputError(f"This state was saved from a population of {len(state['keys'])}, not {len(self)}.")
+        self._keys = None if state["keys"] is None else state["keys"].to("cpu", copy=True)
+
+    def _forget_recordings(self) -> None:
+        self._library = Library()
+        self._caches = [Cache(function, _ADVICE, self._library) for function in self._functions]
+        self._last_call: Callable[[int], PlainCall] | None = None
+
+    def _call_of(self, tensors: list[Tensor], spec: trees.TreeSpec, member: int) -> PlainCall:
+        return PlainCall(self._functions[member], *trees.unflatten(spec, [x[member] for x in tensors]))
+
+    def _recordings(self, call_of: Callable[[int], PlainCall]) -> list[Lowered]:
+        """Each member's, for these arguments. They begin with the same work, and a later change may part them."""
         first = call_of(0)
         first.refuse_unfit_tensors()
-        if self._ensemble is not None and (self._ensemble.key != first.key() or self._ensemble.outdated_by(0)):
-            self._release(checked=True)
-        if self._ensemble is None:
-            with torch_compat.without_dispatch_modes():  # The watch would slow the recordings.
-                self._ensemble = Ensemble({member: call_of(member) for member in range(len(self))}, self._cache)
-            if self._keys is None:
-                self._keys = own_keys(list(self._ensemble.recordings.values()))
-        return self._ensemble
-
-    def _on_use(self, tensor: Tensor, is_written: bool) -> None:
-        if self._ensemble is not None:
-            self._ensemble.on_use(tensor, is_written)
-
-    def _release(self, checked: bool) -> None:
-        """Gives every member its state back. With `checked`, raises for a change that the calls have not followed."""
-        ensemble, self._ensemble = self._ensemble, None
-        if ensemble is None:
-            return
+        key = first.key()
         try:
-            ensemble.refuse_unseen_changes(ensemble.members if checked else ())
-        finally:
-            ensemble.store(ensemble.members)
-        for member in ensemble.members[1:] if checked and not ensemble.outdated_by(0) else ():
-            if cause := ensemble.outdated_by(member):
-                raise StaleRecordingError(
-                    f"Member {member} changed {cause} while the population was open, and any later call has used the "
-                    "old value. Change the first member's at the same time, or close the population first."
+            members = [cache.find(key, functools.partial(call_of, n)) for n, cache in enumerate(self._caches)]
+        except StaleRecordingError:
+            self._forget_recordings()
+            raise
+        for place, *_ in teams.teams(members)[1:]:
+            if self._last_call is None or not _return_alike(members[0], members[place]):
+                raise LoweringError(
+                    f"Member {place} does other work than member 0 at "
+                    f"{members[0].work.first_difference(members[place].work)}. Members may differ in their tensors' "
+                    "values and in numbers, but not in shapes, counts or which ops they run."
                 )
+        self._last_call = call_of
+        return members
+
+    def _play(self, everyone: list[Lowered], team: list[int], tensors: list[Tensor], keys: Tensor) -> list[Tensor]:
+        """Calls the members of one team, and returns the tensors of their results."""
+        members = [everyone[place] for place in team]
+        rows: Any = slice(None) if len(team) == len(self) else team
+        teams.form_team(members, self._library, looped=False)
+        outputs = teams.play(members, [tensor[rows] for tensor in tensors], keys[rows])
+        model = members[0].recording
+        for index in reversed(model.written_inputs):
+            tensors[index][rows] = outputs.pop()
+        for number, (_, place) in enumerate(reports.places(model.reports, len(outputs))):
+            for row in outputs[place.start].reshape(len(team), -1).any(1).nonzero().flatten().tolist():
+                try:
+                    reports.deliver(members[row].recording.reports[number], [x[row] for x in outputs[place]])
+                except (InputError, RunError) as error:
+                    if self.errors.setdefault(team[row], error) is error:
+                        message = f"Member {team[row]} has failed, and its results mean nothing from here on. {error}"
+                        warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
+        return outputs[: len(outputs) - sum(report.size for report in model.reports)]
 
     def _call_in_turn(self, tensors: Sequence[Tensor], spec: trees.TreeSpec) -> Any:
         """The same in plain torch, with torch's own random numbers."""
@@ -160,3 +177,17 @@ class Population:
             leaves, result_spec = trees.flatten(function(*args, **kwargs))
             results.append([leaf.detach() for leaf in leaves])
         return trees.unflatten(result_spec, map(torch.stack, zip(*results, strict=True)), lead=(len(self),))
+
+
+def _return_alike(*members: Lowered) -> bool:
+    def form(member: Lowered) -> Any:
+        recording = member.recording
+        count = len(member.graph.outputs) - len(recording.written_inputs) - sum(x.size for x in recording.reports)
+        return recording.spec, *((ref.shape, ref.dtype) for ref in member.graph.outputs[:count])
+
+    return len(set(map(form, members))) == 1
+
+
+def _in_order(results: list[list[Tensor]], places: list[int]) -> list[Tensor]:
+    order = np.argsort(places).tolist()
+    return [torch.cat(column)[order] for column in zip(*results, strict=True)]

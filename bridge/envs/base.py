@@ -55,10 +55,6 @@ class Hooks:
     """Sees the envs' infos. An env that is written in JAX and has none costs it nothing."""
     seed_offset: int = 0
     """Is added to the collector's seed, so that the ranks of one run play different episodes."""
-    whole_rounds: bool = True
-    """Whether an agent's `Round` on these envs may be compiled whole."""
-    enlist: Callable[[Any], Callable[[list[Any]], dict[str, float]]] | None = None
-    """Takes the `Round` that an agent makes for these envs, and returns what plays it together with other agents'."""
 
     @property
     def checks_rollouts(self) -> bool:

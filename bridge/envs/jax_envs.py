@@ -38,8 +38,7 @@ class _Step(NamedTuple):
 class JaxVectorEnv(VectorEnv):
     """A vector env that holds the state of an `EnvProgram`, and runs that program a step at a time.
 
-    A fused rollout takes `packed_state`, runs `program` on it for many steps, and hands the result to `commit`. A
-    jitted function that collects changes the tensors of `lend_state` instead.
+    A fused rollout runs `program` for many steps, and changes the tensors of `lend_state`.
     """
 
     def __init__(self, program: EnvProgram, device: torch.device, hooks: Hooks | None = None) -> None:
@@ -74,7 +73,7 @@ class JaxVectorEnv(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Steps every env by its row of `actions`, and starts a new episode wherever one ends."""
-        state = self.packed_state
+        state = self._packed_state
         actions = as_tensor(actions)
         self.actions.check_shape(actions.shape)
         step = self._step_for(self.actions.discrete and not actions.is_floating_point())
@@ -126,7 +125,7 @@ class JaxVectorEnv(VectorEnv):
         _ = self._reset, self._step_for(self.actions.discrete)
 
     @property
-    def packed_state(self) -> Packed:
+    def _packed_state(self) -> Packed:
         """The program's current state, as `program.packing` lays it out."""
         if self._lent is not None and self._lent.is_ahead:
             self._upload(self._lent.arrays())
@@ -135,11 +134,6 @@ class JaxVectorEnv(VectorEnv):
             raise gymnasium.error.ResetNeeded("Call envs.reset() first.")
         return self._packed
 
-    def commit(self, state: Packed, invalid_action: Tensor) -> None:
-        """Moves on to `state`. If an invalid action led to it, raises: at once and where it was, or with the round."""
-        self._check(invalid_action)
-        self._move_to(state)
-
     def lend_state(self) -> LentState:
         """The present state, in lasting tensors. Whoever changes them sets `is_ahead`."""
         if self._lent is None:
@@ -147,6 +141,10 @@ class JaxVectorEnv(VectorEnv):
         if not self._lent.is_current:
             self._lent.fill(self._tensors())
         return self._lent
+
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What a recording has of them, besides `lend_state`."""
+        return self.program, self.device, self.hooks.checks_rollouts, bool(self.hooks.infos)
 
     @property
     def started(self) -> bool:
@@ -178,11 +176,11 @@ class JaxVectorEnv(VectorEnv):
 
     def _tensors(self) -> Any:
         """The state as tensors on its own memory. They must never reach a user, who could write into them."""
-        return self.program.packing.export_tree(self.packed_state, self.device)
+        return self.program.packing.export_tree(self._packed_state, self.device)
 
     def _arrays(self) -> Any:
         """The state as NumPy arrays."""
-        return self.program.packing.unpack_tree(jax.device_get(self.packed_state))
+        return self.program.packing.unpack_tree(jax.device_get(self._packed_state))
 
     def _upload(self, state: ProgramState) -> None:
         """Takes on a state of NumPy arrays. It goes into JAX's own memory, where all later states will lie."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tandemrl.bridge.envs.actions import Actions
+from tandemrl.bridge.interop.fingerprint import fingerprint
 from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
 
@@ -38,9 +39,20 @@ class EnvProgram:
     def __init__(self, batched: Batched) -> None:
         self.batched = batched
         self.actions = Actions(batched.env.action_space, batched.num_envs)
-        self.identity: Hashable = (_ByIdentity(batched.env), batched.num_envs, batched.max_episode_steps)
+        self.identity: Hashable = (ByIdentity(batched.env), batched.num_envs, batched.max_episode_steps)
         self._reset = jax.jit(batched.reset, inline=True)  # traced once, for its shapes and for its program
         self._step = jax.jit(batched.step, inline=True)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether two programs step alike. For two env objects, that takes a trace of each."""
+        return isinstance(other, EnvProgram) and (self.identity == other.identity or self._steps == other._steps)
+
+    def __hash__(self) -> int:
+        return self.batched.num_envs
+
+    @functools.cached_property
+    def _steps(self) -> Any:
+        return fingerprint(self.step, self.state_structs, jax.ShapeDtypeStruct(self.actions.shape, jnp.float32))
 
     @functools.cached_property
     def state_structs(self) -> ProgramState:
@@ -85,7 +97,7 @@ class EnvProgram:
         return state._replace(episode_counts=state.episode_counts + restarts, invalid_action=invalid)
 
 
-class _ByIdentity:
+class ByIdentity:
     """A key that is equal for the same object, which need not be hashable itself."""
 
     def __init__(self, value: object) -> None:
@@ -95,4 +107,4 @@ class _ByIdentity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
+        return isinstance(other, ByIdentity) and other.value is self.value

@@ -17,7 +17,8 @@ from tandemrl.bridge.interop.dlpack import ALIGNMENT, export_array
 
 WORD = np.dtype(np.int32)
 """The dtype of the carrier that holds the bits of all arrays with four bytes an element."""
-_LARGE_LEAF = 32 << 10  # bytes
+LARGE_BYTES = 32 << 10
+"""From this size on, an array costs less to hand over by itself than to copy."""
 
 
 class _Place(NamedTuple):
@@ -130,7 +131,7 @@ class TreePacking(Packing):
 
     def __init__(self, tree: Any, *, aligned: bool = False) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
-        super().__init__(leaves, alone_from=_LARGE_LEAF, aligned=aligned)
+        super().__init__(leaves, alone_from=LARGE_BYTES, aligned=aligned)
 
     def pack_tree(self, tree: Any) -> list[Any]:
         """`pack`, for a tree."""

@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 import torch
-from jax.extend.mlir.dialects import stablehlo
-from jax.extend.mlir.passmanager import PassManager
 
 from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
@@ -29,7 +27,24 @@ Program = Callable[..., Any]
 Value = TypeVar("Value")
 
 _MOST_KEPT = 40  # A whole round's program holds about 1,000 memory maps, and Linux allows a process 65,530.
-_kept: OrderedDict[Hashable, Any] | None = None
+
+
+class Recent:
+    """The `size` values that were asked for last."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """The value for this key, from `make` if there is none."""
+        value = self._values[key] = self._values.pop(key, None) or make()
+        if len(self._values) > self._size:
+            self._values.popitem(last=False)
+        return value
+
+
+_kept: Recent | None = None
 
 
 def keep_programs() -> None:
@@ -39,7 +54,7 @@ def keep_programs() -> None:
     """
     global _kept
     if _kept is None:
-        _kept = OrderedDict()
+        _kept = Recent(_MOST_KEPT)
 
 
 @contextmanager
@@ -56,13 +71,7 @@ def keeping_programs() -> Iterator[None]:
 
 def kept(key: Hashable, make: Callable[[], Value]) -> Value:
     """`make()`, or after `keep_programs` what it last gave for this key."""
-    if _kept is None:
-        return make()
-    value = _kept.pop(key, None) or make()
-    _kept[key] = value  # last, as the most recently used
-    if len(_kept) > _MOST_KEPT:
-        _kept.popitem(last=False)
-    return value
+    return make() if _kept is None else _kept.get(key, make)
 
 
 def must_be_deterministic() -> bool:
@@ -91,8 +100,6 @@ def compile_for(
     *args: Any,
     cpu_options: dict[str, Any] | None = None,
     work: Hashable | None = None,
-    mesh: jax.sharding.Mesh | None = None,
-    donates: int = 0,
 ) -> Program:
     """`function`, compiled for arguments shaped like `args`. It runs on `device`.
 
@@ -103,33 +110,24 @@ def compile_for(
         cpu_options: XLA's compiler options, which apply on a CPU only.
         work: A key that tells what `function` computes from every other computation. After `keep_programs`, a
             program with the same key and shapes is used again.
-        mesh: The devices that `args` are sharded over, if they do not lie on `device` alone.
-        donates: How many of the first arguments give their memory to the results.
     """
     options = _ROUND_AS_WRITTEN | ((cpu_options or {}) if device.type == "cpu" else gpu_options())
-    target = jax_device(device)
-    placement: dict[str, Any] = {"donate_argnums": tuple(range(donates))}
-    if mesh is None:
-        placement |= dict.fromkeys(("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(target))
-    make = functools.partial(_compile, device, function, args, placement, options)
+    make = functools.partial(_compile, device, function, args, options)
     if _kept is None or work is None:
         return make()
     leaves, structure = jax.tree.flatten(args)
     forms = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-    return kept((work, device, mesh, tuple(options.items()), structure, forms), make)
+    return kept((work, device, tuple(options.items()), structure, forms), make)
 
 
-def _compile(
-    device: torch.device, function: Program, args: tuple[Any, ...], placement: dict[str, Any], options: dict[str, Any]
-) -> Program:
+def _compile(device: torch.device, function: Program, args: tuple[Any, ...], options: dict[str, Any]) -> Program:
     target = jax_device(device)
+    sharding = jax.sharding.make_single_device_sharding(target)
     wait_for_torch(device)  # XLA tries kernels out, in memory that may have held a batch which torch is still reading
     with clock.section("compile"), jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
-        lowered = jax.jit(function, keep_unused=True, **placement).lower(*args)
+        lowered = jax.jit(function, keep_unused=True, in_shardings=sharding, out_shardings=sharding).lower(*args)
         _forget_lowerings()
-        if "in_shardings" not in placement and "chlo.mulhi" in lowered.as_text():
-            _spell_out_chlo(lowered.compiler_ir())
         try:
             return lowered.compile(options)
         except jax.errors.JaxRuntimeError:
@@ -146,12 +144,6 @@ def _forget_lowerings() -> None:
     """
     with suppress(KeyError, AttributeError):
         sys.modules["jax._src.interpreters.pxla"]._dce_jaxpr.cache_clear()  # noqa: SLF001
-
-
-def _spell_out_chlo(module: Any) -> None:
-    """Rewrites composite ops as plain ones. XLA cannot shard a program that has `mulhi`, which Philox keys use."""
-    stablehlo.register_stablehlo_passes()
-    PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))", module.context).run(module.operation)
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """Reads numbers from a device. Each read makes the host wait for the device, so those of a round are made together."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 def read_all(vector: Tensor) -> list[float]:
     """`read`, for the elements of one tensor."""
     if devices.is_asynchronous(vector.device):
-        return read(vector.unbind())
+        return read([vector])
     read([])
     return vector.tolist()
 
@@ -76,13 +76,11 @@ def at_once() -> Iterator[None]:
         _checks.postponed = before
 
 
-def _transfer(scalars: list[Tensor]) -> list[float]:
-    values: list[Any] = [None] * len(scalars)
-    for device in {scalar.device for scalar in scalars}:
-        places = [place for place, scalar in enumerate(scalars) if scalar.device == device]
-        # The first element makes the others float64 too, which holds all of them exactly.
-        parts = [torch.zeros((), dtype=torch.float64, device=device), *(scalars[place] for place in places)]
-        joined = torch.stack([part.reshape(()) if part.ndim else part for part in parts])
-        for place, value in zip(places, joined.tolist()[1:], strict=True):
-            values[place] = value
-    return values
+def _transfer(tensors: list[Tensor]) -> list[float]:
+    """The elements of all the tensors, in order."""
+    read = {}
+    for device in {tensor.device for tensor in tensors}:
+        # The first part makes the others float64 too, which holds all of them exactly.
+        parts = [tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in tensors if tensor.device == device]
+        read[device] = iter(torch.cat([torch.zeros(1, dtype=torch.float64, device=device), *parts]).tolist()[1:])
+    return [value for tensor in tensors for value in itertools.islice(read[tensor.device], tensor.numel())]

@@ -43,9 +43,9 @@ def is_worth_sharing(tensor: Tensor, device: torch.device, written: bool, at_any
         return False
     if not devices.is_asynchronous(device):
         return at_any_size or tensor.nbytes >= _LARGE_ON_A_CPU
-    large = at_any_size or tensor.nbytes >= (_TOO_LARGE_TO_DOUBLE if written else _LARGE_ON_A_GPU)
+    large = tensor.nbytes >= (_TOO_LARGE_TO_DOUBLE if written else _LARGE_ON_A_GPU)
     # A CUDA graph's copies fail once an argument moves between torch's memory and JAX's, which cannot be resized.
-    return large and tensor.untyped_storage().resizable()
+    return at_any_size or (large and tensor.untyped_storage().resizable())
 
 
 class Slot(NamedTuple):

@@ -64,6 +64,13 @@ class Foreign:
     """Is equal for two functions of this name that are known to compute the same."""
     costly: bool = field(repr=False)
     """Whether it has many large ops, which XLA should run side by side."""
+    owner: object = field(repr=False)
+    """Is equal for two functions of this name exactly when they compute the same, which may take time to find out."""
+    stand_in: Callable[..., Sequence[Any]] = field(repr=False)
+    """Takes its place in a check, on both sides. It works on JAX's arrays and on NumPy's, and gives both the same bits.
+
+    The function itself is not lowered, and may round differently in each program that it is compiled into.
+    """
 
 
 @dataclass(frozen=True)
@@ -210,4 +217,9 @@ class Graph:
     @cached_property
     def signature(self) -> Hashable:
         """What two graphs share exactly when they compute the same."""
-        return hashlib.sha1(repr(self).encode()).hexdigest(), *(function.identity for function in self.foreign)
+        return self.digest, *(function.identity for function in self.foreign)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of all but its foreign functions."""
+        return hashlib.sha1(repr(self).encode()).digest()

@@ -5,7 +5,8 @@ a small overlay, which its later reads look at first. When the call has ended, t
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +14,23 @@ from torch import Tensor
 from tandemrl._errors import InputError
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.lowering.capture import nesting
+from tandemrl.bridge.lowering.capture.counterparts import Counterparts, MismatchError
 from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, untraced
 from tandemrl.bridge.lowering.capture.random_ops import Draw
+from tandemrl.bridge.lowering.capture.torch_compat import storage_id
 from tandemrl.bridge.nested.count import Count
 
 Key = str | tuple[str, ...]
 Columns = dict[Key, Tensor]
 
-START, HELD, WRITTEN, FLUSHED = range(4)
-"""The places in `Overlay.counts`: the slot of the overlay's first row, the rows that the ring had before it, the rows
-that have been added to it, and those that a population has moved from it to its own copy of the ring."""
+START, HELD, WRITTEN = range(3)
+"""The places in `Overlay.counts`: the slot of the overlay's first row, the rows that the ring had before it, and the
+rows that have been added to it."""
 EMPTY = "The replay memory is empty. Add a batch before sampling."
 _LARGEST_DRAW = 2**31 - 1  # Its remainders favour no row by more than capacity / 2³¹.
-_MOST_CALLS = 64
-_OVERLAY_BYTES = 4 << 20
+_MOST_CALLS = 256
+_OVERLAY_BYTES = 64 << 10, 4 << 20  # between these, the overlay for many calls takes a share of the ring's size
+OVERLAY_SHARE = 1 / 16
 
 
 class Ring:
@@ -34,27 +38,24 @@ class Ring:
 
     Attributes:
         columns: Empty until the first rows show their shapes.
-        catch_up: While a population adds the rows, it brings `added` up to date.
+        added: How many rows were ever added.
         stride: For its owner: the rows from a transition to its env's next one, or 0 if that is not known.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.columns: Columns = {}
-        self._added = 0
+        self.added = 0
         self.stride = 0
-        self.catch_up: Callable[[], None] | None = None
 
-    @property
-    def added(self) -> int:
-        """How many rows were ever added."""
-        if self.catch_up:
-            self.catch_up()
-        return self._added
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of format 1 have `added` under a private name."""
+        self.added = state.pop("_added", 0)
+        vars(self).update(state)
 
-    @added.setter
-    def added(self, count: int) -> None:
-        self._added = count
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What a recording has of it, besides its `Overlay`."""
+        return (self.capacity,)
 
     def __len__(self) -> int:
         nest = nesting.current()
@@ -71,6 +72,9 @@ class Ring:
 
     def append(self, rows: Mapping[Key, Tensor]) -> None:
         """Adds rows to every column. Of more than `capacity`, only the last are kept."""
+        if not self.columns:
+            self.allocate(rows)
+        _check_same_layout(rows, self.columns)
         count = len(next(iter(rows.values())))
         nest = nesting.for_state()
         if nest is not None:
@@ -123,32 +127,51 @@ class Overlay(Proxy):
         self.room = room
         self.tables = {key: _as_words(column) for key, column in ring.columns.items()}
         self.recent = {key: table.new_zeros(room, *table.shape[1:]) for key, table in self.tables.items() if room}
-        self.counts = torch.zeros(4, dtype=torch.int32, device=next(iter(self.tables.values())).device)
+        self.counts = torch.zeros(3, dtype=torch.int32, device=next(iter(self.tables.values())).device)
         self.expected = 0
         self._columns = ring.columns
-        self._loaded = self._added = ring.added
         self._length_read: int | None = None
 
     def load(self) -> None:
         self.expected = 0
-        self._loaded = self._added = self.ring.added
-        counts = torch.tensor([self._added % self.ring.capacity, self.ring.held, 0, 0], dtype=torch.int32, device="cpu")
-        self.counts.copy_(counts, non_blocking=True)
+        counts = [self.ring.added % self.ring.capacity, self.ring.held, 0]
+        self.counts.copy_(torch.tensor(counts, dtype=torch.int32, device="cpu"), non_blocking=True)
 
     def store(self) -> None:
         if self.room:
-            start, _, written, flushed = self.counts.tolist()
+            start, _, written = self.counts.tolist()
             if written:
                 _write(self.tables, start, self.recent, 0, min(written, self.ring.capacity))
-            self.count_in(flushed + written)
+            self.ring.added += written
 
-    def count_in(self, rows: int) -> None:
-        """Tells the ring that it has had so many rows since `load`."""
-        if self._added != self._loaded + rows:
-            self.ring.added = self._added = self._loaded + rows
+    def moved(self, other: Counterparts) -> "Overlay":
+        ring = other.of(self.ring)
+        if not ring.columns:
+            ring.allocate(self._columns)
+            ring.stride = self.ring.stride
+        if ring.stride != self.ring.stride or list(ring.columns) != list(self._columns):
+            raise MismatchError
+        moved = Overlay(ring, self.room)
+        vars(moved).update(most_calls=self.most_calls, _length_read=self._length_read)
+        other.pair_all(self._tensors(), moved._tensors())
+        return moved
 
-    def is_loaded(self) -> bool:
-        return self.ring.added == self._added and self.ring.columns is self._columns
+    def filled(self) -> list[Tensor]:
+        return list(self.tables.values()) if self.room else []
+
+    def rehouse(self, storage: int, memory: torch.UntypedStorage) -> None:
+        for key, column in self._columns.items():
+            if storage_id(column) == storage:
+                held = column[: self.ring.held]
+                # A new dict tells any other function's overlay that it is out of date.
+                self.ring.columns = self._columns = self._columns | {
+                    key: column.new_empty(0).set_(memory).view(column.shape)
+                }
+                self._columns[key][: len(held)] = held
+                self.tables[key] = _as_words(self._columns[key])
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self.tables.values(), *self.recent.values(), self.counts]
 
     def outdated_by(self) -> str | None:
         if self.ring.columns is not self._columns:
@@ -204,7 +227,7 @@ class _OverlayReader(Reader):
         super().__init__(ring)
         self._recorder = nest.recorder
         self._overlay = overlay
-        self._start, held, self._written, _ = overlay.counts.clone().unbind()
+        self._start, held, self._written = overlay.counts.clone().unbind()
         self._held = (held + self._written).clamp(1, ring.capacity)
 
     def draw(self, count: Count, size: int) -> Tensor:
@@ -250,8 +273,9 @@ def _overlay(nest: Nest, ring: Ring, first_rows: int = 0) -> Overlay:
 def _room(nest: Nest, ring: Ring, rows: int) -> int:
     """The size of an overlay, for a function that adds so many rows in a call."""
     if nest.many_calls and rows:
-        size = rows * sum(column.nbytes for column in ring.columns.values()) // ring.capacity
-        rows *= max(1, min(_MOST_CALLS, _OVERLAY_BYTES // max(size, 1)))
+        size = sum(column.nbytes for column in ring.columns.values())
+        allowed = sorted([*_OVERLAY_BYTES, int(OVERLAY_SHARE * size)])[1]
+        rows *= max(1, min(_MOST_CALLS, allowed * ring.capacity // max(size * rows, 1)))
     return min(rows, ring.capacity)
 
 
@@ -274,3 +298,16 @@ def _write(columns: Mapping[Key, Tensor], slot: int, rows: Mapping[Key, Tensor],
         column[slot : slot + before_wrap] = rows[key][first : first + before_wrap]
         if before_wrap < count:
             column[: count - before_wrap] = rows[key][first + before_wrap : first + count]
+
+
+def _check_same_layout(new: Mapping[Key, Tensor], stored: Mapping[Key, Tensor]) -> None:
+    """Raises `InputError` unless the new rows have the keys, shapes and dtypes of the stored ones."""
+    found = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in new.items()}
+    wanted = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in stored.items()}
+    if found != wanted:
+        differences = [
+            f"{key!r} is {found.get(key, 'missing')}, was {wanted.get(key, 'missing')}"
+            for key in wanted | found
+            if found.get(key) != wanted.get(key)
+        ]
+        raise InputError(f"The batch differs from earlier ones: {'; '.join(differences)}")

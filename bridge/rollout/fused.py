@@ -1,227 +1,169 @@
-"""Fused rollouts: each is one call of a compiled scan, which has the torch policy inside."""
+"""Fused rollouts. Each is one loop in a graph, whose step holds the policy's ops and the envs'."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
-from tandemrl.bridge.interop import trees
-from tandemrl.bridge.interop.dlpack import export_array, export_tree
-from tandemrl.bridge.interop.packing import Packing
-from tandemrl.bridge.interop.programs import compile_for, cpu_options_for
-from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
-from tandemrl.bridge.lowering.capture.random_ops import draw_all
-from tandemrl.bridge.lowering.emit.interpret import Arrays
-from tandemrl.bridge.lowering.recording.record import Call
-from tandemrl.bridge.lowering.running.function import Cache, Lowered, is_enabled
-from tandemrl.bridge.rollout.policy import ENV_ENTRIES, Policy, Rollout
-from tandemrl.bridge.rollout.scan import ScanInputs, first_update, scan_rollout
+from tandemrl.bridge.interop import reads, trees
+from tandemrl.bridge.interop.packing import torch_dtype
+from tandemrl.bridge.lowering.capture import nesting
+from tandemrl.bridge.lowering.capture.nesting import untraced
+from tandemrl.bridge.lowering.capture.repeats import Repetition, repeat
+from tandemrl.bridge.lowering.graph import CHECKED_ROWS
+from tandemrl.bridge.lowering.recording import reports
+from tandemrl.bridge.lowering.running import locks
+from tandemrl.bridge.lowering.running.calls import PlainCall, name_of
+from tandemrl.bridge.lowering.running.function import Cache
+from tandemrl.bridge.lowering.running.lowered import Lowered
+from tandemrl.bridge.lowering.running.runner import Runner
+from tandemrl.bridge.rollout import env_ops
+from tandemrl.bridge.rollout.policy import ENV_ENTRIES, Memory, Policy
+from tandemrl.bridge.rollout.stepwise import as_default
 
+_CHECKED = "obs", "reward", "next_obs"
 _ADVICE = (
     "Pass a number that changes to collect() as a keyword, which the policy gets as a tensor. In place of branching on "
     "it, choose with torch.where."
 )
 
 
-class _Played(NamedTuple):
-    """One rollout's results, in torch. The last three have a leading axis of steps."""
+class FusedRollouts:
+    """Rollouts of `steps` steps. `run` plays one as a program of its own, and a call adds one to a recorded function.
 
-    env_state: Arrays
-    invalid_action: Tensor
-    carry: list[Tensor]
-    mutable: Arrays  # joined, as `Lowered.store` takes them
-    entries: dict[str, Any]
-    outputs: list[Tensor]
-    given_carry: list[Tensor]
-
-
-class _Program:
-    """One recording of a policy, compiled with the envs into `scan_rollout`.
-
-    Attributes:
-        noise: For each of the policy's draws, the tensor to fill before a call, with a leading axis of steps.
+    Args:
+        memory: The policy's, which each rollout goes on with.
+        generator: Where the policy's random numbers come from.
+        names: Which of `ENV_ENTRIES` a rollout keeps.
     """
 
     def __init__(
         self,
         envs: JaxVectorEnv,
-        lowered: Lowered,
+        policy: Policy,
         steps: int,
-        names: tuple[str, ...],
-        carry: list[Tensor],
-        keywords: list[Tensor],
+        memory: Memory,
+        generator: torch.Generator,
+        names: tuple[str, ...] = ENV_ENTRIES,
     ) -> None:
-        self._envs = envs
-        self._graph = graph = lowered.graph
-        self._layout = layout = lowered.state.layout
-        carry_slots = [Slot(tuple(tensor.shape), tensor.dtype) for tensor in carry]
-        keyword_slots = tuple(Slot(tuple(tensor.shape), tensor.dtype, on_host=tensor.is_cpu) for tensor in keywords)
-        # A draw that names no generator takes the collector's, which lies where the envs do.
-        noise_slots = tuple(
-            Slot((steps, *draw.shape), draw.dtype, on_host=bool(draw.generator) and draw.device != envs.device)
-            for draw in lowered.recording.draws
-        )
-        self._staging = Staging(
-            envs.device, state=layout.slots, given=[*carry_slots, *carry_slots, *keyword_slots], noise=noise_slots
-        )
-        self.noise = self._staging.tensors["noise"]
-        self._carried = len(carry)
-        flag = jax.ShapeDtypeStruct((), "float32")
-        self._small = Packing([flag, *(slot.struct() for slot in carry_slots)])
-        # The graph's last outputs are inputs that the policy wrote to.
-        returned = len(graph.outputs) - len(lowered.recording.written_inputs)
+        self.steps = steps
+        self.__wrapped__, self.__name__ = policy.function, name_of(policy.function)  # for the guards and for messages
+        self._envs, self._policy, self._memory, self._generator, self._names = envs, policy, memory, generator, names
+        self._cache = Cache(self, _ADVICE)
 
-        def rollout(packed: Arrays, sent: Arrays, shared: Arrays) -> tuple[Any, ...]:
-            results = scan_rollout(envs.program, graph, returned, steps, names, self._inputs(packed, sent, shared))
-            small = self._small.pack([results.state.invalid_action, *results.carry])
-            batch = results.entries, results.outputs, results.given_carry
-            return envs.program.packing.pack_tree(results.state), small, layout.join(graph, results.mutable), *batch
-
-        def update(packed: Arrays, sent: Arrays, shared: Arrays) -> Arrays:
-            return layout.join(graph, first_update(graph, self._inputs(packed, sent, shared)))
-
-        arguments = envs.program.packing.carriers, self._staging.structs, lowered.shared_structs()
-        work = envs.program.identity, lowered.signature, keyword_slots, noise_slots, returned, steps, names
-        options = cpu_options_for([*graph.sizes, *(carrier.size for carrier in envs.program.packing.carriers)])
-        if envs.env.__tandemrl_hints__().costly_reset:  # a physics engine, whose many ops XLA may run side by side
-            options = {}
-        self._rollout = compile_for(envs.device, rollout, *arguments, cpu_options=options, work=work)
-        self._update = compile_for(envs.device, update, *arguments, work=(*work, "update")) if graph.mutable else None
-
-    def play(self, lowered: Lowered, given: list[Tensor]) -> _Played:
-        """One rollout from the envs' present state. `given` is the carry, its initial value and the keywords."""
-        env_state, small, mutable, entries, outputs, given_carry = self._rollout(*self._arguments(lowered, given))
-        invalid_action, *carry = self._small.export(small, self._envs.device)
-        return _Played(
-            env_state,
-            invalid_action,
-            _widened(carry, given),
-            mutable,
-            export_tree(entries),
-            _widened(map(export_array, outputs), self._graph.outputs),
-            _widened(map(export_array, given_carry), given),
-        )
-
-    def first_update(self, lowered: Lowered, given: list[Tensor]) -> Arrays:
-        """What `play` gives as `mutable`, but after one step. It is for checking a policy that updates tensors."""
-        return [] if self._update is None else self._update(*self._arguments(lowered, given))
-
-    def _arguments(self, lowered: Lowered, given: list[Tensor]) -> tuple[Arrays, Arrays, Arrays]:
-        copy_in(self._staging.tensors["given"], given)
-        lowered.recording.load()
-        shared = lowered.load(self._staging.tensors["state"])
-        return self._envs.packed_state, self._staging.send(), shared
-
-    def _inputs(self, packed: Arrays, sent: Arrays, shared: Arrays) -> ScanInputs:
-        fixed, mutable = self._layout.split(self._graph, shared, self._staging.read(sent, "state"))
-        given = self._staging.read(sent, "given")
-        return ScanInputs(
-            state=self._envs.program.packing.unpack_tree(packed),
-            fixed=fixed,
-            mutable=mutable,
-            carry=given[: self._carried],
-            initial_carry=given[self._carried : 2 * self._carried],
-            keywords=given[2 * self._carried :],
-            noise=self._staging.read(sent, "noise"),
-        )
-
-
-class FusedRollouts:
-    """Rollouts of `steps` steps, each of them one call of a compiled `scan_rollout`.
-
-    Args:
-        envs: They hold the env state between rollouts.
-        policy: It is recorded at the first rollout, and again when a Python value that it reads has changed.
-        steps: The length of a rollout.
-        names: Which of `ENV_ENTRIES` a rollout keeps.
-    """
-
-    def __init__(self, envs: JaxVectorEnv, policy: Policy, steps: int, names: tuple[str, ...] = ENV_ENTRIES) -> None:
-        self._envs = envs
-        self._policy = policy
-        self._steps = steps
-        self._names = names
-        self._cache: Cache[_Program] = Cache(policy.function, _ADVICE)
-
-    def prepare(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> tuple[Lowered, _Program]:
+    def prepare(self, keywords: dict[str, Tensor]) -> tuple[PlainCall, Lowered]:
         """Records, compiles and checks the policy, unless that has been done and still holds. The envs do not move."""
-        if not is_enabled():
-            raise LoweringError("TANDEMRL_JIT=0 has turned compiling off.")
+        call = _RolloutCall(self, keywords)
+        lowered = self._cache.get(call)
+        if lowered.device != self._envs.device:
+            raise LoweringError(f"The policy has tensors on {lowered.device}, but the envs are on {self._envs.device}.")
+        return call, lowered
 
-        def inputs() -> list[Tensor]:
-            return [*jax.tree.leaves(self._envs.observation()), *carry, *self._policy.on_device(keywords).values()]
+    def run(self, keywords: dict[str, Tensor]) -> dict[str, Any]:
+        """The next rollout's entries, on JAX's memory."""
+        call, lowered = self.prepare(keywords)
+        with locks.running([lowered.schedule]):
+            return call.run(lowered, lowered.runner, copy=False)
 
-        def call(tensors: list[Tensor]) -> Any:
-            structure: Any = jax.tree.structure(self._envs.program.state_structs.obs)
-            obs = structure.unflatten(tensors[: structure.num_leaves])
-            rest = tensors[structure.num_leaves :]
-            return self._policy(obs, rest[: len(carry)], dict(zip(keywords, rest[len(carry) :], strict=True)))
+    def __call__(self, keywords: dict[str, Tensor]) -> dict[str, Any]:
+        """The same, in a function that is being recorded or checked. The envs' state and the memory change in place."""
+        nest = nesting.for_state()
+        assert nest is not None
+        envs, policy, memory = self._envs, self._policy, self._memory
+        lent = nest.proxy(envs, lambda: env_ops.EnvProxy(envs)).state
+        if memory.carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
+            nest.proxy(memory, lambda: env_ops.MemoryProxy(memory))
+            _copy(memory.carry, policy.restarted(memory.carry, lent.tree.episode_counts != memory.episode_counts))
+        keywords = policy.on_device(keywords)
+        structs = untraced(lambda: envs.program.transition_structs)
 
-        def build(lowered: Lowered) -> _Program:
-            if lowered.recording.proxies or lowered.recording.reports:
-                raise LoweringError("The policy uses a collector or a replay memory, which a fused rollout cannot.")
-            if lowered.device != self._envs.device:
-                where = f"{lowered.device}, but the envs are on {self._envs.device}"
-                raise LoweringError(f"The policy has tensors on {where}.")
-            return _Program(self._envs, lowered, self._steps, self._names, carry, list(keywords.values()))
+        def step(_: list[Tensor]) -> dict[str, Any]:
+            obs = jax.tree.map(lambda x, like: x.to(torch_dtype(like.dtype), copy=True), lent.tree.obs, structs.obs)
+            carry = [tensor.clone() for tensor in memory.carry]
+            action, extras, next_carry = policy(*trees.map_tensors(torch.clone, (obs, carry, keywords)))
+            action = action.to(envs.device)
+            new = env_ops.call(nest, envs, env_ops.STEP, lent, [action], structs._replace(obs=None), final_obs=obs)
+            _copy(memory.carry, policy.restarted(next_carry, new.ended))
+            row = new._asdict() | {"obs": obs, "next_obs": new.final_obs}
+            row = {name: row[name] for name in self._names if name != "info" or new.info}
+            return row | {"action": action} | policy.recorded(extras, carry)
 
-        def check(lowered: Lowered, program: _Program) -> None:
-            self._check(lowered, program, call, inputs(), self._given(carry, keywords))
+        with contextlib.nullcontext() if nest.recorder else as_default(self._generator, envs.device):
+            entries = repeat(nest, Repetition(step=step, length=self.steps, generator=self._generator))
+        ended = entries["terminated"] | entries["truncated"]
+        flag = jax.ShapeDtypeStruct((), jnp.float32)
+        invalid_action = env_ops.call(nest, envs, env_ops.TALLY, lent, [entries["action"], ended], flag)
+        if memory.carry:
+            memory.episode_counts.copy_(lent.tree.episode_counts)
+        self._report(entries, ended, invalid_action)
+        return entries | {"action": entries["action"].to(envs.actions.dtype)}
 
-        key = tuple((name, tensor.shape, tensor.dtype) for name, tensor in keywords.items())
-        return self._cache.get(key, call, inputs, (), build, check)
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What a recording has of it."""
+        return self._envs, self._policy, self.steps, self._memory, self._generator, self._names
 
-    def run(self, carry: list[Tensor], keywords: dict[str, Tensor], generator: torch.Generator) -> Rollout:
-        """The next rollout. The policy's random numbers come from `generator`."""
-        lowered, program = self.prepare(carry, keywords)
-        with lowered.running:
-            for draw, target in zip(lowered.recording.draws, program.noise, strict=True):
-                draw.fill(target, generator)
-            played = program.play(lowered, self._given(carry, keywords))
-            entries = played.entries
-            self._envs.hooks.check_rollout(entries)
-            self._envs.commit(played.env_state, played.invalid_action)
-            lowered.store(played.mutable, self._steps)
-        if "info" in entries and self._envs.hooks.infos:
-            self._envs.hooks.infos.observe(entries["info"], entries["terminated"] | entries["truncated"])
+    def _report(self, entries: dict[str, Any], ended: Tensor, invalid_action: Tensor) -> None:
+        """Leaves the checks and the infos to the host. Of each checked tensor, it gets the first faulty number."""
+        hooks = self._envs.hooks
+        checked = {name: entries[name] for name in _CHECKED if hooks.checks_rollouts}
+        faults = trees.map_tensors(_first_fault, checked)
+        faulty = functools.reduce(torch.logical_or, (x[1] != 0 for x in trees.flatten(faults)[0]), invalid_action != 0)
+        reports.when(faulty, self._judge, (faults, invalid_action))
+        if "info" in entries and hooks.infos:
+            reports.when(torch.ones_like(faulty), self._observe, (entries["info"], ended))
 
-        # The policy's result ends with the next carry, whose place the given one takes in the batch.
-        leaves = played.outputs + played.given_carry
-        action, extras, given_carry = trees.unflatten(lowered.recording.spec, leaves, lead=(self._steps,))
-        [action] = _widened([action], [self._envs.actions])
-        return Rollout(entries | {"action": action} | self._policy.recorded(extras, given_carry), played.carry)
+    def _judge(self, evidence: tuple[dict[str, Any], Tensor]) -> None:
+        def as_rollout(fault: Tensor) -> Tensor:
+            values = fault.new_zeros(self.steps, self._envs.num_envs)
+            values.view(-1)[int(fault[0])] = fault[1]
+            return values
 
-    def _given(self, carry: list[Tensor], keywords: dict[str, Tensor]) -> list[Tensor]:
-        return [*carry, *self._policy.initial_carry, *keywords.values()]
+        faults, invalid_action = evidence
+        self._envs.hooks.check_rollout(trees.map_tensors(as_rollout, faults))
+        reads.check([invalid_action], self._envs.actions.raise_if_invalid)
 
-    def _check(
-        self, lowered: Lowered, program: _Program, call: Call, arguments: list[Tensor], given: list[Tensor]
-    ) -> None:
-        """Compares a rollout's first step with one call of the policy in torch."""
-        ended = torch.zeros(self._envs.num_envs, dtype=torch.bool, device=lowered.device)
-
-        def compiled() -> Any:
-            for numbers, target in zip(draw_all(lowered.recording.draws), program.noise, strict=True):
-                target.copy_(numbers)
-            played = program.play(lowered, given)
-            ended.copy_(played.entries["terminated"][0] | played.entries["truncated"][0])
-            leaves = [output[0] for output in played.outputs]
-            leaves += played.carry if self._steps == 1 else [carry[1] for carry in played.given_carry]
-            lowered.store(program.first_update(lowered, given), 1)
-            leaves = [leaf.to(device) for leaf, (device, _) in zip(leaves, lowered.output_types, strict=False)]
-            return trees.unflatten(lowered.recording.spec, leaves)
-
-        def untouched() -> Any:
-            action, extras, next_carry = call([tensor.clone() for tensor in arguments])
-            return action, extras, self._policy.restarted(next_carry, ended)
-
-        lowered.check(arguments, compiled, untouched)
+    def _observe(self, evidence: tuple[Any, Tensor]) -> None:
+        if self._envs.hooks.infos:
+            self._envs.hooks.infos.observe(*evidence)
 
 
-def _widened(tensors: Iterable[Tensor], models: Sequence[Any]) -> list[Tensor]:
-    """Each tensor in the dtype of its model, which JAX may have narrowed."""
-    return [x if x.dtype is model.dtype else x.to(model.dtype) for x, model in zip(tensors, models, strict=False)]
+class _RolloutCall(PlainCall):
+    """One rollout. Its check is that of a short one, since a check keeps several copies of the results."""
+
+    def __init__(self, rollouts: FusedRollouts, keywords: dict[str, Tensor]) -> None:
+        super().__init__(rollouts, (keywords,), {})
+        self._rollouts, self._keywords = rollouts, keywords
+
+    def check(self, lowered: Lowered, make_runner: Callable[[Lowered], Runner]) -> bool:
+        short = copy.copy(self._rollouts)
+        short.steps = min(short.steps, CHECKED_ROWS)
+        call = PlainCall(short, (self._keywords,), {})
+        return call.check(call.lower(lowered.name), make_runner)
+
+
+def _first_fault(tensor: Tensor) -> Tensor:
+    """For a tensor of shape [steps, envs, ...], the first transition with a number that is not finite, and that number.
+
+    Both are 0 if there is none.
+    """
+    if not tensor.is_floating_point() or not tensor.numel():
+        return torch.zeros(2, device=tensor.device)
+    values = tensor.flatten()
+    last = len(values) - 1
+    first = torch.where(values.isfinite(), last, torch.arange(len(values), device=values.device)).amin()
+    value = values.index_select(0, first[None])[0].float()
+    transition = first // (len(values) // (tensor.shape[0] * tensor.shape[1]))
+    return torch.stack([transition.float(), value]).where(~value.isfinite(), 0)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)

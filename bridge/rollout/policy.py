@@ -1,9 +1,8 @@
 """The policy protocol: how collection and evaluation call a policy, and what it may return."""
 
 import numbers
-import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +18,6 @@ ENV_ENTRIES = ("obs", "reward", "next_obs", "terminated", "truncated", "episode_
 _HOST = torch.device("cpu")
 
 
-class Rollout(NamedTuple):
-    """A batch's entries, each with the leading axes `[steps, num_envs]`, and the policy's carry after it."""
-
-    entries: dict[str, Any]
-    carry: list[Tensor]
-
-
 class Memory:
     """What a collector keeps between rollouts, besides its envs' state.
 
@@ -39,21 +31,20 @@ class Memory:
         self.episode_counts = episode_counts
         self._homes: list[Tensor] = []
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether the attributes are the lasting tensors."""
-        return bool(self._homes) and all(map(operator.is_, self._homes, (self.episode_counts, *self.carry)))
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """A recording has its tensors through a proxy."""
+        return ()
 
-    def settle(self) -> None:
-        """Moves the attributes into lasting tensors, which a jitted function can change in place."""
-        if self.is_settled:
-            return
+    def settle(self) -> list[Tensor]:
+        """Moves the attributes into lasting tensors, which a compiled function can change in place. Returns those."""
         tensors = [self.episode_counts, *self.carry]
         with torch.inference_mode(False):
             self._homes = self._homes or [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors]
         for home, tensor in zip(self._homes, tensors, strict=True):
-            home.copy_(tensor)
+            if home is not tensor:
+                home.copy_(tensor)
         self.episode_counts, *self.carry = self._homes
+        return self._homes
 
 
 class Policy:
@@ -82,6 +73,10 @@ class Policy:
             raise InputError(
                 f"carry must be a tensor, or a dict or tuple of them, with {self._rows} rows: one for each env."
             )
+
+    def __tandemrl_parts__(self) -> tuple[Any, ...]:
+        """What a recording has of it."""
+        return self.function, self._carry_spec, *self.initial_carry
 
     def keywords(self, values: dict[str, Any]) -> dict[str, Tensor]:
         """Numbers as 0-d tensors on the host. A keyword that was a float stays one, so `epsilon=0` compiles nothing."""

@@ -12,7 +12,7 @@ from tandemrl._errors import InputError
 from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.interop.devices import default_generator
-from tandemrl.bridge.rollout.policy import Policy, Rollout
+from tandemrl.bridge.rollout.policy import Memory, Policy
 
 
 def play(
@@ -59,9 +59,11 @@ class StepwiseRollouts:
         self._policy = policy
         self._steps = steps
 
-    def run(self, carry: list[Tensor], keywords: dict[str, Tensor], generator: torch.Generator) -> Rollout:
-        """The next rollout. The policy's random numbers come from `generator`."""
-        envs = self._envs
+    def run(self, memory: Memory, keywords: dict[str, Tensor], generator: torch.Generator) -> dict[str, Any]:
+        """The next rollout's entries. The policy's random numbers come from `generator`."""
+        envs, carry = self._envs, memory.carry
+        if carry:  # `envs.step` or `envs.reset` may have ended episodes since the last rollout
+            carry = self._policy.restarted(carry, envs.episode_counts() != memory.episode_counts)
         rows: list[Any] = []
         try:
             with as_default(generator, envs.device):
@@ -77,7 +79,9 @@ class StepwiseRollouts:
         entries = dict(torch.stack(rows).items())  # type: ignore[attr-defined]
         envs.hooks.check_rollout(entries)
         envs.check_actions()
-        return Rollout(entries, carry)
+        if carry:
+            memory.carry, memory.episode_counts = carry, envs.episode_counts()
+        return entries
 
 
 @contextmanager

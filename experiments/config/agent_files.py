@@ -1,5 +1,6 @@
 """Agent files: finding one, and reading its options and presets without running it."""
 
+import ast
 import dataclasses
 import importlib
 import importlib.util
@@ -32,6 +33,16 @@ class AgentFile:
     builtin: bool
     origin: str | None = None
     """Where the user's file is, if `path` is a copy of it."""
+    number: int = 0
+    """Tells apart the modules that one process has made of the file."""
+
+    def numbered(self, number: int) -> "AgentFile":
+        """The same file, whose `module` has variables of its own. A built-in agent's never change, so it needs none."""
+        if self.builtin or not number:
+            return self
+        other = dataclasses.replace(self, number=number)
+        vars(other).update(source=self.source, options=self.options, has_builtin_loop=self.has_builtin_loop)
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the location alone, so that another process reads the file, or its own built-in agent, itself."""
@@ -67,6 +78,11 @@ class AgentFile:
         return options
 
     @cached_property
+    def has_builtin_loop(self) -> bool:
+        """Whether the file's `train` is the code of a built-in agent's."""
+        return self.builtin or _loop_in(self.source) in (_loop_in(find_agent(name).source) for name in BUILTIN_AGENTS)
+
+    @cached_property
     def presets(self) -> dict[str, dict[str, Any]]:
         """The named sets of options in `presets/NAME.toml` beside the file."""
         path = self.path.parent / "presets" / f"{self.name}.toml"
@@ -99,9 +115,16 @@ def find_agent(reference: str | os.PathLike[str]) -> AgentFile:
     return AgentFile(path.stem, path, builtin=False)
 
 
+def _loop_in(source: bytes) -> list[str]:
+    """Each statement of a module that defines or uses `train`, without its comments and its layout."""
+    statements = ((node, ast.walk(node)) for node in ast.parse(source).body)
+    names = ((node, {getattr(part, "name", getattr(part, "id", None)) for part in parts}) for node, parts in statements)
+    return [ast.dump(node) for node, used in names if "train" in used]
+
+
 def _run_file(agent: AgentFile) -> ModuleType:
     path = agent.path
-    name = f"_tandemrl_agent_{zlib.crc32(os.fsencode(path)):08x}"
+    name = f"_tandemrl_agent_{zlib.crc32(os.fsencode(path)):08x}" + (f"_{agent.number}" if agent.number else "")
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -21,11 +21,13 @@ from tandemrl.bridge.envs.base import Hooks, VectorEnv
 from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.program import EnvProgram
+from tandemrl.bridge.interop import trees
 from tandemrl.bridge.interop.devices import default_generator, resolve_device
 from tandemrl.bridge.interop.free_memory import free_memory, in_words
+from tandemrl.bridge.lowering.running.function import Library, is_enabled
 from tandemrl.bridge.rollout import stepwise
 from tandemrl.bridge.rollout.fused import FusedRollouts
-from tandemrl.bridge.rollout.policy import Policy
+from tandemrl.bridge.rollout.policy import Memory, Policy
 from tandemrl.experiments.evaluation import media
 from tandemrl.experiments.evaluation.infos import InfoTally
 from tandemrl.experiments.evaluation.policies import (
@@ -74,6 +76,12 @@ class Scores:
     lengths: np.ndarray
     terminated: np.ndarray
     info: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, board: Scoreboard, infos: InfoTally) -> "Scores":
+        """Those of an evaluation that has ended."""
+        info = {name: mean.value for name, mean in infos.take().items()}
+        return cls(returns=board.returns, lengths=board.lengths, terminated=board.terminated, info=info)
 
     @property
     def mean(self) -> float:
@@ -171,7 +179,7 @@ class Evaluator:
     ) -> None:
         self._compiles_users_code = compile_users_code
         self._env = env
-        self._device = device
+        self.device = device
         self._episodes = integer("episodes", episodes, minimum=1)
         _check_room(self._episodes)
         most_open = _MAX_ENVS if most_open is None else integer("num_envs", most_open, minimum=1)
@@ -190,6 +198,8 @@ class Evaluator:
             self._choices = masked_choices(env, device)
         self._snapshots: list[Any] = []
         self._compiling = threading.Lock()
+        self.library = Library()
+        """For the evaluations of a population."""
 
     def compile(self) -> None:
         """Compiles the envs ahead of the first `run`. It draws no random numbers, and runs no program.
@@ -210,15 +220,30 @@ class Evaluator:
         board = Scoreboard(self._episodes, self._lanes)
         infos = InfoTally(self._num_envs)
         self._snapshots = []
-        with self._opened(film) as batch, evaluating(policy, seed, self._device):
-            player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self._device)
+        with self._opened(film) as batch, evaluating(policy, seed, self.device):
+            player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self.device)
             fuses = may_compile(policy, self._compiles_users_code)
             for first_lane in range(0, self._lanes, self._num_envs):
                 infos.restart(quotas=board.begin(first_lane, self._num_envs))
                 envs = self._start(batch, seed, Hooks(infos=infos), first_lane)
                 self._play(envs, player, board, fuses, self._camera(batch) if film else None)
-        info = {name: mean.value for name, mean in infos.take().items()}
-        return Scores(returns=board.returns, lengths=board.lengths, terminated=board.terminated, info=info)
+        return Scores.of(board, infos)
+
+    def begin_fused(self, policy: Callable[..., Any], seed: int) -> tuple[Scoreboard, InfoTally, FusedRollouts]:
+        """The start of an evaluation on JAX envs of its own, whose rollouts the caller plays and gives to `enter`."""
+        assert self._jax_envs is not None
+        board, infos = Scoreboard(self._episodes, self._lanes), InfoTally(self._num_envs)
+        infos.restart(quotas=board.begin(0, self._num_envs))
+        envs = JaxVectorEnv(self._jax_envs.program, self.device)
+        self._reset(envs, seed, Hooks(infos=infos))
+        player = Policy(without_extras(policy), self._actions, initial_carry(policy, self._num_envs), self.device)
+        return board, infos, self._fused(envs, player, Memory(player.initial_carry, envs.episode_counts()))
+
+    def enter(self, rows: Mapping[str, Any], board: Scoreboard) -> None:
+        """Checks one step or a rollout, and enters the episodes that ended in it."""
+        if self._choices is not None:
+            self._choices.check({"obs": trees.map_tensors(lambda x: x.to(self.device), rows["obs"])})
+        board.add(rows)
 
     def capped(self, scores: Scores) -> int:
         """How many episodes were cut off by a limit that is not the env's own."""
@@ -275,17 +300,12 @@ class Evaluator:
             if camera and board.playing[0] == 0 and taken < _GIF_STEPS:
                 self._snapshots.append(camera())
             row, carry = next(steps)
-            self._score(row, board)
+            self.enter(row, board)
             taken += 1
             if taken == _STEPS_BEFORE_FUSING and fuses:
                 carry = self._finish_fused(player, carry, board)
                 steps = stepwise.play(envs, player, carry, {}, copies=False)  # for any episodes that it has left
         envs.check_actions()
-
-    def _score(self, rows: Mapping[str, Any], board: Scoreboard) -> None:
-        if self._choices is not None:
-            self._choices.check({"obs": rows["obs"]})
-        board.add(rows)
 
     def _finish_fused(self, player: Policy, carry: list[Tensor], board: Scoreboard) -> list[Tensor]:
         """Plays the remaining episodes in fused rollouts, unless that cannot pay or be done. Returns the carry."""
@@ -294,17 +314,20 @@ class Evaluator:
         costly = self._env.__tandemrl_hints__().costly_reset
         if self._jax_envs is None or costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
             return carry
-        names = _SCORED_ENTRIES if self._choices is None else (*_SCORED_ENTRIES, "obs")
-        rollouts = FusedRollouts(self._jax_envs, player, _FUSED_STEPS, names)
+        memory = Memory(carry, self._jax_envs.episode_counts())
+        rollouts = self._fused(self._jax_envs, player, memory)
         with contextlib.suppress(LoweringError):
-            while board.remaining:
-                entries, carry = rollouts.run(carry, {}, default_generator(self._device))
-                self._score(entries, board)
-        return carry
+            while board.remaining and is_enabled():
+                self.enter(rollouts.run({}), board)
+        return memory.carry
+
+    def _fused(self, envs: JaxVectorEnv, player: Policy, memory: Memory) -> FusedRollouts:
+        names = _SCORED_ENTRIES if self._choices is None else (*_SCORED_ENTRIES, "obs")
+        return FusedRollouts(envs, player, _FUSED_STEPS, memory, default_generator(self.device), names)
 
     def _random_actions(self, seed: int) -> RandomActions:
         # The policy's own draws start from `seed` itself, and these must not repeat them.
-        generator = torch.Generator(self._device).manual_seed(int(seed_data(seed)[1]))
+        generator = torch.Generator(self.device).manual_seed(int(seed_data(seed)[1]))
         return RandomActions(self._env, self._actions, generator)
 
     @contextlib.contextmanager
@@ -321,14 +344,17 @@ class Evaluator:
         envs: VectorEnv | None = self._jax_envs
         if batch is not None:
             batch.first_index = first_lane
-            envs = HostVectorEnv(batch, self._device)
+            envs = HostVectorEnv(batch, self.device)
         assert envs is not None
+        self._reset(envs, seed, hooks)
+        return envs
+
+    def _reset(self, envs: VectorEnv, seed: int, hooks: Hooks) -> None:
         envs.hooks = hooks
         # A reset seeds this space, which belongs to the caller's env, and from which the caller may be sampling.
         envs.single_action_space = copy.deepcopy(envs.single_action_space)
         with self._compiling:
             envs.reset(seed=seed)
-        return envs
 
     def _camera(self, batch: HostBatch | None) -> Callable[[], Any]:
         """A function that takes a snapshot of the first env, for `_frame`."""

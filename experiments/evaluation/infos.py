@@ -43,9 +43,12 @@ class InfoTally:
         self._sums: dict[str, float] = defaultdict(float)
         self._steps: dict[str, int] = defaultdict(int)
         self._episodes = 0
+        self.has_entries = False
+        """Whether the envs have given any info."""
 
     def observe(self, infos: Infos, ended: Tensor) -> None:
         """Takes one step or a rollout."""
+        self.has_entries = True
         self._waiting.append((infos, ended))
         if len(self._waiting) >= _MOST_WAITING:
             self._read()

@@ -15,14 +15,14 @@ from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.progress import Progress
 from tandemrl.bridge.envs.base import Hooks
 from tandemrl.bridge.interop import clock, reads
-from tandemrl.bridge.lowering.running.function import is_enabled
+from tandemrl.bridge.lowering.running.function import LastCalls, is_enabled
 from tandemrl.bridge.vector import vectorize
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.infos import InfoTally
 from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.runs.agent_specs import agents_for
-from tandemrl.experiments.runs.divergence import RolloutCheck, check_weights
-from tandemrl.experiments.runs.member import Member
+from tandemrl.experiments.runs.divergence import check_weights
+from tandemrl.experiments.runs.pacing import RunDirector
 from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage.checkpoints import Checkpoint
 from tandemrl.jaxenvs.adapters.host import HostEnv
@@ -40,7 +40,7 @@ class AgentLoop(contextlib.ExitStack):
         config: An instance of the agent's `Config`.
         checkpoint: The checkpoint to go on from. It is empty for a new run.
         warm_start: The run whose networks a new run starts with, if any.
-        member: The run's part in a population, if it has one.
+        director: Plays the agent's rounds.
     """
 
     def __init__(
@@ -50,8 +50,8 @@ class AgentLoop(contextlib.ExitStack):
         env: Env,
         device: torch.device,
         checkpoint: Checkpoint,
-        warm_start: WarmStart | None = None,
-        member: Member | None = None,
+        warm_start: WarmStart | None,
+        director: RunDirector,
     ) -> None:
         super().__init__()
         self.timing: dict[str, float] = checkpoint.get("timing") or {"compile": 0.0, "collect": 0.0, "learn": 0.0}
@@ -62,16 +62,12 @@ class AgentLoop(contextlib.ExitStack):
         first_step = checkpoint.get("step", 0)
         self.infos = InfoTally(config.num_envs)
         """Sees the info of every step that the agent's envs take."""
-        self._check = RolloutCheck(first_step)
-        self._member = member
+        self._director = director
+        director.whole, director.check.step = bool(settings.run.whole_rounds), first_step
+        director.knows_loop = settings.agent.has_builtin_loop
+        self._last_calls = LastCalls()
         seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
-        hooks = Hooks(
-            check_rollout=self._check,
-            infos=self.infos,
-            seed_offset=seed_offset,
-            whole_rounds=bool(settings.run.whole_rounds),
-            enlist=member.enlist if member else None,
-        )
+        hooks = Hooks(check_rollout=director.check, infos=self.infos, seed_offset=seed_offset)
 
         def start(state: dict[str, Any] | None) -> None:
             self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
@@ -83,7 +79,7 @@ class AgentLoop(contextlib.ExitStack):
                 """The agent's latest report."""
 
         try:
-            with GENERATORS:
+            with GENERATORS, director.directing():
                 start(state)
                 if warm_start:
                     self._warm_up(warm_start, start, settings)
@@ -95,27 +91,32 @@ class AgentLoop(contextlib.ExitStack):
         if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
             torch.manual_seed(config.seed + seed_offset)
 
-    def advance(self) -> bool:
-        """Runs the agent up to its next `Progress`. Returns False if it has ended, or waits as a member, instead."""
-        self._check.step = self.progress.step  # Of a compiled round's rollouts it sees only the faulty ones.
+    def advance(self, stop: float) -> bool:
+        """Runs the agent up to its next `Progress`, in a block that ends with the round that reaches step `stop`.
+
+        Returns False if the agent has ended instead.
+        """
+        self._director.stop = stop
+        self._director.check.step = self.progress.step  # Of a compiled round's rollouts it sees only the faulty ones.
         before = clock.totals()
         started = time.perf_counter()
         try:
-            with GENERATORS, self._round():
-                report = self._member.next_report(self._reports) if self._member else next(self._reports, None)
+            with GENERATORS, self._director.directing(), self._last_calls.noting(), self._round():
+                report = next(self._reports, None)
         except InputError:  # An invalid action may be the first sign that the weights have diverged.
             check_weights(self.progress.step, self.progress.policy)
             raise
         spent = {name: seconds - before[name] for name, seconds in clock.totals().items()}
         spent["learn"] = max(time.perf_counter() - started - sum(spent.values()), 0.0)
-        self.book(spent)
+        self.timing = {name: seconds + spent.get(name, 0.0) for name, seconds in self.timing.items()}
         if report is not None:
             self.progress = report
         return report is not None
 
-    def book(self, spent: dict[str, float]) -> None:
-        """Adds seconds to `timing`."""
-        self.timing = {name: seconds + spent.get(name, 0.0) for name, seconds in self.timing.items()}
+    def audit(self) -> None:
+        """Raises if a compiled function of the agent's has been using a stale value."""
+        with GENERATORS:
+            self._last_calls.audit()
 
     def _warm_up(self, source: WarmStart, start: Callable[[dict[str, Any]], None], settings: Settings) -> None:
         """Starts `train` again, from its own first state with the saved networks in it. That is its only way in."""

@@ -1,6 +1,7 @@
 """Callbacks: the optional outputs of a run, such as TensorBoard events, videos and CleanRL's model file."""
 
 import importlib
+import math
 import warnings
 from pathlib import Path
 
@@ -25,6 +26,10 @@ class Callback:
 
     def on_open(self, folder: Path) -> None:
         """The run has its folder."""
+
+    def next_step(self) -> float:
+        """The step from which on it next needs to see the policy."""
+        return math.inf
 
     def on_progress(self, progress: Progress) -> None:
         """The agent has made a report."""
@@ -94,6 +99,9 @@ class Videos(Callback):
 
     def on_open(self, folder: Path) -> None:
         self._folder = folder / run_folder.VIDEOS
+
+    def next_step(self) -> float:
+        return self._next_video * self._settings.total_steps / _VIDEOS
 
     def on_progress(self, progress: Progress) -> None:
         fifths = self._fifths_done(progress.step)

@@ -16,6 +16,7 @@ from tandemrl._errors import InputError, counted
 from tandemrl.agents.spec import Sizes
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.free_memory import free_memory, in_words
+from tandemrl.bridge.nested.ring import OVERLAY_SHARE
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.spaces import space_structs
 
@@ -56,18 +57,17 @@ def check_population(
 ) -> None:
     """Refuses a population that cannot fit, and names the largest that would.
 
-    A member's networks and replay memory are held twice, by the population and by torch. A GPU works on all members
-    at once, and a CPU on one for each core.
+    A GPU works on all members at once, and a CPU on one for each core. One at a time is copied for its checkpoint.
     """
     replay, *working = (need.size for need in _transitions(sizes, config, _transition_bytes(env)))
-    held = replay + 2 * _networks(config, policy).size
+    networks = _networks(config, policy).size
     free = free_memory(device)
+    each, at_work = replay / 2 * (1 + OVERLAY_SHARE) + networks, sum(working) + 2 * networks
     if devices.is_asynchronous(device):
-        each = held + sum(working)
-        fitting = int(free // each)
+        each += at_work
+        fitting = int((free - replay / 2) // each)
     else:
-        each = held
-        fitting = int((free - sum(working) * min(members, os.cpu_count() or 1)) // each)
+        fitting = int((free - replay / 2 - at_work * min(members, os.cpu_count() or 1)) // each)
     if fitting < members:
         advice = f"The largest that fits is --vmap {fitting}." if fitting > 0 else "Leave out --vmap."
         raise InputError(

@@ -50,8 +50,19 @@ def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -
 def check_losses(step: int, metrics: dict[str, float]) -> None:
     """Raises if a metric with "loss" in its name is not finite."""
     for name, value in metrics.items():
-        if "loss" in name and name not in _MAY_BE_UNDEFINED and not math.isfinite(value):
+        if _is_loss(name) and not math.isfinite(value):
             raise _diverged(step, f"{name} is {value:g}")
+
+
+def first_faulty(metrics: dict[str, float], rounds: list[tuple[int, dict[str, float]]]) -> int:
+    """The number of the first round that `check_losses` may refuse, or else of the last. `metrics` are their means."""
+    names = [name for name, mean in metrics.items() if _is_loss(name) and not math.isfinite(mean)]
+    faulty = (n for n, (_, own) in enumerate(rounds) if not all(math.isfinite(own.get(name, 0)) for name in names))
+    return next(faulty, len(rounds) - 1) if names else len(rounds) - 1
+
+
+def _is_loss(name: str) -> bool:
+    return "loss" in name and name not in _MAY_BE_UNDEFINED
 
 
 def check_weights(step: int, policy: nn.Module) -> None:

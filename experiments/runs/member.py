@@ -1,100 +1,92 @@
-"""One run's part in a population: the round that it waits with, and the way back to its state.
+"""One run's part in a population.
 
-The agent's `train` runs in a greenlet, which pauses inside its call of a `Round`. So its code runs in the same order
-as it would alone, and gets that round's metrics.
+A member trains as it would alone, but in a greenlet. Where it would play a block of rounds or score its policy, it
+hands that request to its population and waits for the answer. So its code runs in the same order as it would alone.
 """
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from greenlet import getcurrent, greenlet
+import torch
+from greenlet import getcurrent
+from torch import Tensor
 
 from tandemrl._errors import InputError
-from tandemrl.agents.progress import Progress
-from tandemrl.agents.rounds import Round
-from tandemrl.bridge.lowering.running.function import is_enabled
-from tandemrl.bridge.population.ensemble import Ensemble
-from tandemrl.bridge.population.watch import Watch
+from tandemrl.bridge.interop import reads
+from tandemrl.bridge.lowering.running.function import Library, is_enabled
+from tandemrl.bridge.lowering.running.teams import Block
 from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
+from tandemrl.experiments.runs.interrupts import Interrupts
+from tandemrl.experiments.runs.isolation import Isolation
+from tandemrl.experiments.runs.pacing import Pace, RunDirector
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 
 
-class Member:
-    """A run whose rounds are played by an `Ensemble`, which holds its state meanwhile.
+class Commons:
+    """What the members of one population have in common."""
 
-    Attributes:
-        number: What the ensemble knows it by.
-        round: The agent's, once its `train` has begun.
-        waiting: The arguments of the round that the agent waits for, if it does.
-        outcome: That round's metrics once it has been played, or the error of one of its checks.
-        ensemble: None while the run's own tensors hold its state.
-    """
+    def __init__(self) -> None:
+        self.library = Library()
+        self.pace = Pace()
+        self.interrupts = Interrupts()
+        self.is_listening = False
+        """Whether the members run in their greenlets. While they are built, they do not."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.round: Round | None = None
-        self.waiting: list[Any] | None = None
-        self.outcome: dict[str, float] | Exception = {}
-        self.ensemble: Ensemble | None = None
-        self._agent: greenlet | None = None
 
-    def enlist(self, agents_round: Round) -> Callable[[list[Any]], dict[str, float]]:
-        """Takes the `Round` that the agent has made, and returns the function that plays it."""
-        self.round = agents_round
-        return functools.partial(self._wait_for, agents_round)
+class Exam(NamedTuple):
+    """A request to score a policy."""
 
-    def next_report(self, reports: Iterator[Progress]) -> Progress | None:
-        """Runs the agent from where it is. Returns None if it has ended, or if it is `waiting`."""
-        if not self._agent:
-            self._agent = greenlet(lambda: next(reports, None))
-            self._agent.gr_context = getcurrent().gr_context
-        self.waiting = None
-        return self._agent.switch()
+    evaluator: Evaluator
+    policy: Callable[..., Any]
+    seed: int
 
-    def stop_waiting(self) -> None:
-        """Ends the agent's `train`, if it is in the middle of a round."""
-        self.waiting = None
-        if self._agent:
-            self._agent.throw()
 
-    def check(self, settings: Settings, env: Env) -> None:
+class Member(RunDirector):
+    """The director of a run whose rounds are played together with other runs'."""
+
+    allows_parts = False
+
+    def __init__(self, commons: Commons, isolation: Isolation) -> None:
+        super().__init__(commons.library, commons.pace)
+        self.commons = commons
+        self._isolation = isolation
+        self._can_compile: bool | None = None
+
+    def enlist(self, can_compile: bool) -> None:
+        self._can_compile = can_compile and self._can_compile is not False
+
+    def play(self, block: Block) -> list[Tensor]:
+        if not self.commons.is_listening:
+            raise InputError("Under --vmap, train() plays its `Round` only after its first Progress.")
+        return self._ask(block)
+
+    def score(self, exam: Exam) -> Scores | None:
+        """The policy's scores, unless it has to be scored alone."""
+        return self._ask(exam)
+
+    def refuse_if_unfit(self, settings: Settings, env: Env) -> None:
         """Refuses a run that cannot be a member. Call it once the agent has been built."""
         if isinstance(env, HostEnv):
             raise InputError(f"--vmap needs an env in JAX, and {settings.run.env_id} runs on the host. Use --jobs.")
         if not is_enabled():
             raise InputError("--vmap compiles the agent, which TANDEMRL_JIT=0 has turned off.")
-        if self.round is None:
+        if self._can_compile is None:
             raise InputError(
                 f"--vmap needs an agent whose train() plays a `Round`, and {settings.agent.path} makes none before its "
                 "first Progress. Start from a copy of a built-in agent, or use --jobs."
             )
-        if not self.round.can_compile:
+        if not self._can_compile:
             cause = "--target-kl" if settings.values.get("target_kl") else "its options or 2³¹ steps or more"
             raise InputError(f"--vmap needs a round that is compiled whole, which {cause} rules out. Use --jobs.")
 
-    def fetch(self, replay: bool) -> None:
-        """Gives the run's torch objects their present values. Without `replay`, its memory's rows are left."""
-        if self.ensemble is not None:
-            self.ensemble.store([self.number], replay)
-
-    def leave(self) -> None:
-        """Takes the state back for good."""
-        if self.ensemble is not None:
-            self.ensemble.leave([self.number])
-            self.ensemble = None
-
-    def between_rounds(self) -> AbstractContextManager[Any]:
-        """A context for the agent's or the user's code, in which the state is fetched once a torch op uses it."""
-        return nullcontext() if self.ensemble is None else Watch(self.ensemble.on_use)
-
-    def _wait_for(self, agents_round: Round, arguments: list[Any]) -> dict[str, float]:
-        if getcurrent() is not self._agent or agents_round is not self.round:
-            raise InputError("Under --vmap, train() makes one `Round`, and plays it only after its first Progress.")
-        self.waiting = arguments
-        getcurrent().parent.switch(None)
-        if isinstance(self.outcome, Exception):
-            raise self.outcome
-        return self.outcome
+    def _ask(self, request: Block | Exam) -> Any:
+        population = getcurrent().parent
+        if population is None or torch.is_inference_mode_enabled():
+            raise InputError("Under --vmap, a `Round` is played in train()'s own thread, and outside inference_mode.")
+        with reads.at_once(), self._isolation.paused():
+            answer = population.switch(request)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer

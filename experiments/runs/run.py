@@ -15,7 +15,7 @@ from tandemrl._errors import InputError, LateInputError, RunError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.encoders import describe_encoder
-from tandemrl.agents.progress import Progress
+from tandemrl.agents.progress import Progress, by_round
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
 from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.deploy.mlflow_model import stage_model
@@ -28,6 +28,7 @@ from tandemrl.experiments.runs.env_cache import EnvCache
 from tandemrl.experiments.runs.exclusive import ONE_RUN
 from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
 from tandemrl.experiments.runs.member import Member
+from tandemrl.experiments.runs.pacing import RunDirector
 from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics
 from tandemrl.experiments.runs.user_callback import UserCallback, asks_to_stop
 from tandemrl.experiments.runs.warm_start import WarmStart
@@ -68,7 +69,7 @@ class Run(contextlib.ExitStack):
         cache: Shares envs and their compiled programs with other runs.
         callback: The user's function, which sees each `Progress` and may end the training.
         started: When the run began, by `time.perf_counter`, if that was before this call.
-        member: Its part in a population. Its owner then calls `advance_as_member` in place of `advance`.
+        member: Its part in a population, if it has one.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self._member = member
         self._step_before = 0
-        """The step at which the latest round began."""
+        """The step at which the latest block began."""
         saved = checkpoint or {}
         self._started = (started or time.perf_counter()) - saved.get("seconds", 0.0)
         self._saved_log = saved.get("log")
@@ -158,40 +159,23 @@ class Run(contextlib.ExitStack):
 
         In a resumable run, Ctrl-C and SIGTERM wait for the next `Progress`, save a checkpoint and raise `Interrupted`.
         """
-        interrupts = Interrupts()
+        interrupts = self._member.commons.interrupts if self._member else Interrupts()
         out_of_memory = capacity.out_of_memory_as(RunError, "Lower --batch-size, --num-envs or the networks' sizes.")
-        with interrupts if self._resumable else contextlib.nullcontext(), out_of_memory:
+        with interrupts if self._resumable and not self._member else contextlib.nullcontext(), out_of_memory:
             stopped = self._is_stopped_at_first()
-            while not stopped and self.progress.step < until and self._next_report():
+            while not stopped and self.progress.step < until and self._next_report(until):
                 stopped = self._take_report(on_progress)
                 due, signal = ranks.largest(self._checkpoint_due(), interrupts.pending)
                 if due or signal:
                     self.save()
                 if signal:
                     raise Interrupted(signal)
-            if until == math.inf and self.saved_step != self.progress.step:
-                self.save()
+            if until == math.inf:
+                self._loop.audit()
+                if self.saved_step != self.progress.step:
+                    self.save()
             if interrupts.pending:
                 raise Interrupted(interrupts.pending)
-
-    @_as_run_error()
-    def advance_as_member(self) -> bool:
-        """Runs the agent until it waits for a round or yields a `Progress`. Returns whether the training has ended."""
-        assert self._member is not None
-        if self._is_stopped_at_first():
-            return True
-        with self._member.between_rounds():
-            has_report = self._next_report()
-        if not has_report:
-            return self._member.waiting is None
-        stopped = self._take_report()
-        if self._checkpoint_due():
-            self.save()
-        return stopped
-
-    def book(self, spent: dict[str, float]) -> None:
-        """Adds seconds that were spent on the run's behalf to its timing, by activity."""
-        self._loop.book(spent)
 
     def check_room_for(self, members: int) -> None:
         """Refuses a population of so many runs like this one, if it cannot fit."""
@@ -201,7 +185,6 @@ class Run(contextlib.ExitStack):
     def save(self) -> None:
         """Writes a checkpoint. If the run has diverged, it raises instead, and the previous checkpoint stays."""
         began = time.perf_counter()
-        self._fetch(replay=self._resumable)
         progress = self.progress
         divergence.check_weights(progress.step, progress.policy)
         divergence.check_ranks_agree(progress.policy)
@@ -222,7 +205,6 @@ class Run(contextlib.ExitStack):
     @_as_run_error()
     def evaluate(self) -> tuple[Scores, Summary]:
         """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
-        self._fetch()
         return self.scoring.score(self.progress)
 
     def release_envs(self) -> None:
@@ -231,25 +213,25 @@ class Run(contextlib.ExitStack):
 
     @_as_run_error()
     def finish(
-        self, *, gif_and_model: bool = True, on_logged: Callable[[], None] = lambda: None
+        self, *, gif: bool = True, model: bool = True, on_logged: Callable[[], None] = lambda: None
     ) -> tuple[Scores, Summary]:
         """Evaluates the trained policy, leaves it in eval mode, and writes result.json.
 
         Args:
-            gif_and_model: Whether to film the first episode if the env can render, and to stage MLflow's model if the
-                run is tracked.
+            gif: Whether to film the first episode, if the env can render.
+            model: Whether to stage MLflow's model, if the run is tracked.
             on_logged: Is called as soon as metrics.jsonl is complete.
         """
         envs = self._loop.envs
         self.progress.policy.eval()
-        if gif_and_model and self.settings.run.track:
+        if model and self.settings.run.track:
             stage_model(self.progress.policy, envs.single_observation_space, self.folder)
         if self.settings.run.eval_every:
             self.scoring.compete(self.progress)
         best = self.scoring.best(self.progress)
         # Gymnasium's own envs need extra packages to render, so they are filmed only on request.
         wanted = self.settings.run.capture_video or not isinstance(envs.env, HostEnv)
-        film = gif_and_model and wanted and self.evaluator.renders
+        film = gif and wanted and self.evaluator.renders
         scores, summary = self.scoring.score(self.progress, film=film)
         for callback in self._callbacks:
             callback.on_finish(self.progress, scores)
@@ -294,10 +276,10 @@ class Run(contextlib.ExitStack):
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, config, env, self.device)
         self.evaluator = cache.evaluator(settings, self.device)
-        member = self._member
-        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, member))
-        if member:
-            member.check(settings, env)
+        director = self._member or RunDirector()
+        self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, director))
+        if self._member:
+            self._member.refuse_if_unfit(settings, env)
         if not checkpoint:  # A restored replay memory has taken its room by now, and would count twice.
             capacity.check_memory(self._sizes, config, env, self.device, self.progress.policy)
         ranks.largest(0)  # A barrier: no file changes before every rank has read it.
@@ -305,7 +287,7 @@ class Run(contextlib.ExitStack):
         self.enter_context(_torch_threads(threads))
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
         """The settings as config.toml records them, with the device, the threads and `whole_rounds` decided."""
-        self.scoring = Scoring(self.evaluator, self._loop.envs, settings.seed)
+        self.scoring = Scoring(self.evaluator, self._loop.envs, settings.seed, self._member)
         self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)
@@ -319,14 +301,15 @@ class Run(contextlib.ExitStack):
         self.log = MetricsLog(folder / run_folder.METRICS, self.total_steps, listeners)
         self.opened = True
 
-    def _fetch(self, replay: bool = False) -> None:
-        """Brings a member's state back from its population, before anything looks at it."""
-        if self._member:
-            self._member.fetch(replay)
-
-    def _next_report(self) -> bool:
-        self._step_before = self.progress.step
-        return self._loop.advance()
+    def _next_report(self, until: float) -> bool:
+        """Plays a block of rounds. It ends wherever something has to see the agent as it is at that step."""
+        step = self._step_before = self.progress.step
+        options = self.settings.run
+        stops = [until, *(callback.next_step() for callback in self._callbacks)]
+        stops += [(step // every + 1) * every for every in (options.eval_every, options.checkpoint_every) if every]
+        if self._loop.infos.has_entries:  # They are tallied for a whole block.
+            stops.append(self.log.due if self.opened else step)
+        return self._loop.advance(step if self._user_callback or ranks.size > 1 else min(stops))
 
     def _take_report(self, on_progress: Callable[[Progress], None] = lambda _: None) -> bool:
         """Logs, checks and maybe scores the latest `Progress`. Returns whether the user's callback says to stop."""
@@ -343,19 +326,24 @@ class Run(contextlib.ExitStack):
         progress = self.progress
         infos = {f"env/{name}": mean for name, mean in self._loop.infos.take().items()}
         infos = {name: mean for name, mean in infos.items() if name not in progress.metrics}
-        report = replace(progress, metrics=progress.metrics | {name: mean.value for name, mean in infos.items()})
+        metrics = progress.metrics | {name: mean.value for name, mean in infos.items()}
+        report = replace(
+            progress, metrics=metrics, seed=self.settings.seed, run_dir=self.folder if self.opened else None
+        )
+        rounds = by_round(report, self._step_before)
+        faulty = divergence.first_faulty(progress.metrics, rounds)
         if self.opened:
-            self.log.add(report.step, report.metrics, {name: mean.weight for name, mean in infos.items()})
-        divergence.check_losses(progress.step, progress.metrics)
+            self.log.add_rounds(rounds[: faulty + 1], {name: mean.weight for name, mean in infos.items()})
+        for step, measured in rounds[faulty:]:
+            divergence.check_losses(step, {name: value for name, value in measured.items() if name not in infos})
         for callback in self._callbacks:
             callback.on_progress(report)
         return report
 
     def _scores_due(self) -> dict[str, float]:
-        """The greedy policy's scores, if the latest round has passed a multiple of `eval_every`."""
+        """The greedy policy's scores, if the latest block has passed a multiple of `eval_every`."""
         every = self.settings.run.eval_every
         if every and self.opened and self.progress.step // every > self._step_before // every:
-            self._fetch()
             return as_metrics(self.scoring.compete(self.progress))
         return {}
 
@@ -367,8 +355,7 @@ class Run(contextlib.ExitStack):
         if self._user_callback is None:
             return False
         try:
-            with self._member.between_rounds() if self._member else contextlib.nullcontext():
-                return asks_to_stop(self._user_callback(report))
+            return asks_to_stop(self._user_callback(report))
         except Exception:
             self.save()  # A slip in a callback costs no training.
             raise

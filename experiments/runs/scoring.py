@@ -17,6 +17,7 @@ from tandemrl.agents.progress import Progress
 from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
 from tandemrl.experiments.runs import divergence
+from tandemrl.experiments.runs.member import Exam, Member
 from tandemrl.experiments.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from tandemrl.experiments.storage.run_folder import BEST
 
@@ -62,7 +63,8 @@ class Scoring:
     All that compete play the same episodes, so that they are compared fairly. The final evaluation plays others.
     """
 
-    def __init__(self, evaluator: Evaluator, training_envs: VectorEnv, seed: int) -> None:
+    def __init__(self, evaluator: Evaluator, training_envs: VectorEnv, seed: int, member: Member | None = None) -> None:
+        self._member = member
         self.latest: Summary | None = None
         """The figures of the latest policy that has competed."""
         self._evaluator = evaluator
@@ -114,5 +116,8 @@ class Scoring:
     def _score(self, progress: Progress, seed: int, film: bool = False) -> tuple[Scores, Summary]:
         divergence.check_weights(progress.step, progress.policy)
         with aside(progress.policy, self._envs):
-            scores = self._evaluator.run(progress.policy, seed, film=film)
+            scores = (
+                self._member.score(Exam(self._evaluator, progress.policy, seed)) if self._member and not film else None
+            )
+            scores = scores or self._evaluator.run(progress.policy, seed, film=film)
         return scores, self._evaluator.summarize(scores, seed)

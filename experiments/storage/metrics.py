@@ -39,28 +39,43 @@ class MetricsLog:
         self._listeners = listeners
         self._total_steps = total_steps
         self._interval = max(1, math.ceil(total_steps / _LINES))
-        self._due = self._interval
+        self.due = self._interval
+        """The step from which on a report ends the line."""
+        self._unwritten: list[str] | None = None  # while a block is added
         self._step = self._written_step = 0
         self._start = self._now = time.perf_counter()
         self._sums: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
         path.touch()
 
-    def add(self, step: int, metrics: dict[str, float], counts: Mapping[str, int] | None = None) -> None:
+    def add_rounds(self, rounds: Sequence[tuple[int, dict[str, float]]], counts: Mapping[str, int]) -> None:
+        """`add`, for the step and the metrics of each round of a block. The rounds are taken to have lasted alike."""
+        began, seconds = self._now, (time.perf_counter() - self._now) / len(rounds)
+        self._unwritten = []
+        try:
+            for number, (step, metrics) in enumerate(rounds, 1):
+                self.add(step, metrics, counts, began + number * seconds)
+        finally:
+            lines, self._unwritten = self._unwritten, None
+            self._append(lines)
+
+    def add(
+        self, step: int, metrics: dict[str, float], counts: Mapping[str, int] | None = None, now: float | None = None
+    ) -> None:
         """Takes one report, and writes a line if one is due.
 
         Returns and lengths are weighted by their episodes, and a metric that is in `counts` by its entry there.
         """
         self._step = step
-        self._now = time.perf_counter()
+        self._now = now or time.perf_counter()
         weights = dict.fromkeys((RETURN, LENGTH), metrics.get(EPISODES, 1)) | dict(counts or {})
         for name, value in metrics.items():
             weight = weights.get(name, 1)
             self._sums[name] += float(value) * weight
             self._weights[name] += weight
         # The last line waits for the evaluation's scores.
-        if self._due <= step < self._total_steps:
-            self._due = (step // self._interval + 1) * self._interval
+        if self.due <= step < self._total_steps:
+            self.due = (step // self._interval + 1) * self._interval
             self.flush()
 
     def flush(self, extra: dict[str, float] | None = None) -> None:
@@ -80,10 +95,15 @@ class MetricsLog:
     def write(self, row: dict[str, float]) -> None:
         """Writes a line of these metrics alone, at the latest step. The averaged lines stay as they would have been."""
         finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": int(self._step), **finite}) + "\n")
+        line = json.dumps({"step": int(self._step), **finite}) + "\n"
+        self._append([line]) if self._unwritten is None else self._unwritten.append(line)
         for listener in self._listeners:
             listener(self._step, row)
+
+    def _append(self, lines: list[str]) -> None:
+        if lines:
+            with self._path.open("a") as file:
+                file.writelines(lines)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the log stands, for a checkpoint.
@@ -109,7 +129,7 @@ class MetricsLog:
             os.truncate(self._path, 0)
             return
         self._step, self._written_step = state["steps"]
-        self._due = (self._step // self._interval + 1) * self._interval
+        self.due = (self._step // self._interval + 1) * self._interval
         self._start = self._now - state["seconds"]
         if finished:
             self._written_step = self._step

@@ -1,6 +1,7 @@
 """One job's run inside a worker, from its folder's first file to its result."""
 
 import contextlib
+import math
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from tandemrl._errors import DivergedError
-from tandemrl.bridge.interop.devices import default_generator
 from tandemrl.experiments.evaluation.evaluator import Scores
 from tandemrl.experiments.runs import training
+from tandemrl.experiments.runs.isolation import Isolation
 from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.run import Run
@@ -20,19 +21,21 @@ from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, load_r
 
 
 class JobRun:
-    """One job's run. It has its own state of torch's generator: if runs shared one, none could be repeated alone.
+    """One job's run.
 
     Args:
+        isolation: The context that the run was built in.
         inline: Whether this is the driver's process. If not, the policy is pickled for its way back.
+        curve: Whether it draws its curve.
+        gif: Whether it may film an episode, if its job asks for that.
     """
 
-    def __init__(self, job: Job, run: Run, inline: bool) -> None:
+    def __init__(self, job: Job, run: Run, isolation: Isolation, *, inline: bool, curve: bool, gif: bool) -> None:
         self.job = job
         self.run = run
-        self.generator = default_generator(run.device)
-        self._inline = inline
+        self._isolation = isolation
+        self._inline, self._draws_curve, self._films = inline, curve, gif and job.gif_and_model
         self._result = JobResult(folder=job.folder)
-        self._generator_state = self.generator.get_state()
         self._failed = False
         self._interrupted = False
 
@@ -48,19 +51,14 @@ class JobRun:
             if self.job.foreground:
                 say(training.headline(self.run, self.job.resumes))
 
-    def step_at(self, fraction: float) -> float:
-        """The step to train to for this fraction of the run. At 1, the agent's own loop says when it has ended."""
-        # Unrounded, 11/18 of 180 steps is a hair over 110, and the run would go a whole rollout too far.
-        return round(fraction * self.run.total_steps, 3) if fraction < 1 else float("inf")
-
-    def advance(self, fraction: float) -> Evaluation:
-        """Trains the run up to this fraction of its steps, and evaluates it."""
+    def train(self, fraction: float) -> None:
+        """Trains the run up to this fraction of its steps. At 1, the agent's own loop says when it has ended."""
         with self.turn():
             if fraction >= 1 and self.job.foreground:
                 training.train_with_progress_bar(self.run)
             else:
-                self.run.advance(self.step_at(fraction))
-        return self.evaluate(fraction)
+                # Unrounded, 11/18 of 180 steps is a hair over 110, and the run would go a whole rollout too far.
+                self.run.advance(round(fraction * self.run.total_steps, 3) if fraction < 1 else math.inf)
 
     def evaluate(self, fraction: float) -> Evaluation:
         """Scores the run, which has got to this fraction of its steps. At 1, that finishes it."""
@@ -68,7 +66,7 @@ class JobRun:
             if fraction < 1:
                 _, summary = self.run.evaluate()
             else:
-                scores, summary = self.run.finish(gif_and_model=self.job.gif_and_model)
+                scores, summary = self.run.finish(gif=self._films, model=self.job.gif_and_model)
                 if self.job.returns_policy:
                     self._result.load = self._loader(scores)
         evaluation = Evaluation(int(self.run.progress.step), summary)
@@ -85,7 +83,8 @@ class JobRun:
             with self.turn(), contextlib.suppress(DivergedError):
                 run.save()
         try:
-            curve.save_curve(run.folder)
+            if self._draws_curve:
+                curve.save_curve(run.folder)
         except Exception as error:  # A run does not fail for want of its picture.
             if not self._failed:
                 warnings.warn(f"The curve was not drawn ({type(error).__name__}: {error}).", stacklevel=1)
@@ -93,17 +92,12 @@ class JobRun:
             self._result.files = read_files(run.folder)
         return self._result
 
-    def abandon(self) -> None:
-        """Notes that the run was stopped in the middle of a round, so that its state must not be saved."""
-        self._interrupted = True
-
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Lends torch's generator to this run, and notes whether the run fails or is interrupted meanwhile."""
-        self.generator.set_state(self._generator_state)
+        """A context for this run's own work, which notes whether the run fails or is interrupted meanwhile."""
         try:
             advice = training.advice_on_stopping if self.job.foreground else training.advice_on_the_folder
-            with quietly(self.job.settings.run.quiet), advice(self.run):
+            with self._isolation, quietly(self.job.settings.run.quiet), advice(self.run):
                 yield
         except Exception:
             self._failed = True
@@ -111,8 +105,6 @@ class JobRun:
         except BaseException:
             self._interrupted = True
             raise
-        finally:
-            self._generator_state = self.generator.get_state()
 
     def _loader(self, scores: Scores) -> Callable[[], Result]:
         policy = self.run.progress.policy

@@ -2,8 +2,10 @@
 
 import contextlib
 import shlex
+import shutil
 import signal
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -123,6 +125,8 @@ def run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list
             versioned.amend_json(folder / run_folder.RESULT, mlflow_run_id=run_id)
 
     finished = [runs.results[job.folder] for job in jobs if job.folder in runs.results]
+    if finished and options.vmap:
+        _gather_pictures(finished[0].folder.parent)
     if finished:
         means = [result.evaluations[-1].summary["mean"] for result in finished]
         say(f"Seeds       return {spread(means)} over {len(means)} of {counted(len(jobs), 'seed')}")
@@ -134,6 +138,22 @@ def run_jobs(jobs: list[Job], options: SeedOptions, command: str | None) -> list
         failed = [job for job in jobs if job.folder in runs.errors]
         raise _combined(errors, len(jobs), _advice_on_failure(failed, command))
     return [result.load for result in finished if result.load is not None]
+
+
+def _gather_pictures(parent: Path) -> None:
+    """Gives the folder of a population one picture of its members' curves, and the GIF that one of them has made."""
+    from tandemrl.experiments.storage import curve  # noqa: PLC0415  (matplotlib takes a second)
+
+    planned = seeds_file.read(parent)
+    folders = [seeds_file.folder_of(parent, seed) for seed in (planned.seeds if planned else ())]
+    folders = [folder for folder in folders if (folder / run_folder.RESULT).exists()]
+    try:
+        for folder in folders:
+            if (folder / run_folder.GIF).exists() and not (parent / run_folder.GIF).exists():
+                shutil.copy(folder / run_folder.GIF, parent)
+        curve.save_curves(parent, folders)
+    except Exception as error:  # Runs do not fail for want of their picture.
+        warnings.warn(f"The curves were not drawn ({type(error).__name__}: {error}).", stacklevel=1)
 
 
 def _parent_folder(settings: Settings) -> Path:

@@ -38,7 +38,7 @@ class Training(Task[Value]):
         with worker.running(self.jobs()) as results:
             self.begun()
             for fraction in self.fractions:
-                if self.stops_after(worker.advance(fraction)):
+                if self.stops_after(list(worker.advance(fraction).values())):
                     break
         return self.value(results)
 
@@ -81,11 +81,11 @@ class Together(Task[list[Any]]):
             stop(errors.keys() & going.keys())
 
         with worker.ending() as results:
-            stop_the_failed(worker.begin_together(jobs, self._shows_progress))
+            stop_the_failed(worker.begin(jobs, True, self._shows_progress))
             for number in going:
                 self._tasks[number].begun()
             for fraction in self._tasks[0].fractions:
-                outcomes: dict[int, Any] = worker.advance_together(fraction) if going else {}
+                outcomes: dict[int, Any] = worker.advance(fraction) if going else {}
                 stop_the_failed(outcomes)
                 stop([n for n, own in going.items() if self._tasks[n].stops_after([outcomes[x] for x in own])])
         by_folder = {result.folder: result for result in results}

@@ -4,12 +4,12 @@ import contextlib
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.workers.failures import RUN_FAILURES, WorkerLostError, as_run_failures
-from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult
+from tandemrl.experiments.workers.jobs import Job, JobResult
 
 if TYPE_CHECKING:
     from tandemrl.experiments.workers.trainer import Trainer
@@ -36,25 +36,26 @@ class Worker(ABC):
         """
         self._call(lambda trainer: trainer.check(base, variants, members))
 
-    def begin(self, jobs: list[Job]) -> None:
-        """Builds each job's run, and then starts or reopens its folder."""
-        self._call(lambda trainer: trainer.begin(jobs))
+    def begin(self, jobs: list[Job], together: bool = False, shows_progress: bool = False) -> dict[int, Exception]:
+        """Builds each job's run, and then starts or reopens its folder.
 
-    def advance(self, fraction: float) -> list[Evaluation]:
-        """Trains each run up to this fraction of its steps, and evaluates it. A fraction of 1 finishes the run."""
+        Args:
+            together: Makes the runs a population. A member's error is then not raised, but returned by its job's place.
+            shows_progress: Whether the population has the terminal to itself.
+        """
+        return self._call(lambda trainer: trainer.begin(jobs, together, shows_progress))
+
+    def advance(self, fraction: float) -> dict[int, Any]:
+        """Trains each run up to this fraction of its steps, and evaluates it. A fraction of 1 finishes the run.
+
+        Returns:
+            By its job's place, each run's `Evaluation`, or the error of a member that has failed.
+        """
         return self._call(lambda trainer: trainer.advance(fraction))
 
-    def begin_together(self, jobs: list[Job], shows_progress: bool) -> dict[int, Exception]:
-        """`begin` for the members of a population. Returns the error of each that has failed, by its job's place."""
-        return self._call(lambda trainer: trainer.begin_together(jobs, shows_progress))
-
-    def advance_together(self, fraction: float) -> dict[int, Evaluation | Exception]:
-        """`advance` for those members. One that fails has its error in place of an evaluation, and is dropped."""
-        return self._call(lambda trainer: trainer.advance_together(fraction))
-
-    def drop(self, numbers: list[int]) -> None:
+    def drop(self, places: list[int]) -> None:
         """Trains these members no further."""
-        self._call(lambda trainer: trainer.drop(numbers))
+        self._call(lambda trainer: trainer.drop(places))
 
     def end(self) -> list[JobResult]:
         """Closes the runs where they stand: finished, pruned or failed. Their folders are then on the driver's disk."""

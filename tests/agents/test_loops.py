@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from probes import Counter
-from training import REPLAY_AGENTS, actions_for, finished, learned, loop
+from training import REPLAY_AGENTS, actions_for, finished, finished_on_torchs_numbers, learned, loop
 
 from tandemrl.agents import learning
 from tandemrl.bridge.interop import devices
@@ -46,7 +46,9 @@ def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, 
     if devices.is_asynchronous(torch.device(device)):
         draw_as_eager_torch_does(monkeypatch)
     options = options | {"total_timesteps": 100, "learning_starts": 50, "num_envs": 5, "num_steps": 5}
-    eager, lowered = (finished(agent, ENVS[agent], device, jit=jit, **options) for jit in (False, True))
+    eager, lowered = (
+        finished_on_torchs_numbers(agent, ENVS[agent], device, jit=jit, **options) for jit in (False, True)
+    )
     assert eager.updates == lowered.updates == 50
     torch.testing.assert_close(learned(lowered), learned(eager), rtol=1e-3, atol=1e-4)
     assert lowered.metrics == pytest.approx(eager.metrics, rel=1e-3, abs=1e-4)

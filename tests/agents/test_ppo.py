@@ -5,7 +5,7 @@ import torch
 from gymnasium import spaces
 from probes import TWO, UNIT, Constant, Sampled
 from tensordict import TensorDict
-from training import finished, learned, loop
+from training import finished, finished_on_torchs_numbers, learned, loop
 
 import tandemrl
 from tandemrl.agents.normalizers import Moments, RewardScaler
@@ -38,7 +38,7 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
 @pytest.mark.slow
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, env_id):
     options = {"total_timesteps": 160, "clip_vloss": True, "ent_coef": 0.01}
-    eager, lowered = (finished("ppo", env_id, device, jit=jit, **options) for jit in (False, True))
+    eager, lowered = (finished_on_torchs_numbers("ppo", env_id, device, jit=jit, **options) for jit in (False, True))
     assert eager.updates == lowered.updates == 50
     torch.testing.assert_close(learned(lowered), learned(eager), rtol=1e-3, atol=1e-4)
 

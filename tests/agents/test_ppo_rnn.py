@@ -6,7 +6,7 @@ import pytest
 import torch
 from probes import Recall, Wage
 from torch import nn
-from training import configured, finished, learned, loop
+from training import configured, finished, finished_on_torchs_numbers, learned, loop
 
 import tandemrl
 from tandemrl.agents import learning, ppo_rnn
@@ -102,7 +102,9 @@ def test_the_critic_bootstraps_through_a_cut_off_with_its_memory(cell):
 @slow
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, cell, env_id):
     options = {"cell": cell, "total_timesteps": 160, "clip_vloss": True, "ent_coef": 0.01}
-    eager, lowered = (finished("ppo_rnn", env_id, device, jit=jit, **options) for jit in (False, True))
+    eager, lowered = (
+        finished_on_torchs_numbers("ppo_rnn", env_id, device, jit=jit, **options) for jit in (False, True)
+    )
     torch.testing.assert_close(learned(lowered), learned(eager), rtol=1e-3, atol=1e-4)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from probes import TWO, Constant
 from tensordict import TensorDict
-from training import finished, learned, loop
+from training import finished, finished_on_torchs_numbers, learned, loop
 
 from tandemrl.agents import learning
 from tandemrl.agents.pqn import lambda_returns
@@ -49,7 +49,10 @@ def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, ter
 
 
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device):
-    eager, lowered = (finished("pqn", "MinAtar/Breakout-v0", device, total_timesteps=160, jit=j) for j in (False, True))
+    eager, lowered = (
+        finished_on_torchs_numbers("pqn", "MinAtar/Breakout-v0", device, total_timesteps=160, jit=j)
+        for j in (False, True)
+    )
     assert eager.updates == lowered.updates == 50
     torch.testing.assert_close(learned(lowered), learned(eager), rtol=1e-3, atol=1e-4)
 

@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Normal
 
 import tandemrl
 from tandemrl import Collector, LoweringError, make_vec
-from tandemrl.bridge.rollout import fused
+from tandemrl.bridge.lowering.running import runner
 
 CONTRACT = {"obs", "action", "reward", "next_obs", "terminated", "truncated", "episode_return", "episode_length"}
 ANY_REAL = spaces.Box(-np.inf, np.inf, (1,), np.float32)
@@ -25,8 +25,8 @@ def mode(request):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, real = [], fused.compile_for
-    monkeypatch.setattr(fused, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    calls, real = [], runner.compile_for
+    monkeypatch.setattr(runner, "compile_for", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     return calls
 
 

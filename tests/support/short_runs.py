@@ -1,10 +1,12 @@
 """Whole runs that take a moment, and what they leave behind."""
 
 import json
+from pathlib import Path
 
 import torch
 
 import tandemrl
+from tandemrl.agents import dqn
 from tandemrl.experiments.storage.metrics import read_rows
 
 RUN = {"track": False, "device": "cpu", "preset": "none", "eval_episodes": 4}
@@ -16,6 +18,16 @@ def short(agent="dqn", env_id="CartPole-v1", **options):
     """Trains a built-in agent for ten rollouts."""
     own = REPLAY if agent in ("dqn", "ddpg", "td3", "sac") else {"num_minibatches": 1, "update_epochs": 1}
     return tandemrl.train(agent, env_id, **RUN | SMALL | own | options)
+
+
+def edited(*changes, path=dqn.__file__):
+    """Writes mine.py, a copy of an agent in which each old text, which it has once, gives way to a new one."""
+    source = Path(path).read_text()
+    for old, new in changes:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    return "mine.py"
 
 
 def stored(folder):

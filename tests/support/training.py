@@ -2,10 +2,13 @@
 
 import importlib
 from collections import deque
+from unittest import mock
 
 from probes import TWO, UNIT
 
 from tandemrl import make_vec
+from tandemrl.agents.directing import Director
+from tandemrl.bridge.lowering.running.runner import Runner
 
 RELEASED_AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
 """Those of which tests/fixtures holds runs."""
@@ -44,6 +47,19 @@ def loop(agent, env, device="cpu", state=None, **options):
 def finished(*args, **kwargs):
     """The last `Progress` of `loop`."""
     return deque(loop(*args, **kwargs), maxlen=1)[0]
+
+
+class _TorchDraws(Director):
+    def play(self, block):
+        lowered = block.lowered
+        lowered.runner = lowered.runner or Runner([lowered], self.library.programs, looped=True)
+        return lowered.runner.run(block.inputs)
+
+
+def finished_on_torchs_numbers(*args, **kwargs):
+    """`finished`, but a whole round's graph gets the random numbers of eager torch, and not those of a key."""
+    with _TorchDraws().directing(), mock.patch("tandemrl.agents.rounds.draw_keys"):
+        return finished(*args, **kwargs)
 
 
 def learned(progress):

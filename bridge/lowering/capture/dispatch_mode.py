@@ -1,7 +1,7 @@
 """The recorder, which writes down the ATen ops of a function while it runs, and can take their effects back."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -62,8 +62,6 @@ class Recorder(torch_compat.DispatchMode):
         """Every buffer that the call changed in place."""
         self.leaves: dict[Tensor, Tensor | None] = {}
         """The parameters that the call used, each with the gradient it had then."""
-        self.before_leaf: Callable[[Tensor, int], None] = lambda leaf, buffer: None
-        """Is called with each of those and its buffer, when the call first uses it."""
         self.error: LoweringError | None = None
         """The last refusal, kept in case the function swallows it."""
         self.dynamic_views = DynamicViews(self.refuse)
@@ -354,7 +352,6 @@ class Recorder(torch_compat.DispatchMode):
         if buffer in self.outside:
             self.rebindings.saw(tensor)
             if tensor.requires_grad and tensor.is_leaf and tensor not in self.leaves:
-                self.before_leaf(tensor, buffer)
                 self.leaves[tensor] = tensor.grad
         return Ref(buffer, Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())), tensor.dtype)
 

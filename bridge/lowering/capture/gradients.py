@@ -4,12 +4,14 @@ A backward pass binds a new tensor to `.grad`, and a compiled program can only w
 gradient that takes part gets one lasting tensor, which holds the incoming value before a call, then the outgoing one.
 """
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.counterparts import Counterparts
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 
 Grads = dict[Tensor, Tensor | None]
@@ -52,6 +54,14 @@ class Gradients:
             elif outgoing is not incoming:
                 incoming.copy_(outgoing.detach())
             self._slots.append(_Slot(parameter, incoming, cleared=outgoing is None))
+
+    def moved(self, other: Counterparts) -> "Gradients":
+        """The same, for the counterparts of these parameters."""
+        moved = copy.copy(self)
+        slots = [_Slot(other.of(parameter), other.or_copy(grad), cleared) for parameter, grad, cleared in self._slots]
+        had_none = [(other.of(parameter), none) for parameter, none in self._had_none if parameter in other]
+        vars(moved).update(produced=list(map(other.of, self.produced)), _slots=slots, _had_none=had_none)
+        return moved
 
     def fit(self) -> bool:
         """Whether the gradients that are present now are the ones that the recording met."""

@@ -5,15 +5,19 @@ tells them apart.
 """
 
 import threading
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.counterparts import Counterparts, MismatchError
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.scopes import Unrolling
 
@@ -32,9 +36,16 @@ class Proxy:
     def store(self) -> None:
         """After it has run, brings the object up to date with the tensors."""
 
-    def is_loaded(self) -> bool:
-        """Whether the object is still as `load` found it."""
-        return True
+    def moved(self, other: Counterparts) -> "Proxy":
+        """A proxy like this one for the counterpart of its object. It pairs their tensors."""
+        raise NotImplementedError
+
+    def filled(self) -> list[Tensor]:
+        """The tensors that `store` writes to."""
+        return []
+
+    def rehouse(self, storage: int, memory: torch.UntypedStorage) -> None:
+        """If the table with this `storage_id` is its object's, moves that into other memory."""
 
     def outdated_by(self) -> str | None:
         """What has changed so that the function must be recorded again, if anything."""
@@ -54,6 +65,14 @@ class Report(NamedTuple):
     size: int
     """The number of tensors, with the flag."""
 
+    def moved(self, other: Counterparts) -> "Report":
+        """The same report, for a function on the counterparts of this one's objects."""
+        if isinstance(self.callback, types.MethodType):
+            return self._replace(callback=types.MethodType(self.callback.__func__, other.of(self.callback.__self__)))
+        if getattr(self.callback, "__closure__", True):  # it may hold anything of its own function's
+            raise MismatchError
+        return self
+
 
 @dataclass
 class Nest:
@@ -64,8 +83,6 @@ class Nest:
     unrolling: Unrolling
     proxies: dict[int, Proxy] = field(default_factory=dict)
     """By the id of the object that each stands for."""
-    cut: bool = False
-    """Whether nested loops take only their first rows, as in the program that a check compares with."""
     parameters: list[Tensor] = field(default_factory=list)
     """Those that the function is known to leave with a gradient."""
     stepped: list[int] = field(default_factory=list)
@@ -75,6 +92,8 @@ class Nest:
     """To each replay memory so far, by the number of its proxy."""
     many_calls: bool = False
     """Whether the program will make a call for each of many rows."""
+    learning_rates: dict[Optimizer, Tensor] = field(default_factory=dict)
+    """For optimizers whose rate differs from row to row, the argument that has it."""
 
     def proxy(self, owner: object, make: Callable[[], _Proxy]) -> _Proxy:
         """The proxy for `owner`. The first use makes and loads it."""

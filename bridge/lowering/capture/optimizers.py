@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture import nesting, torch_compat
+from tandemrl.bridge.lowering.capture.counterparts import Counterparts
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.update_rules import Group, Numbers, Tensors, update_rule
 
@@ -39,6 +40,11 @@ _SCALAR_STATE = ("step", "mu_product")
 def is_followed(optimizer: Optimizer) -> bool:
     """Whether this module stands in for the optimizer's step. Any other is recorded as it is."""
     return update_rule(optimizer) is not None
+
+
+def groups(optimizer: Optimizer) -> tuple[Group, ...]:
+    """The optimizer's parameter groups."""
+    return tuple(optimizer.param_groups)
 
 
 def structure(group: Group) -> tuple[Any, ...]:
@@ -103,6 +109,21 @@ class StepsTaken:
         """The id of each parameter that is updated, in order."""
         self.created: dict[Optimizer, dict[Tensor, dict[str, Tensor]]] = {}
         """State that an optimizer did not have yet. It is handed over only once the program has run."""
+
+    def moved(self, other: Counterparts) -> "StepsTaken":
+        """The same steps, of the counterparts of these optimizers."""
+        steps = StepsTaken()
+        for ours in self.hyperparameters.values():
+            theirs = Hyperparameters(other.of(ours.optimizer), other.of(ours.group))
+            other.pair(ours.tensor, theirs.tensor)
+            steps.hyperparameters[id(theirs.group)] = theirs
+        steps.stepped = [id(other.by_id(parameter)) for parameter in self.stepped]
+        for optimizer, states in self.created.items():
+            steps.created[other.of(optimizer)] = {
+                other.of(parameter): {name: other.or_copy(tensor) for name, tensor in state.items()}
+                for parameter, state in states.items()
+            }
+        return steps
 
     def load(self) -> None:
         """Before a call, takes in the hyperparameters as they are now."""
@@ -170,6 +191,8 @@ class Steps:
                 self.taken.hyperparameters[id(group)] = Hyperparameters(optimizer, group)
         hyperparameters = self.taken.hyperparameters[id(group)]
         h = hyperparameters.tensors()
+        if (nest := nesting.current()) and optimizer in nest.learning_rates:
+            h["lr"] = nest.learning_rates[optimizer].to(params[0].device)
         for param in params:
             self.taken.stepped.append(id(param))
             grad = -param.grad if group["maximize"] else param.grad

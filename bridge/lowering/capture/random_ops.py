@@ -104,14 +104,6 @@ def in_eager_order(
             yield from in_eager_order(zip(draws, rows, strict=True), cut, depth + 1)
 
 
-def draw_all(draws: Sequence[Draw]) -> list[Tensor]:
-    """New tensors with the numbers of one eager call."""
-    tensors = [torch.empty(draw.shape, dtype=draw.dtype, device=draw.device) for draw in draws]
-    for draw, target in in_eager_order(zip(draws, tensors, strict=True)):
-        draw.fill(target)
-    return tensors
-
-
 def sample(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], draw: Callable[[Draw], Tensor]) -> Any:
     """Computes the random op `name` from plain draws, or returns `NotImplemented`."""
     like = next((arg for arg in args if isinstance(arg, Tensor)), None)

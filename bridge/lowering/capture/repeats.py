@@ -61,7 +61,7 @@ def is_unrolled(nest: Nest) -> str | None:
 def repeat(nest: Nest, loop: Repetition) -> Any:
     """Has the effect of calling the step on each row in turn. Returns its results, stacked."""
     if nest.recorder is None:
-        return _checked(loop, min(loop.length, CHECKED_ROWS) if nest.cut else loop.length)
+        return _checked(loop, min(loop.length, CHECKED_ROWS))
     source = user_line()
     try:
         return _record(nest, nest.recorder, source, loop)
@@ -94,7 +94,7 @@ def _record(nest: Nest, recorder: Recorder, source: str, loop: Repetition) -> An
     if any(ref.buffer in step.scope.written for ref in row_refs):
         scopes.unroll(source, "its step changes the tensors that its rows come from")
 
-    stacks = untraced(lambda: [x.detach().expand(loop.length, *x.shape).contiguous().clone() for x in step.results])
+    stacks = untraced(lambda: [x.detach().unsqueeze(0).repeat_interleave(loop.length, 0) for x in step.results])
     asynchronous = any(devices.is_asynchronous(tensor.device) for tensor in (*loop.rows, *stacks))
     turns = Turns(len(recorder.draws), cut=True, at_once=asynchronous or bool(loop.generator), rows=loop.count_on_host)
     rows = list(map(Link, row_refs, step.given))

@@ -83,6 +83,22 @@ def without_function_modes() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+def function_modes() -> tuple[list[Any], Any]:
+    """The modes of `__torch_function__` that are in force, and the one that `set_default_device` has made."""
+    return torch.overrides._get_current_function_mode_stack(), getattr(
+        torch._GLOBAL_DEVICE_CONTEXT, "device_context", None
+    )
+
+
+def set_function_modes(modes: tuple[list[Any], Any]) -> None:
+    """Puts back what `function_modes` gave."""
+    stack, torch._GLOBAL_DEVICE_CONTEXT.device_context = modes
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in stack:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
     """What autocast converts to on a CPU and on a GPU. It is empty, and quick, if autocast is off."""
     if not torch._C._is_any_autocast_enabled():

@@ -32,20 +32,26 @@ class StaleRecordingError(LoweringError):
 
 
 class Schedule:
-    """Says at which calls a recording is audited."""
+    """Says at which calls a recording is audited. Members that share the recording share its schedule too."""
 
     def __init__(self) -> None:
+        self.members = 1
         self.calls = 0
         self.audits = 0
         self.working_seconds = 0.0
         """The time spent on compiling and running the function."""
         self.audit_seconds = 0.0
+        self.is_behind = False
+        """Whether there has been a call since the latest audit, other than the one that it was made for."""
+        self.fault: str | None = None
+        """What an audit has found."""
         self._next_call = _FIRST_CALL
 
     def count_call(self) -> bool:
         """Counts a call, and returns whether an audit is due before it."""
         self.calls += 1
-        if self.calls == self._next_call:
+        self.is_behind = True
+        if self.calls >= self._next_call * self.members:
             self._next_call *= _SPACING
             return True
         if not self.audits:
@@ -56,6 +62,7 @@ class Schedule:
     def count_audit(self, seconds: float) -> None:
         """Books an audit that has taken so long."""
         self.audits += 1
+        self.is_behind = False
         self.audit_seconds += seconds
 
 

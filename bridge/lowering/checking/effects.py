@@ -78,12 +78,11 @@ class Sandbox:
     Args:
         recording: Says which tensors, optimizers and generators the function can touch.
         arguments: The tensors that the function is given.
-        cut: Whether the program takes only the first rows of its nested loops, so that the function must too.
     """
 
-    def __init__(self, recording: Recording, arguments: Sequence[Tensor], cut: bool = False) -> None:
+    def __init__(self, recording: Recording, arguments: Sequence[Tensor]) -> None:
         self._recording = recording
-        self._nest = nesting.Nest(None, recording.unrolling, dict(recording.proxies), cut)
+        self._nest = nesting.Nest(None, recording.unrolling, dict(recording.proxies))
         guards = recording.search.guards
         self._parameters = list(recording.incoming_grads)
         self._optimizers = list(dict.fromkeys(group.optimizer for group in recording.steps.hyperparameters.values()))

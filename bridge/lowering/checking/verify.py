@@ -37,7 +37,6 @@ def verify(
     arguments: Sequence[Tensor],
     compiled: Callable[[], Any],
     untouched: Callable[[], Any],
-    cut: bool = False,
 ) -> bool:
     """Raises `LoweringError` unless `compiled()` has the effects of `untouched()`. Neither leaves a trace.
 
@@ -47,7 +46,6 @@ def verify(
         arguments: The tensors that both are given.
         compiled: Runs the program once, with its random draws, and stores the new state.
         untouched: Calls the user's function.
-        cut: Whether the program takes only the first rows of its nested loops.
 
     Returns:
         Whether they could be compared. They cannot while another thread changes the state, or once that has diverged.
@@ -55,10 +53,10 @@ def verify(
     # A table has rows that were never written.
     state = [*arguments, *(x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables)]
     try:
-        fault = _find_fault(recording, arguments, compiled, untouched, cut)
+        fault = _find_fault(recording, arguments, compiled, untouched)
         if fault and threading.active_count() > 1:
             before = _checksums(state)
-            fault = _find_fault(recording, arguments, compiled, untouched, cut)
+            fault = _find_fault(recording, arguments, compiled, untouched)
             if fault and _checksums(state) != before:
                 return False
     except _EagerError as error:
@@ -100,12 +98,11 @@ def _find_fault(
     arguments: Sequence[Tensor],
     compiled: Callable[[], Any],
     untouched: Callable[[], Any],
-    cut: bool,
 ) -> str | None:
     recording.steps.load()
     for proxy in recording.proxies.values():
         proxy.load()
-    sandbox = Sandbox(recording, arguments, cut)
+    sandbox = Sandbox(recording, arguments)
     # The program draws noise for contiguous copies of the arguments.
     same_draws = recording.draws_like_torch and all(tensor.is_contiguous() for tensor in arguments)
 

@@ -51,7 +51,7 @@ def interpret(
 
     Args:
         varied: In a population's graph, the member's value of each `Varied` argument.
-        cut: Whether each `Repeat` takes only its first rows, for a check.
+        cut: For a check, each `Repeat` takes only its first rows, and each `Foreign` is left to its stand-in.
 
     Returns:
         The function's outputs, and the new values of `mutable`.
@@ -70,7 +70,7 @@ def interpret(
                 run_scan(node.args[0], memory, run)
             elif node.op == "foreign":
                 with jax.default_matmul_precision(envs_precision):
-                    _call_foreign(node, memory, varied)
+                    _call_foreign(node, memory, varied, cut)
             elif node.op == "take_rows":
                 _take_rows(node, memory)
             else:
@@ -96,13 +96,13 @@ def rule_name(node: Node) -> str:
     return "mm_transposed" if transposed else node.op
 
 
-def _call_foreign(node: Node, memory: Memory, varied: Arrays) -> None:
+def _call_foreign(node: Node, memory: Memory, varied: Arrays, cut: bool) -> None:
     called, operands = node.args
     arrays = [memory.read(ref) for ref in operands]
     if isinstance(called, Varied):
         results = lax.switch(varied[called.number], [choice.function for choice in called.choices], *arrays)
     else:
-        results = called.function(*arrays)
+        results = (called.stand_in if cut else called.function)(*arrays)
     for ref, result in zip(node.outputs, results, strict=True):
         assert ref is not None
         memory.write(ref, _conform(result, ref))
@@ -112,7 +112,7 @@ def _take_rows(node: Node, memory: Memory) -> None:
     ref, index = node.args[0], memory.read(node.args[1])
     table = memory.as_given(ref)
     if isinstance(table, MemberTable):
-        rows = table.tables.reshape(-1, *ref.shape).at[table.member, index].get(mode="promise_in_bounds")
+        rows = table.tables.at[table.member, index].get(mode="promise_in_bounds")
     else:
         rows = table.reshape(ref.shape).at[index].get(mode="promise_in_bounds")
     assert node.outputs[0] is not None

@@ -5,13 +5,14 @@ each. They are tested before every call, so that test runs in a few loops that n
 """
 
 import enum
+import functools
 import operator
 import pickle
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, compress, starmap
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ SCALARS = (bool, int, float, complex, str, bytes, np.generic, enum.Enum, torch.d
 """The types whose values cannot change, so that an equal value is as good as the same one."""
 MISSING: Any = object()
 """What a guard reads where there is no value."""
+
+_Maker = TypeVar("_Maker", bound=Callable[..., "Guard | None"])
 
 
 class Role(enum.Enum):
@@ -52,6 +55,10 @@ class Guard:
     original: Any = field(init=False)
     changes: int = 0
     """How many recorded calls have changed it."""
+    owner: Any = None
+    """The object that holds the value."""
+    recipe: tuple[Any, ...] = ()
+    """The function that made it, and its arguments after the path, the role and the owner."""
 
     def __post_init__(self) -> None:
         self.value = self.read()
@@ -59,16 +66,35 @@ class Guard:
 
     def holds(self) -> bool:
         """Whether the value is the expected one."""
-        return self.read() == self.value if self.by_equality else _same(self.read(), self.value)
+        return self.read() == self.value if self.by_equality else same(self.read(), self.value)
+
+    def on(self, owner: Any) -> "Guard | None":
+        """The same guard on another owner, unless that cannot have one."""
+        make, *arguments = self.recipe
+        return make(self.path, self.role, owner, *arguments)
 
 
-def _same(a: Any, b: Any) -> bool:
+def with_recipe(make: _Maker) -> _Maker:
+    """Decorates a function `(path, role, owner, ...)` that makes a guard, so that the guard's `on` works."""
+
+    @functools.wraps(make)
+    def noting(path: str, role: Role, owner: Any, *arguments: Any) -> Guard | None:
+        guard = make(path, role, owner, *arguments)
+        if guard is not None:
+            guard.owner, guard.recipe = owner, (noting, *arguments)
+        return guard
+
+    return cast(_Maker, noting)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether a recording that was made with one value holds for the other."""
     if a is b:
         return True
     if type(a) is not type(b):
         return False
     if type(a) is tuple:
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(_same, a, b)))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     if type(a) is float:
         return a.hex() == b.hex()
     return isinstance(a, SCALARS) and bool(a == b)
@@ -145,6 +171,9 @@ class Guards:
     def __len__(self) -> int:
         return len(self._guards)
 
+    def __iter__(self) -> Iterator[Guard]:
+        return iter(self._guards)
+
     def add(self, guard: Guard) -> Any:
         """Adds a guard, and returns its value."""
         self._guards.append(guard)
@@ -186,6 +215,10 @@ class Guards:
         if isinstance(generator, torch.Generator):
             self.torch_generators.append(generator)
         self._streams.append((path, generator, _generator_state(generator)))
+
+    def generators(self) -> list[tuple[str, Any]]:
+        """Those that were added, with their paths."""
+        return [(path, generator) for path, generator, _ in self._streams[2:]]
 
     def save_streams(self) -> None:
         """Notes the present state of each random generator."""

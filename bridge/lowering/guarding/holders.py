@@ -10,7 +10,7 @@ import warnings
 import weakref
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.lowering.guarding.guards import MISSING, SCALARS, Guard, Role
+from tandemrl.bridge.lowering.guarding.guards import MISSING, SCALARS, Guard, Role, with_recipe
 from tandemrl.bridge.lowering.source import Origin, origin_of_class
 
 BUFFERS: tuple[type, ...] = (bytearray, array, memoryview, ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1])
@@ -41,26 +41,72 @@ class Scope:
     """Values under names: an object's attributes, or a class's or a module's variables."""
 
     prefix: str
-    values: Mapping[str, Any]
+    holder: Any
+    """Their dict, or the class."""
     role: Role
     """That of a value which only libraries name."""
     owner: Origin = Origin.USER
     """Whose class or module it is. A library's functions are taken to stay as they are."""
-    target: type | None = None
-    """The class to assign to, where `values` is read-only."""
     followed: set[str] = field(default_factory=set)
 
-    def assign(self, name: str, value: Any) -> None:
-        """Sets one value, or removes it if it is `MISSING`."""
-        variables: Any = self.values
-        if self.target is None and value is MISSING:
-            variables.pop(name, None)
-        elif self.target is None:
-            variables[name] = value
-        elif value is MISSING:
-            type.__delattr__(self.target, name)
-        else:
-            type.__setattr__(self.target, name, value)
+    @functools.cached_property
+    def values(self) -> Mapping[str, Any]:
+        """The values as they are now, by name."""
+        return _variables(self.holder)
+
+
+def _variables(holder: Any) -> Any:
+    return vars(holder) if isinstance(holder, type) else holder
+
+
+def _assign(holder: Any, name: str, value: Any) -> None:
+    """Sets one value of a scope, or removes it if it is `MISSING`."""
+    if isinstance(holder, type):
+        type.__delattr__(holder, name) if value is MISSING else type.__setattr__(holder, name, value)
+    elif value is MISSING:
+        holder.pop(name, None)
+    else:
+        holder[name] = value
+
+
+@with_recipe
+def variable_guard(path: str, role: Role, holder: Any, name: str) -> Guard:
+    """A guard on one value of a scope."""
+    read = functools.partial(_variables(holder).get, name, MISSING)
+    return Guard(path, role, read, functools.partial(_assign, holder, name))
+
+
+@with_recipe
+def new_names_guard(path: str, role: Role, holder: Any, known: frozenset[str], names: set[str]) -> Guard:
+    """A guard against a scope's getting one of `names`, besides those that it is known to have."""
+    values = _variables(holder)
+
+    def added() -> tuple[str, ...]:
+        return tuple(sorted((values.keys() - known) & names))
+
+    def remove(kept: tuple[str, ...]) -> None:
+        for name in set(added()) - set(kept):
+            _assign(holder, name, MISSING)
+
+    return Guard(path, role, added, remove, sized=values)
+
+
+@with_recipe
+def result_guard(path: str, role: Role, owner: Any, function: Callable[..., Any], *arguments: Any) -> Guard:
+    """A guard on `function(owner, *arguments)`."""
+    return Guard(path, role, functools.partial(function, owner, *arguments))
+
+
+@with_recipe
+def measure_guard(path: str, role: Role, owner: Any, method: str) -> Guard:
+    """A guard on the number or shape that one of the owner's methods gives."""
+    return Guard(path, role, getattr(owner, method), by_equality=True)
+
+
+@with_recipe
+def attribute_guard(path: str, role: Role, owner: Any, name: str, *default: Any) -> Guard:
+    """A guard on an attribute that `setattr` can put back."""
+    return Guard(path, role, functools.partial(getattr, owner, name, *default), functools.partial(setattr, owner, name))
 
 
 def is_plain_data(value: Any) -> bool:
@@ -84,6 +130,7 @@ def wrapped_parts(path: str, wrapper: Any) -> dict[str, Any]:
     return {} if isinstance(wrapper.__self__, types.ModuleType) else {path: wrapper.__self__}
 
 
+@with_recipe
 def cell_guard(name: str, role: Role, cell: types.CellType) -> Guard:
     """A guard on one variable of a closure."""
 
@@ -102,6 +149,7 @@ def cell_guard(name: str, role: Role, cell: types.CellType) -> Guard:
     return Guard(name, role, read, write)
 
 
+@with_recipe
 def container_guard(path: str, role: Role, container: Any) -> Guard:
     """A guard on which objects a dict, list, set or deque holds, and in what order."""
     bases = (OrderedDict, dict, types.MappingProxyType)
@@ -129,6 +177,7 @@ def container_guard(path: str, role: Role, container: Any) -> Guard:
     return Guard(path, role, functools.partial(tuple, container), write, sized=container, views=(container,))
 
 
+@with_recipe
 def tensordict_guard(path: str, role: Role, batch: TensorDictBase) -> Guard:
     """A guard on which tensors a TensorDict holds."""
     before = dict(batch.items())
@@ -141,6 +190,7 @@ def tensordict_guard(path: str, role: Role, batch: TensorDictBase) -> Guard:
     return Guard(path, role, lambda: tuple(batch.values()), write)
 
 
+@with_recipe
 def bytes_guard(path: str, role: Role, data: Any) -> Guard | None:
     """A guard on the contents of a NumPy array or one of `BUFFERS`, unless it is too large to read at every call."""
     if isinstance(data, np.ndarray):
@@ -163,12 +213,11 @@ def bytes_guard(path: str, role: Role, data: Any) -> Guard | None:
 def tensor_guards(path: str, role: Role, tensor: Tensor, only_memory: bool) -> Iterator[Guard]:
     """Guards on which memory a tensor has, and on its shape and `requires_grad`. The program reads its contents."""
     if tensor.layout == torch.strided:
-        yield Guard(path, role, tensor.data_ptr, by_equality=True)
+        yield measure_guard(path, role, tensor, "data_ptr")
         if not only_memory and not isinstance(tensor, torch.nn.Parameter):
-            yield Guard(f"{path}.shape", role, tensor.size, by_equality=True)
+            yield measure_guard(f"{path}.shape", role, tensor, "size")
     if not only_memory and tensor.is_leaf and tensor.is_floating_point():
-        read = functools.partial(getattr, tensor, "requires_grad")
-        yield Guard(f"{path}.requires_grad", role, read, tensor.requires_grad_)
+        yield attribute_guard(f"{path}.requires_grad", role, tensor, "requires_grad")
 
 
 def script_guards(path: str, role: Role, module: torch.jit.ScriptModule) -> Iterator[Guard]:
@@ -180,12 +229,11 @@ def script_guards(path: str, role: Role, module: torch.jit.ScriptModule) -> Iter
             if graph is not None:
                 attributes.update(node.s("name") for node in graph.findAllNodes("prim::GetAttr"))
         for attribute in sorted(attributes):
-            read = functools.partial(getattr, part, attribute, MISSING)
-            if isinstance(read(), (*SCALARS, Tensor)):
-                write = functools.partial(setattr, part, attribute)
-                yield Guard(".".join(filter(None, (path, name, attribute))), role, read, write)
+            if isinstance(getattr(part, attribute, MISSING), (*SCALARS, Tensor)):
+                yield attribute_guard(".".join(filter(None, (path, name, attribute))), role, part, attribute, MISSING)
 
 
+@with_recipe
 def descriptor_guard(path: str, role: Role, owner: Any, name: str, is_slot: bool) -> Guard | None:
     """A guard on a slot or a C-level attribute, unless it cannot be read or C code makes it anew at each read."""
     value = _read_quietly(owner, name)

@@ -6,7 +6,6 @@ mentions is not guarded, and every value is seen before the function can change 
 """
 
 import contextvars
-import functools
 import logging
 import operator
 import random
@@ -42,9 +41,12 @@ class Search:
     """The search for one recording's guards. It starts from `roots`, which are values by their names."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
+        self.roots = roots
         self.guards = Guards()
         self.unguarded: list[str] = []
         """The paths of values that are too large to guard."""
+        self.links: list[Guard] = []
+        """Guards that are never tested, on the libraries' functions and modules through which the search has gone."""
         self.accepted: list[Guard] = []
         """The guards whose change was accepted last."""
         self._user_names: set[str] = set()
@@ -58,20 +60,21 @@ class Search:
         self._own_lookups: dict[int, Callable[[Iterable[str] | None], None]] = {}
         self._optimizer_states: tuple[str, ...] = ()  # how the paths of their tensors begin
         self._ran: dict[int, Origin] = {}
-        self._searched_code: list[tuple[types.CodeType, dict[str, Any], Origin]] = []  # all but a foundation's
         self._waiting: dict[int, list[types.FunctionType]] = {}  # by their code, which has not run
         self._queue: deque[tuple[str, Any, Role]] = deque()
         for path, value in roots.items():
             self.add_root(path, value)
 
-    def repeated_from(self, roots: dict[str, Any]) -> "Search":
-        """A search from other roots, for a function that runs the same code."""
+    def moved(
+        self, roots: dict[str, Any], guards: Guards, links: list[Guard], counterparts: Mapping[int, Any]
+    ) -> "Search":
+        """This search as it would have ended on other objects, which are given by the ids of those that it found."""
         search = Search({})
-        for code in self._searched_code:
-            search.add_code(*code)
-        search.add_names(self._names)
-        for path, value in roots.items():
-            search.add_root(path, value)
+        search.roots, search.guards, search.unguarded = roots, guards, self.unguarded
+        search.links = links
+        search._optimizer_states = self._optimizer_states
+        moved = ((path, counterparts.get(key, value)) for key, (path, value) in self._seen.items())
+        search._seen = {id(found[1]): found for found in moved}
         return search
 
     def add_root(self, path: str, value: Any) -> None:
@@ -89,7 +92,6 @@ class Search:
             self._follow(scope, module_globals.keys() & code.co_names)
             self._run()
             return
-        self._searched_code.append((code, module_globals, origin))
         names = names_in(code)
         if origin is Origin.USER:
             self._user_names |= names.attributes
@@ -168,6 +170,10 @@ class Search:
     def _guard(self, guard: Guard) -> None:
         self._queue.append((guard.path, self.guards.add(guard), guard.role))
 
+    def _link(self, guard: Guard) -> None:
+        self.links.append(guard)
+        self._queue.append((guard.path, guard.value, guard.role))
+
     def _on_new_names(self, lookup: Callable[[], None]) -> None:
         self._lookups.append(lookup)
         lookup()
@@ -182,17 +188,17 @@ class Search:
                 # Its dicts and sets are registries and caches, but for those of hooks.
                 is_registry = isinstance(value, dict | set) and not name.endswith("hooks")
                 if isinstance(value, types.ModuleType) and name in self._user_names:
-                    self._queue.append((path, value, Role.INTERNAL))
+                    self._link(holders.variable_guard(path, Role.INTERNAL, scope.holder, name))
                 elif not is_code and not is_registry and not name.startswith("__"):
-                    self._guard(Guard(path, Role.INTERNAL, functools.partial(scope.values.get, name, MISSING)))
+                    self._guard(holders.variable_guard(path, Role.INTERNAL, scope.holder, name))
             elif scope.owner is Origin.PACKAGE and is_code:
-                self._queue.append((path, value, scope.role))
+                self._link(holders.variable_guard(path, scope.role, scope.holder, name))
             else:
                 role = Role.STATE if name in self._user_names or name in _MODULE_STATE else scope.role
-                read = functools.partial(scope.values.get, name, MISSING)
-                guard = Guard(path, role, read, functools.partial(scope.assign, name))
+                guard = holders.variable_guard(path, role, scope.holder, name)
+                is_private = isinstance(scope.holder, type) or name.startswith("_")
                 is_unnamed = scope.owner is Origin.PACKAGE and name not in self._user_names
-                if is_unnamed and (scope.target or name.startswith("_")) and not holders.is_plain_data(value):
+                if is_unnamed and is_private and not holders.is_plain_data(value):
                     self.guards.add(guard)  # a package's machinery, such as a parser's tables, is not searched
                 else:
                     self._guard(guard)
@@ -204,17 +210,10 @@ class Search:
         if scope.owner is Origin.FOUNDATION:
             return
         self._on_new_names(lambda: self._follow(scope, filter(self._may_be_built, values) if self._affixes else ()))
-        known = set(values)
+        known, path = frozenset(values), f"a new attribute of {scope.prefix[:-1]}"
 
         def guard_against(names: set[str], role: Role) -> None:
-            def added() -> tuple[str, ...]:
-                return tuple(sorted((values.keys() - known) & names))
-
-            def remove(kept: tuple[str, ...]) -> None:
-                for name in set(added()) - set(kept):
-                    scope.assign(name, MISSING)
-
-            self.guards.add(Guard(f"a new attribute of {scope.prefix[:-1]}", role, added, remove, sized=values))
+            self.guards.add(holders.new_names_guard(path, role, scope.holder, known, names))
 
         # Importing a submodule adds it to its package.
         guard_against(self._user_names, Role.CACHE if "__path__" in known else Role.STATE)
@@ -258,11 +257,11 @@ class Search:
         elif issubclass(kind, types.ModuleType):
             origin = origin_of_module(value)
             scope = self._module_scope(vars(value), origin)
-            self._follow_named(Scope(f"{path}.", scope.values, scope.role, origin, followed=scope.followed))
+            self._follow_named(Scope(f"{path}.", scope.holder, scope.role, origin, followed=scope.followed))
         elif issubclass(kind, type):
             self._visit_class(value)
         elif kind is contextvars.ContextVar:
-            self._guard(Guard(path, role, functools.partial(value.get, MISSING)))
+            self._guard(holders.result_guard(path, role, value, contextvars.ContextVar.get, MISSING))
         elif issubclass(kind, torch.jit.ScriptModule):
             for guard in holders.script_guards(path, role, value):
                 self._guard(guard)
@@ -288,7 +287,7 @@ class Search:
         if tensor.requires_grad and tensor.is_leaf:
             self.guards.parameters.append(tensor)
             for hooks in torch_compat.TENSOR_HOOKS:
-                self._guard(Guard(f"a hook of {path}", role, functools.partial(getattr, tensor, hooks)))
+                self._guard(holders.result_guard(f"a hook of {path}", role, tensor, getattr, hooks))
         if vars(tensor):
             self._follow_named(Scope(f"{path}.", vars(tensor), role))
 
@@ -296,7 +295,7 @@ class Search:
         if origin_of_class(type(container)) is not Origin.FOUNDATION:
             self._visit_object(path, container, role)
         if len(container) > holders.LARGEST_CONTAINER:
-            self.guards.add(Guard(path, role, container.__len__, by_equality=True))
+            self.guards.add(holders.measure_guard(path, role, container, "__len__"))
             self.unguarded.append(path)
             return
         if not isinstance(container, tuple | frozenset):
@@ -337,15 +336,13 @@ class Search:
         for defaults in (function.__defaults__, function.__kwdefaults__):
             self._queue.append((f"a default of {code.co_name}", defaults, role))
         if origin is Origin.USER:  # a notebook's autoreload replaces it
-            self.guards.add(
-                Guard(f"the code of {code.co_name}", role, functools.partial(getattr, function, "__code__"))
-            )
+            self.guards.add(holders.result_guard(f"the code of {code.co_name}", role, function, getattr, "__code__"))
 
     def _visit_class(self, kind: type) -> None:
         origin = origin_of_class(kind)
         if origin is not Origin.FOUNDATION:
             role = Role.STATE if origin is Origin.USER else Role.CACHE
-            self._follow_named(Scope(f"{kind.__name__}.", vars(kind), role, origin, target=kind))
+            self._follow_named(Scope(f"{kind.__name__}.", kind, role, origin))
             self._queue.extend((base.__name__, base, role) for base in kind.__bases__)
 
     def _visit_optimizer(self, path: str, optimizer: torch.optim.Optimizer) -> None:
@@ -355,10 +352,10 @@ class Search:
         self._optimizer_states += (f"{path}.state[",)
         self._follow(scope, ["state", *torch_compat.OPTIMIZER_HOOKS])
         self._on_new_names(lambda: self._follow(scope, scope.values.keys() & self._names))
-        self.guards.add(Guard(f"{path}.param_groups", Role.STATE, lambda: tuple(optimizer.param_groups)))
+        self.guards.add(holders.result_guard(f"{path}.param_groups", Role.STATE, optimizer, optimizers.groups))
         groups = []
         for group in optimizer.param_groups:
-            self.guards.add(Guard(f"{path}.param_groups", Role.STATE, functools.partial(optimizers.structure, group)))
+            self.guards.add(holders.result_guard(f"{path}.param_groups", Role.STATE, group, optimizers.structure))
             groups.append(Scope(f"{path}.param_groups.", group, Role.STATE))
             self._follow(groups[-1], ["params"])
 

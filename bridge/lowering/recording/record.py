@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,7 @@ from tandemrl.bridge.lowering.graph import Graph, Node, every_node
 from tandemrl.bridge.lowering.guarding.guards import Role
 from tandemrl.bridge.lowering.guarding.search import Search
 from tandemrl.bridge.lowering.guarding.tracing import Loop, Tracer
+from tandemrl.bridge.lowering.guarding.twins import Twin
 from tandemrl.bridge.lowering.source import failing_line
 
 Call = Callable[[list[Tensor]], Any]
@@ -152,21 +153,39 @@ def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recordi
         return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, None, recording.proxies)
 
 
-def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording, roots: dict[str, Any]) -> Recording:
-    """Records another function that should do the work of `model` on other tensors, without tracing it.
-
-    Which parameters get gradients is guessed from the model, since finding out takes a recording of its own.
-    """
-    search = Search({})
-    produced = set(map(torch_compat.storage_id, model.gradients.produced))
-    trained = {buffer for buffer, tensor in model.sources.items() if torch_compat.storage_id(tensor) in produced}
+def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording, twin: Twin) -> Recording:
+    """Records a function that differs from that of `model` in its numbers. That needs one call, and no trace."""
+    grads = stand_ins(list(map(twin.counterparts.of, model.gradients.produced)))
     with same_streams_after():
-        recording = _record_once(name, call, inputs, search, model.unrolling, {}, None, trained=trained)
-        if [x.op for x in every_node(recording.graph.nodes)] != [x.op for x in every_node(model.graph.nodes)]:
-            recording = _record_once(name, call, inputs, search, model.unrolling, {}, None)
-            if grads := stand_ins(recording.gradients.produced):
-                recording = _record_once(name, call, inputs, search, model.unrolling, grads, None)
-    return replace(recording, search=model.search.repeated_from(roots))
+        return _record_once(name, call, inputs, twin.search, model.unrolling, grads, None)
+
+
+def shared_with(model: Recording, twin: Twin) -> Recording:
+    """The recording of a function that equals that of `model`: the same graph, on its own tensors. Nothing runs."""
+    other = twin.counterparts
+    proxies = {id(other.by_id(owner)): proxy.moved(other) for owner, proxy in model.proxies.items()}
+    steps, gradients = model.steps.moved(other), model.gradients.moved(other)
+    windows = {id(tensor): tensor for tensor in (*model.fixed, *model.mutable, *model.sources.values())}
+    views = {key: other.view(tensor) for key, tensor in windows.items()}
+    return replace(
+        model,
+        fixed=[views[id(tensor)] for tensor in model.fixed],
+        mutable=[views[id(tensor)] for tensor in model.mutable],
+        sources={buffer: views[id(tensor)] for buffer, tensor in model.sources.items()},
+        returned=[None if tensor is None else other.view(tensor) for tensor in model.returned],
+        rebound=list(map(other.of, model.rebound)),
+        draws=[replace(draw, generator=other.generator(draw.generator)) for draw in model.draws],
+        steps=steps,
+        gradients=gradients,
+        incoming_grads={
+            other.of(parameter): None if grad is None else other.or_copy(grad)
+            for parameter, grad in model.incoming_grads.items()
+            if parameter in other
+        },
+        search=twin.search,
+        proxies=proxies,
+        reports=[report.moved(other) for report in model.reports],
+    )
 
 
 def first_difference(a: Recording, b: Recording) -> str | None:
@@ -178,7 +197,7 @@ def first_difference(a: Recording, b: Recording) -> str | None:
     if extra:
         return extra[0].source
     for ref, one_draw, other_draw in zip(b.graph.noise, a.draws, b.draws, strict=False):
-        if replace(one_draw, generator=None) != replace(other_draw, generator=None):
+        if _plain(one_draw) != _plain(other_draw):
             return _first_use(b, ref.buffer)
     for buffer, tensor in b.sources.items():
         if not _interchangeable(a.sources.get(buffer), tensor):
@@ -212,6 +231,11 @@ def _interchangeable(a: Tensor | None, b: Tensor | None) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
     return a.data_ptr() == b.data_ptr() or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _plain(draw: Draw) -> Draw:
+    """The draw without the objects that it is made with, in which equal functions differ."""
+    return replace(draw, generator=None, loops=tuple(turns._replace(rows=None) for turns in draw.loops))
 
 
 def _first_use(recording: Recording, buffer: int) -> str:
@@ -262,14 +286,8 @@ def _record_once(
     grads: Grads,
     tracer: Tracer | None,
     proxies: dict[int, Proxy] | None = None,
-    trained: Collection[int] = (),
 ) -> Recording:
-    """One recording, in which the parameters of `grads` start with those gradients.
-
-    Args:
-        trained: The buffers of more parameters, which get a stand-in for a gradient when they are first used.
-    """
-    grads, trained = dict(grads), set(trained)
+    """One recording, in which the parameters of `grads` start with those gradients."""
     guards = search.guards
     inputs = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in inputs]
     # These are watched for seeding. Without a tracer none is, so that other threads' draws stay undisturbed.
@@ -286,14 +304,6 @@ def _record_once(
                 actual.setdefault(parameter, recorder.leaves.get(parameter, parameter.grad))
         noted = len(guards.parameters)
 
-    def stand_in(parameter: Tensor, buffer: int) -> None:
-        if buffer in trained:
-            trained.remove(buffer)  # A backward pass makes other leaves in the same memory.
-            actual[parameter] = parameter.grad
-            grads.update(nesting.untraced(lambda: stand_ins([parameter])))
-            parameter.grad = grads[parameter]
-
-    recorder.before_leaf = stand_in
     try:
         for parameter, grad in grads.items():
             parameter.grad = grad

@@ -33,12 +33,18 @@ def places(reports: Sequence[Report], stop: int) -> Iterator[tuple[Report, slice
         start += report.size
 
 
-def deliver(report: Report, tensors: Sequence[Tensor]) -> None:
-    """Makes the calls that `when` has put off. The flag has an axis for each loop that the report was made in."""
+def deliver(report: Report, tensors: Sequence[Tensor], at_row: Callable[[int], None] | None = None) -> None:
+    """Makes the calls that `when` has put off. The flag has an axis for each loop that the report was made in.
+
+    Args:
+        at_row: Is told before each call which row of the outermost loop it is for.
+    """
     flag, *evidence = tensors
 
     def call_back(found: float) -> None:
         for index in flag.nonzero().tolist() if found else ():
+            if at_row:
+                at_row(index[0])
             report.callback(trees.unflatten(report.spec, [tensor[tuple(index)] for tensor in evidence]))
 
     reads.check([flag.any() if flag.ndim else flag], call_back)

@@ -1,7 +1,7 @@
 """The arguments of one call or one `.scan` of a jitted function: how they are recorded, checked and run."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +9,25 @@ from torch import Tensor
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering.capture import nesting
+from tandemrl.bridge.lowering.checking.verify import verify
 from tandemrl.bridge.lowering.recording import reports
 from tandemrl.bridge.lowering.recording.arguments import Containers, overlap, overlaps_itself
-from tandemrl.bridge.lowering.recording.record import is_recording
-from tandemrl.bridge.lowering.running.function import Lowered, roots_of
-from tandemrl.bridge.lowering.running.runner import Loop, SingleCall
+from tandemrl.bridge.lowering.recording.record import is_recording, record
+from tandemrl.bridge.lowering.running import locks
+from tandemrl.bridge.lowering.running.lowered import Lowered
+from tandemrl.bridge.lowering.running.runner import Runner
 
-_Program = TypeVar("_Program", SingleCall, Loop)
+
+def name_of(function: Callable[..., Any]) -> str:
+    """What messages call a function."""
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
-class Call(Generic[_Program]):
+class Call:
     """The arguments of one call or scan, and how a program runs on them."""
 
-    program_type: Callable[[Lowered, bool], _Program]
+    looped: bool
+    """Whether its tensors have a leading axis of rows."""
 
     def __init__(self, function: Callable[..., Any], tensors: list[Tensor], spec: trees.TreeSpec) -> None:
         self.tensors = tensors
@@ -47,14 +53,10 @@ class Call(Generic[_Program]):
         forms = tuple((self._row_shape(t), t.dtype, t.device, t.is_contiguous()) for t in self.tensors)
         return type(self), self._spec, self._places, forms
 
-    def statics(self) -> Iterator[Any]:
-        """The arguments' other values and classes, whose attributes the function may read."""
-        yield from trees.statics(self._spec)
-        yield from trees.kinds(self._spec)
-
     def roots(self) -> dict[str, Any]:
-        """Where the search for its guards starts."""
-        return roots_of(self._function, self.statics())
+        """Where the search for its guards starts: at the function, and at the arguments' other values and classes."""
+        others = enumerate([*trees.statics(self._spec), *trees.kinds(self._spec)])
+        return {name_of(self._function): self._function} | {f"<argument {index}>": value for index, value in others}
 
     def first_row(self) -> list[Tensor]:
         """The tensors that the function's first call gets."""
@@ -64,25 +66,24 @@ class Call(Generic[_Program]):
         """Calls the function with `inputs` in place of the tensors. This is what is recorded."""
         raise NotImplementedError
 
-    def build(self, lowered: Lowered, only_for_check: bool = False) -> _Program:
-        """Compiles a recording."""
-        try:
-            program = self.program_type(lowered, only_for_check)
-            program.for_check(lowered)
-            return program
-        except (LoweringError, InputError):
-            raise
-        except Exception as error:
-            raise LoweringError(
-                f"JAX could not compile the recorded function: {error}. TANDEMRL_JIT=0 runs it in plain torch."
-            ) from error
+    def lower(self, name: str) -> Lowered:
+        """Records the call."""
+        inputs = self.first_row()
+        with locks.recording():
+            return Lowered(name, record(name, self.on, inputs, self.roots()), inputs)
 
-    def run(self, lowered: Lowered, program: _Program) -> Any:
+    def run(self, lowered: Lowered, runner: Runner) -> Any:
         """Runs the program, and returns the function's result."""
         raise NotImplementedError
 
-    def check(self, lowered: Lowered, program: _Program) -> None:
-        """Compares the program with the function itself, on the first row."""
+    def check(self, lowered: Lowered, make_runner: Callable[[Lowered], Runner]) -> bool:
+        """Compares a program with the function itself, on the first row. See `verify`."""
+        runner = make_runner(lowered)
+        with locks.recording():
+            return verify(lowered.name, lowered.recording, self.first_row(), *self._both_sides(lowered, runner))
+
+    def _both_sides(self, lowered: Lowered, runner: Runner) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """The first row through the program, and through the function itself."""
         raise NotImplementedError
 
     def _row_shape(self, tensor: Tensor) -> tuple[int, ...]:
@@ -91,17 +92,18 @@ class Call(Generic[_Program]):
     def _rebuilt(self, inputs: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return trees.unflatten(self._spec, [inputs[place] for place in self._places])
 
-    def _write_back(self, lowered: Lowered, tensors: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        """Acts on the graph's last outputs: the arguments that it wrote to, and its reports. Returns the outputs."""
+    def finish(self, lowered: Lowered, outputs: list[Tensor], at_row: Callable[[int], None] | None = None) -> None:
+        """Acts on the graph's last outputs: the arguments that it wrote to, and its reports. See `reports.deliver`."""
         for index in reversed(lowered.recording.written_inputs):
-            tensors[index].copy_(outputs.pop())
+            target, values = self.tensors[index], outputs.pop()
+            (target[: len(values)] if self.looped else target).copy_(values)
         if lowered.recording.reports and not is_recording():
             for report, place in reports.places(lowered.recording.reports, len(outputs)):
-                reports.deliver(report, outputs[place])
-        return outputs
+                reports.deliver(report, outputs[place], at_row)
 
-    def _refuse_overlaps(self, lowered: Lowered, tensors: list[Tensor]) -> None:
+    def refuse_overlaps(self, lowered: Lowered) -> None:
         """A program gets a copy of each argument, so a write would not reach whatever shares its memory."""
+        tensors = self.tensors
         if any(map(lowered.writes_to, tensors)):
             raise InputError("The jitted function also writes to one of its arguments by another name. Pass a clone.")
         for index in lowered.recording.written_inputs:
@@ -114,10 +116,10 @@ class Call(Generic[_Program]):
                 )
 
 
-class PlainCall(Call[SingleCall]):
+class PlainCall(Call):
     """A plain call. What the function assigns in its arguments' containers reaches the caller's."""
 
-    program_type = SingleCall
+    looped = False
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = args, kwargs
@@ -132,15 +134,16 @@ class PlainCall(Call[SingleCall]):
         result = self._function(*args, **kwargs)
         return result, containers.edits()
 
-    def run(self, lowered: Lowered, program: SingleCall) -> Any:
-        self._refuse_overlaps(lowered, self.tensors)
-        outputs = self._write_back(lowered, self.tensors, program.run(lowered, self.tensors))
+    def run(self, lowered: Lowered, runner: Runner, copy: bool = True) -> Any:
+        self.refuse_overlaps(lowered)
+        outputs = runner.run(self.tensors, copy=copy)
+        self.finish(lowered, outputs)
         result, edits = trees.unflatten(lowered.recording.spec, outputs)
         if edits:
             Containers(self._arguments, self._spec).apply(edits)
         return result
 
-    def check(self, lowered: Lowered, program: SingleCall) -> None:
+    def _both_sides(self, lowered: Lowered, runner: Runner) -> tuple[Callable[[], Any], Callable[[], Any]]:
         args, kwargs = self._arguments
 
         def with_arguments_after(function: Callable[[], Any]) -> Any:
@@ -148,21 +151,19 @@ class PlainCall(Call[SingleCall]):
                 tensors, spec = trees.flatten((function(), self._arguments))
             return trees.Static(spec), tensors
 
-        lowered.check(
-            self.tensors,
-            compiled=lambda: with_arguments_after(lambda: self.run(lowered, program.for_check(lowered))),
-            untouched=lambda: with_arguments_after(lambda: self._function(*args, **kwargs)),
-            cut=True,
+        return (
+            lambda: with_arguments_after(lambda: self.run(lowered, runner)),
+            lambda: with_arguments_after(lambda: self._function(*args, **kwargs)),
         )
 
     def _row_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape
 
 
-class ScanCall(Call[Loop]):
+class ScanCall(Call):
     """A call for each row. Each row has containers of its own, which are dropped afterwards."""
 
-    program_type = Loop
+    looped = True
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(function, *trees.flatten((args, kwargs), drop_dims=1))
@@ -188,8 +189,10 @@ class ScanCall(Call[Loop]):
         args, kwargs = self._rebuilt(row)
         return self._function(*args, **kwargs)
 
-    def run(self, lowered: Lowered, program: Loop) -> Any:
-        outputs = self._run_rows(lowered, program, self.tensors, self.rows)
+    def run(self, lowered: Lowered, runner: Runner) -> Any:
+        self.refuse_overlaps(lowered)
+        outputs = runner.run(self.tensors, self.rows)
+        self.finish(lowered, outputs)
         return trees.unflatten(lowered.recording.spec, outputs, lead=(self.rows,))
 
     def run_eagerly(self, keep: Callable[[Tensor], Tensor]) -> Any:
@@ -200,7 +203,7 @@ class ScanCall(Call[Loop]):
             results.append([keep(tensor) for tensor in tensors])
         return trees.unflatten(spec, map(torch.stack, zip(*results, strict=True)), lead=(self.rows,))
 
-    def check(self, lowered: Lowered, program: Loop) -> None:
+    def _both_sides(self, lowered: Lowered, runner: Runner) -> tuple[Callable[[], Any], Callable[[], Any]]:
         row = self.first_row()
         # The caller made no rows to compare with, but a row that was rebuilt faithfully comes apart as it went in.
         tensors, spec = trees.flatten(trees.unflatten(self._spec, row))
@@ -210,14 +213,12 @@ class ScanCall(Call[Loop]):
             raise LoweringError("Cannot take a row of these arguments. Pass tensors in a dict or a TensorDict.")
 
         def compiled() -> Any:
-            outputs = self._run_rows(lowered, program.for_check(lowered), [tensor[:1] for tensor in self.tensors], 1)
+            self.refuse_overlaps(lowered)
+            outputs = runner.run([tensor[:1] for tensor in self.tensors])
+            self.finish(lowered, outputs)
             return trees.unflatten(lowered.recording.spec, [output[0] for output in outputs])
 
-        lowered.check(row, compiled, untouched=lambda: self.on(row), cut=True)
-
-    def _run_rows(self, lowered: Lowered, program: Loop, tensors: list[Tensor], rows: int) -> list[Tensor]:
-        self._refuse_overlaps(lowered, tensors)
-        return self._write_back(lowered, tensors, program.run(lowered, tensors, rows))
+        return compiled, lambda: self.on(row)
 
     def _row_shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.shape[1:]

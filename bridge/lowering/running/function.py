@@ -1,30 +1,25 @@
-"""A torch function that runs as JAX programs: keeps its recordings current, and moves its state in and out."""
+"""Keeps the recordings of a torch function current: it tests their guards, and records, checks and audits them."""
 
+import contextlib
 import os
 import time
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
-import jax
-import torch
-from torch import Tensor
-
-from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop import clock, reads
-from tandemrl.bridge.interop.dlpack import jax_dtype
-from tandemrl.bridge.interop.programs import must_be_deterministic
-from tandemrl.bridge.interop.transport import Slot
-from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.checking.audit import Schedule, StaleRecordingError, audit
-from tandemrl.bridge.lowering.checking.verify import verify
-from tandemrl.bridge.lowering.recording.record import Call, Recording, record
+from tandemrl.bridge.interop.programs import Recent
+from tandemrl.bridge.lowering.capture.counterparts import MismatchError
+from tandemrl.bridge.lowering.checking.audit import StaleRecordingError, audit
+from tandemrl.bridge.lowering.guarding.twins import Twin
+from tandemrl.bridge.lowering.recording.record import record_like, shared_with
 from tandemrl.bridge.lowering.running import explain, locks
-from tandemrl.bridge.lowering.running.state import State
+from tandemrl.bridge.lowering.running.calls import Call, name_of
+from tandemrl.bridge.lowering.running.lowered import Lowered
+from tandemrl.bridge.lowering.running.runner import Runner
 from tandemrl.bridge.lowering.source import user_stacklevel
-
-Program = TypeVar("Program")
 
 _KEPT_RECORDINGS = 4  # for each kind of input: enough to switch between train() and eval(), say
 _KEPT_PROGRAMS = 16
@@ -37,180 +32,98 @@ def is_enabled() -> bool:
     return os.environ.get("TANDEMRL_JIT", "").lower() not in ("0", "false", "no", "off")
 
 
-def _torch_modes(device: torch.device) -> tuple[Hashable, ...]:
-    """The settings of torch that decide which ops a function runs, and how they are compiled."""
-    return (
-        torch_compat.matmul_precision(),
-        torch.get_default_dtype(),
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-        device.type == "cuda" and must_be_deterministic(),
-    )
+class Library:
+    """What the members of a population share: their programs, and the latest recordings for each kind of input."""
+
+    def __init__(self) -> None:
+        self.programs = Recent(_KEPT_PROGRAMS)
+        self.models: dict[Hashable, deque[Lowered]] = defaultdict(lambda: deque(maxlen=_KEPT_RECORDINGS))
 
 
-def roots_of(function: Callable[..., Any], statics: Iterable[Any]) -> dict[str, Any]:
-    """Where the search for a call's guards starts: at the function and its other arguments, by name."""
-    return {_name_of(function): function} | {f"<argument {index}>": value for index, value in enumerate(statics)}
+class LastCalls(OrderedDict["Cache", Call]):
+    """The latest call of each compiled function that a run has used, for an audit when the run ends."""
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """A context whose calls are noted."""
+        token = _LAST_CALLS.set(self)
+        try:
+            yield
+        finally:
+            _LAST_CALLS.reset(token)
+            while len(self) > _KEPT_PROGRAMS:  # A loop may make a new function in every round.
+                self.popitem(last=False)
+
+    def audit(self) -> None:
+        """Raises `StaleRecordingError` if one of the functions no longer does what its program has done."""
+        while self:
+            cache, call = self.popitem()
+            cache.audit_at_the_end(call)
 
 
-def _name_of(function: Callable[..., Any]) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
+_LAST_CALLS: ContextVar[LastCalls | None] = ContextVar("last_calls", default=None)
 
 
-class _Running:
-    """A context that keeps other threads from recording, and books its time as a recording's work."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-
-    def __enter__(self) -> None:
-        locks.calling().__enter__()
-        self._start = time.perf_counter()
-
-    def __exit__(self, *error: Any) -> None:
-        self._schedule.working_seconds += time.perf_counter() - self._start
-        locks.calling().__exit__(None, None, None)
-
-
-class Lowered:
-    """One recording, bound to the tensors and Python values that it was made with.
-
-    Attributes:
-        device: Where its program runs: on the GPU if any of its tensors lies there.
-        running: The context for one run of the program, from `load` to `store`.
-        input_slots: The room that one call's arguments need.
-        noise_slots: The room that one call's random draws need.
-        output_types: The device and dtype of each of the graph's outputs.
-        signature: Is equal for two recordings that can share a program.
-    """
-
-    def __init__(self, name: str, recording: Recording, inputs: list[Tensor]) -> None:
-        self.recording = recording
-        self.graph = recording.graph
-        self.schedule = Schedule()
-        self.running = _Running(self.schedule)
-        self.verified = False
-        placed: list[Any] = [*inputs, *recording.fixed, *recording.mutable, *recording.draws]
-        devices = {item.device for item in placed if item.device.type != "cpu"}
-        if len(devices) > 1:
-            found = " and ".join(sorted(map(str, devices)))
-            raise LoweringError(f"Cannot lower {name}: its tensors are on {found}. Move them to one device.")
-        self.device = devices.pop() if devices else torch.device("cpu")
-        self.name = name
-        self._modes = _torch_modes(self.device)
-        self._written = {tensor.untyped_storage().data_ptr() for tensor in recording.mutable}
-        self.state = State(recording, self.device)
-        self.input_slots = tuple(Slot(tuple(x.shape), x.dtype, x.device != self.device) for x in inputs)
-        self.noise_slots = tuple(Slot(x.shape, x.dtype, x.device != self.device) for x in recording.draws)
-        self.output_types = list(zip(recording.output_devices, (ref.dtype for ref in self.graph.outputs), strict=True))
-        self.signature: Hashable = (
-            (self.graph.signature, len(recording.written_inputs)),
-            (self.device, self.device.type == "cuda" and must_be_deterministic()),
-            (self.state.layout, self.input_slots, self.noise_slots),
-        )
-
-    def outdated_by(self) -> str | None:
-        """What has changed since the recording, if anything."""
-        if _torch_modes(self.device) != self._modes:
-            return "torch's grad mode, autocast, precision, determinism or default dtype"
-        return self.recording.outdated_by()
-
-    def writes_to(self, tensor: Tensor) -> bool:
-        """Whether the tensor's storage is part of the state that the function updates."""
-        return tensor.untyped_storage().data_ptr() in self._written
-
-    def shared_structs(self) -> list[jax.ShapeDtypeStruct]:
-        """The shapes and dtypes of what `load` returns."""
-        refs = self.graph.fixed + self.graph.mutable
-        return [jax.ShapeDtypeStruct(refs[i].shape, jax_dtype(refs[i].dtype)) for i in self.state.layout.shared]
-
-    def load(self, targets: Sequence[Tensor]) -> list[jax.Array]:
-        """Stages the state as torch has it now in the tensors of `state.layout.slots`, and returns what is shared.
-
-        `recording.load` comes first, and before the call's random numbers are drawn.
-        """
-        return self.state.load(targets)
-
-    def store(self, joined: Sequence[jax.Array], calls: int) -> None:
-        """Writes the new state that a program returned, after so many calls, into torch's own tensors."""
-        self.state.store(joined, calls)
-        self.recording.store()
-
-    def check(
-        self, arguments: Sequence[Tensor], compiled: Callable[[], Any], untouched: Callable[[], Any], cut: bool = False
-    ) -> None:
-        """Raises unless one run of the program has the effects of one call of the function. See `verify`."""
-        self.verified = verify(self.name, self.recording, arguments, compiled, untouched, cut)
-
-
-class Cache(Generic[Program]):
-    """The recordings and compiled programs of one function.
+class Cache:
+    """The recordings of one function.
 
     Args:
-        function: The user's function, from which the search for guards starts.
+        function: The user's function.
         advice: What to tell a user whose function keeps being recorded again.
+        library: Makes the function a member, whose runner is a keyed one. Otherwise each recording gets its own runner.
     """
 
-    def __init__(self, function: Callable[..., Any], advice: str) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], advice: str, library: Library | None = None) -> None:
         self._advice = advice
-        self._name = f"`{_name_of(function)}`"
-        self._recordings: OrderedDict[Hashable, list[tuple[Lowered, Program]]] = OrderedDict()
-        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._name = f"`{name_of(function)}`"
+        self._library = library
+        self._programs = library.programs if library else Recent(_KEPT_PROGRAMS)
+        self._recordings: OrderedDict[Hashable, list[Lowered]] = OrderedDict()
         self._times_recorded = 0
         self._last_cause = "it was the first call"
 
-    def get(
-        self,
-        key: Hashable,
-        call: Call,
-        inputs: Callable[[], list[Tensor]],
-        statics: Iterable[Any],
-        build: Callable[[Lowered], Program],
-        check: Callable[[Lowered, Program], None],
-        kind: Hashable = None,
-    ) -> tuple[Lowered, Program]:
-        """A recording of the function that is still true, and its program. Call it once for each run.
+    def get(self, call: Call) -> Lowered:
+        """A recording of the call that is still true. Ask once for each run."""
+        if (last_calls := _LAST_CALLS.get()) is not None:
+            last_calls[self] = call
+        return self.find(call.key(), lambda: call)
 
-        Args:
-            key: Tells kinds of input apart.
-            call: The function, on its input tensors.
-            inputs: Returns those tensors.
-            statics: Its other arguments, which are guarded too.
-            build: Compiles a program. It is not called again for a recording that has the same graph.
-            check: Calls `Lowered.check` on a new recording.
-            kind: Tells apart the programs that `build` makes of one graph.
-        """
+    def find(self, key: Hashable, make_call: Callable[[], Call]) -> Lowered:
+        """`get`, for a caller that has the call's key, and would make the call itself only if it is needed."""
         cause = _OTHER_ARGUMENTS
         entries = self._recordings.get(key, [])
-        for index, (lowered, program) in enumerate(entries):
+        for index, lowered in enumerate(entries):
             with locks.calling():
                 changed = lowered.outdated_by()
             if changed is None:
                 entries.insert(0, entries.pop(index))
                 if len(self._recordings) > 1:  # hashing the key again takes longer than this test
                     self._recordings.move_to_end(key)
-                if lowered.schedule.count_call():
-                    self._audit(entries, call, inputs(), check)
-                return lowered, program
+                if lowered.schedule.count_call() or lowered.schedule.fault:
+                    self._audit(entries, make_call())
+                return lowered
             if index == 0:
                 cause = changed
 
         start = time.perf_counter()
         with reads.at_once(), clock.section("compile"):
-            lowered = self._record(call, inputs(), statics)
-            program = self._compile(lowered, build, kind)
-            with locks.recording():
-                check(lowered, program)
+            lowered = self._lower(key, make_call())
         lowered.schedule.count_call()
         lowered.schedule.working_seconds += time.perf_counter() - start
-        self._recordings[key] = [(lowered, program), *entries[: _KEPT_RECORDINGS - 1]]
+        self._recordings[key] = [lowered, *entries[: _KEPT_RECORDINGS - 1]]
         self._recordings.move_to_end(key)
         if len(self._recordings) > _KEPT_PROGRAMS:
             self._recordings.popitem(last=False)
         self._count_recording(cause)
-        return lowered, program
+        return lowered
+
+    def audit_at_the_end(self, call: Call) -> None:
+        """Audits the recording of the function's last call, unless it is known to be out of date."""
+        entries = self._recordings.get(call.key())
+        if entries and (entries[0].schedule.is_behind or entries[0].schedule.fault):
+            with entries[0].modes.applied():
+                if entries[0].outdated_by() is None:
+                    self._audit(entries, call)
 
     def explain(self) -> str:
         """A description of the recording that was used last."""
@@ -218,45 +131,84 @@ class Cache(Generic[Program]):
         if not entries:
             reason = "it is recorded at its next call" if is_enabled() else "TANDEMRL_JIT=0 runs it in plain torch"
             return f"{self._name} is not compiled: {reason}."
-        lowered, _ = entries[0]
+        lowered = entries[0]
         times = "once" if self._times_recorded == 1 else f"{self._times_recorded} times"
         heading = f"{self._name} runs on {lowered.device}. It was recorded {times}, last because {self._last_cause}."
         return f"{heading}\n{explain.describe(lowered.recording, lowered.schedule)}"
 
-    def _record(self, call: Call, inputs: list[Tensor], statics: Iterable[Any]) -> Lowered:
-        roots = roots_of(self._function, statics)
+    def _lower(self, key: Hashable, call: Call) -> Lowered:
+        models = self._library.models[key] if self._library else deque()
         with locks.recording():
-            return Lowered(self._name, record(self._name, call, inputs, roots), inputs)
-
-    def _compile(self, lowered: Lowered, build: Callable[[Lowered], Program], kind: Hashable) -> Program:
-        program = self._programs.pop((kind, lowered.signature), None)
-        if program is None:
+            if lowered := self._like_one_of(models, call):
+                return lowered
+        lowered = call.lower(self._name)
+        lowered.verified = any(model.work.outline == lowered.work.outline for model in models)
+        if not lowered.verified:
             for warning in explain.cautions(self._name, lowered.recording):
                 warnings.warn(warning, RuntimeWarning, stacklevel=user_stacklevel())
-            program = build(lowered)
-        self._programs[kind, lowered.signature] = program
-        if len(self._programs) > _KEPT_PROGRAMS:
-            self._programs.popitem(last=False)
-        return program
+            if self._library is None:
+                lowered.runner = Runner([lowered], self._programs, looped=call.looped)
+            self._check(lowered, call)
+        if lowered.verified:
+            models.appendleft(lowered)
+        return lowered
 
-    def _audit(
-        self,
-        entries: list[tuple[Lowered, Program]],
-        call: Call,
-        inputs: list[Tensor],
-        check: Callable[[Lowered, Program], None],
-    ) -> None:
+    def _like_one_of(self, models: deque[Lowered], call: Call) -> Lowered | None:
+        """Shares the recording of an equal member. If one differs only in numbers, it records in the quick way."""
+        alike: list[tuple[Lowered, Twin]] = []
+        inputs = call.first_row()
+        for model in models:
+            with contextlib.suppress(MismatchError):
+                if model.schedule.fault or model.outdated_by():
+                    continue
+                twin = Twin(model.recording.search, call.roots())
+                if not twin.is_equal:
+                    alike.append((model, twin))
+                    continue
+                lowered = model.shared_with(shared_with(model.recording, twin))
+                if lowered.outdated_by():
+                    continue
+                if model.schedule.members == 1:  # They may differ in a value that no guard sees.
+                    try:
+                        audit(self._name, call.on, inputs, lowered.recording)
+                    except StaleRecordingError:
+                        return None
+                model.schedule.members += 1
+                return lowered
+        for model, twin in alike[:1]:
+            with contextlib.suppress(MismatchError):
+                lowered = Lowered(self._name, record_like(self._name, call.on, inputs, model.recording, twin), inputs)
+                if lowered.work.outline == model.work.outline and not lowered.outdated_by():
+                    lowered.verified = True
+                    models.appendleft(lowered)
+                    return lowered
+        return None
+
+    def _check(self, lowered: Lowered, call: Call) -> None:
+        """Compares one row with plain torch. That takes a program in which torch draws, and whose loops are short."""
+
+        def runner(checked: Lowered) -> Runner:
+            if self._library is None and not checked.graph.repeats:
+                return checked.runner
+            return Runner([checked], self._programs, looped=call.looped, cut=True)
+
+        lowered.verified = call.check(lowered, runner)
+
+    def _audit(self, entries: list[Lowered], call: Call) -> None:
         """Audits the first entry. One that is stale is dropped, so that the next call records the function anew."""
-        lowered, program = entries[0]
+        lowered = entries[0]
         start = time.perf_counter()
         with reads.at_once(), locks.recording():
             try:
-                audit(self._name, call, inputs, lowered.recording)
-            except StaleRecordingError:
+                if lowered.schedule.fault:  # found in a member that shares the recording
+                    raise StaleRecordingError(lowered.schedule.fault)
+                audit(self._name, call.on, call.first_row(), lowered.recording)
+            except StaleRecordingError as error:
+                lowered.schedule.fault = str(error)
                 del entries[0]
                 raise
             if not lowered.verified:
-                check(lowered, program)
+                self._check(lowered, call)
         lowered.schedule.count_audit(time.perf_counter() - start)
 
     def _count_recording(self, cause: str) -> None:

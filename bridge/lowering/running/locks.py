@@ -5,10 +5,13 @@ another thread would see those changes, or have its own undone.
 """
 
 import threading
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from tandemrl.bridge.lowering.checking.audit import Schedule
 
 _exclusive = threading.RLock()
 _of_threads: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -24,6 +27,22 @@ def calling() -> AbstractContextManager[Any]:
             _of_threads.add(lock)
         _local.lock = lock
     return lock
+
+
+class running:
+    """`calling`, which also books its time as the work of the recordings that have these schedules."""
+
+    def __init__(self, schedules: Iterable[Schedule]) -> None:
+        self._schedules = schedules
+
+    def __enter__(self) -> None:
+        calling().__enter__()
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        for schedule in self._schedules:
+            schedule.working_seconds += time.perf_counter() - self._start
+        calling().__exit__(None, None, None)
 
 
 @contextmanager

@@ -1,32 +1,43 @@
-"""The compiled programs of a jitted function: one call of its graph, or a loop with a call for each row."""
+"""The runner: it runs a recorded function for some rows of some members, and leaves their new state in torch.
+
+A call is one row of one member, a scan or a block of rounds is many rows, and a population is many members.
+"""
 
 import functools
 import math
+import os
+import queue
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import torch
-from jax import lax
 from torch import Tensor
 
+from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
-from tandemrl.bridge.interop.packing import Packing
-from tandemrl.bridge.interop.programs import QUICK_TO_COMPILE, Program, compile_for, cpu_options_for
+from tandemrl.bridge.interop.packing import LARGE_BYTES, Packing
+from tandemrl.bridge.interop.programs import QUICK_TO_COMPILE, Program, Recent, compile_for, cpu_options_for
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
-from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
+from tandemrl.bridge.lowering.emit.interpret import Arrays
 from tandemrl.bridge.lowering.graph import Graph, Ref
 from tandemrl.bridge.lowering.recording.record import is_recording
-from tandemrl.bridge.lowering.running.function import Lowered
+from tandemrl.bridge.lowering.running import program
+from tandemrl.bridge.lowering.running.lowered import Lowered
+from tandemrl.bridge.lowering.running.merge import Merged, merge
+from tandemrl.bridge.lowering.running.program import Form
+from tandemrl.bridge.lowering.running.state import State
 
 _MOST_ROWS = 1024
 _STAGING_BYTES = 32 << 20
 _WHOLE_BYTES = 256 << 10  # for outputs and host values, which take their full capacity on every call
+_GROUP_BYTES = 4 << 20  # for the members that a CPU core takes in one go, whose state is copied meanwhile
 _MOST_STATIC_COUNTS = 8
+_NUMBER = Slot((), torch.int32, on_host=True)
 
 
 class _Compiled(NamedTuple):
@@ -36,176 +47,214 @@ class _Compiled(NamedTuple):
     outputs: Packing
 
 
-class _Runner:
-    """What a single call and a loop share: staging buffers with the leading axes `lead`, and the way back.
+class Runner:
+    """A compiled program, bound to the tensors of the recordings that it runs.
 
     Args:
-        cut: Whether the graph's nested loops take only their first rows. Such a program serves only for the check.
+        members: Recordings of the same work. There can be more than one only with `keyed`.
+        programs: Where compiled programs are kept for other runners of the same work.
+        looped: Whether inputs and outputs have a leading axis of rows.
+        keyed: Whether they have an axis of members ahead of that, and each row draws its random numbers from a key.
+            Otherwise torch draws them, as it would for the function itself.
+        cut: Whether it is for a check, which takes one row. See `interpret`.
     """
 
-    def __init__(self, lowered: Lowered, lead: tuple[int, ...], cut: bool, **more: Sequence[Slot]) -> None:
-        self._cut = cut
-        self._for_check: Self | None = None
-        self._graph = lowered.graph
-        self._layout = lowered.state.layout
-        self._device = lowered.device
-        self._signature = lowered.signature
-        self._shared = lowered.shared_structs()
-        inputs = [slot._replace(shape=lead + slot.shape) for slot in lowered.input_slots]
-        noise = [slot._replace(shape=lead + slot.shape) for slot in lowered.noise_slots]
-        self._staging = Staging(lowered.device, state=self._layout.slots, inputs=inputs, noise=noise, **more)
+    def __init__(
+        self, members: Sequence[Lowered], programs: Recent, *, looped: bool, keyed: bool = False, cut: bool = False
+    ) -> None:
+        first = members[0]
+        self.places = {member: place for place, member in enumerate(members)}
+        self._recordings = [member.recording for member in members]
+        self._first, self._programs, self._device = first, programs, first.device
+        self._asynchronous = devices.is_asynchronous(first.device)
+        self._work = merge([member.work for member in members]) if keyed else Merged(first.graph, (), [])
+        self._state = State(self._recordings, first.device)
 
-    def for_check(self, lowered: Lowered) -> Self:
-        """The program to compare with plain torch: this one, or the same with its nested loops cut short."""
-        if self._cut or not self._graph.repeats:
-            return self
-        if self._for_check is None:
-            self._for_check = type(self)(lowered, cut=True)  # type: ignore[call-arg]
-        return self._for_check
+        noise = () if keyed else first.noise_slots
+        rows = (1 if cut else _room_for_rows(first, noise)) if looped else None
+        self._threads = 1 if self._asynchronous else min(len(members), _cores())
+        size = (rows or 1) * _bytes([*first.input_slots, *first.graph.outputs]) + _bytes(self._state.layout.slots)
+        groups = self._threads * math.ceil(len(members) * size / self._threads / _GROUP_BYTES)
+        width = math.ceil(len(members) / (1 if self._asynchronous else groups)) if keyed else None
+        self._form = form = Form(width, rows, rows == 1, self._asynchronous, cut)
 
-    def _compile(self, function: Program, lead: tuple[int, ...], kind: object) -> _Compiled:
-        """Compiles `function(sent, fixed, mutable)`, which returns outputs with the axes `lead`, and the new state."""
-        graph, layout = self._graph, self._layout
-        packing = Packing([jax.ShapeDtypeStruct(lead + ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs])
+        def ahead(slots: Sequence[Slot], lead: tuple[int, ...] = form.lead[:keyed]) -> list[Slot]:
+            return [slot._replace(shape=lead + slot.shape) for slot in slots]
 
-        def program(sent: Arrays, shared: Arrays) -> tuple[Arrays, Arrays]:
-            outputs, mutable = function(sent, *layout.split(graph, shared, self._staging.read(sent, "state")))
-            return packing.pack(outputs), layout.join(graph, mutable)
-
-        options = cpu_options(graph) | (QUICK_TO_COMPILE if self._cut and graph.repeats else {})
-        arguments = self._staging.structs, self._shared
-        work = self._signature, kind, self._cut
-        return _Compiled(compile_for(self._device, program, *arguments, cpu_options=options, work=work), packing)
-
-    def _execute(self, compiled: _Compiled, lowered: Lowered, calls: int) -> list[Tensor]:
-        """Runs a program on what has been staged, stores the new state, and returns the outputs in JAX's memory."""
-        shared = lowered.load(self._staging.tensors["state"])
-        outputs, state = compiled.program(self._staging.send(), shared)
-        lowered.store(state, calls)
-        return compiled.outputs.export(outputs, self._device)
-
-
-class SingleCall(_Runner):
-    """A graph compiled as it is."""
-
-    def __init__(self, lowered: Lowered, cut: bool = False) -> None:
-        super().__init__(lowered, (), cut)
-        self._compiled = self._compile(self._call, (), "call")
-
-    def run(self, lowered: Lowered, inputs: list[Tensor]) -> list[Tensor]:
-        """Makes one call, stores the new state, and returns the graph's outputs."""
-        copy_in(self._staging.tensors["inputs"], inputs)
-        lowered.recording.load()
-        noise = zip(lowered.recording.draws, self._staging.tensors["noise"], strict=True)
-        for draw, target in in_eager_order(noise, self._cut):
-            draw.fill(target)
-        pairs = zip(self._execute(self._compiled, lowered, 1), lowered.output_types, strict=True)
-        return [output.to(device, dtype, copy=True) for output, (device, dtype) in pairs]
-
-    def _call(self, sent: Arrays, fixed: Arrays, mutable: Arrays) -> tuple[Arrays, Arrays]:
-        read = self._staging.read
-        return interpret(self._graph, fixed, mutable, read(sent, "inputs"), read(sent, "noise"), cut=self._cut)
-
-
-class Loop(_Runner):
-    """A graph compiled as a loop over the first rows of its staging buffers.
-
-    One program takes the count of rows as an argument, and so serves every length. On a GPU such a loop waits at every
-    turn for the host to read its condition, so there a count that comes a second time gets a program of its own.
-    """
-
-    def __init__(self, lowered: Lowered, cut: bool = False) -> None:
-        slots = [*lowered.input_slots, *lowered.noise_slots]
-        staged = _STAGING_BYTES // _row_bytes(slots)
-        whole = _WHOLE_BYTES // _row_bytes([*lowered.graph.outputs, *(slot for slot in slots if slot.on_host)])
-        limits = [proxy.most_calls or _MOST_ROWS for proxy in lowered.recording.proxies.values()]
-        self._capacity = 1 if cut else max(1, min(_MOST_ROWS, staged, whole, *limits))
-        super().__init__(lowered, (self._capacity,), cut, count=[Slot((), torch.int32, on_host=True)])
-        self._asynchronous = devices.is_asynchronous(lowered.device)
-        self._first_rows = functools.lru_cache(_MOST_STATIC_COUNTS)(functools.partial(_first_rows, self._staging))
-        self._noise_rows = [] if self._asynchronous else [_rows(noise) for noise in self._staging.tensors["noise"]]
+        self._sections = {
+            "state": ahead(self._state.layout.slots),
+            "inputs": ahead(first.input_slots, form.lead),
+            "noise": ahead(noise, form.lead),
+            "keys": ahead([_NUMBER._replace(shape=(2,))] * keyed, form.lead),
+            "varied": ahead([Slot(values.shape[1:], values.dtype, on_host=True) for values in self._work.varied]),
+            "places": ahead([_NUMBER] * len(self._state.places)),
+            "counts": [_NUMBER] * len(form.lead),
+        }
+        self._stagings = [Staging(first.device, **self._sections) for _ in range(self._threads)]
+        self._used = functools.lru_cache(4 * _MOST_STATIC_COUNTS)(_used_parts)
+        self._noise_rows = _noise_rows(self._stagings[0]) if looped and not self._asynchronous else []
         self._seen: Counter[int] = Counter()
         self._static: dict[int, _Compiled] = {}
-        self._any_count = self._compile_loop(1 if self._capacity == 1 else None)
+        self._compiled = self._compile(form)
 
-    def run(self, lowered: Lowered, inputs: list[Tensor], rows: int) -> list[Tensor]:
-        """Makes a call for each of the inputs' rows, stores the new state, and returns the graph's outputs, stacked."""
-        if rows > self._capacity:  # a later chunk must not raise once an earlier one has changed the state
+    def run(self, inputs: Sequence[Tensor], rows: int = 1, copy: bool = True) -> list[Tensor]:
+        """Runs a program that is not keyed, and returns the graph's outputs. Without `copy` they may be JAX's."""
+        outputs = self._play(self._stagings[0], (0,), inputs, rows)
+        copy &= self._form.rows is None  # Joining the rows has made a copy.
+        return [x.to(*kind, copy=copy) for x, kind in zip(outputs, self._first.output_types, strict=True)]
+
+    def run_members(self, members: Sequence[Lowered], inputs: Sequence[Tensor], keys: Tensor) -> list[Tensor]:
+        """Runs a keyed program for these of its members, and returns the graph's outputs. A key is two int32."""
+        assert self._form.members is not None
+        places = tuple(map(self.places.__getitem__, members))
+        rows = 1 if self._form.rows is None else keys.shape[1]
+        groups = min(len(places), self._threads * math.ceil(len(places) / self._form.members / self._threads))
+        parts = [slice(len(places) * part // groups, len(places) * (part + 1) // groups) for part in range(groups)]
+        free: queue.SimpleQueue[Staging] = queue.SimpleQueue()
+        for staging in self._stagings:
+            free.put(staging)
+
+        def play(part: slice) -> list[Tensor]:
+            staging = free.get()
+            try:
+                return self._play(staging, places[part], [tensor[part] for tensor in (*inputs, keys)], rows)
+            finally:
+                free.put(staging)
+
+        if groups == 1 or self._threads == 1:
+            outputs = list(map(play, parts))
+        else:
+            for tensor in inputs:
+                check_fits(tensor)
+            with ThreadPoolExecutor(self._threads) as threads:  # They end here: a check is less strict beside threads.
+                outputs = [job.result() for job in [threads.submit(play, part) for part in parts]]
+        columns = zip(zip(*outputs, strict=True), self._first.output_types, strict=True)
+        return [torch.cat(column).to(*kind) for column, kind in columns]
+
+    def _play(self, staging: Staging, members: tuple[int, ...], inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+        """Takes the rows in as many runs of the program as its room needs."""
+        room, axis = self._form.rows, len(self._form.lead) - 1
+        if room is None:
+            return self._execute(staging, members, inputs, 1)
+        if rows > room:  # a later chunk must not raise once an earlier one has changed the state
             for tensor in inputs:
                 check_fits(tensor)
         chunks = []
-        for start in range(0, rows, self._capacity):
-            count = min(self._capacity, rows - start)
-            chunk = inputs if count == rows else [tensor[start : start + count] for tensor in inputs]
-            chunks.append(self._run_chunk(lowered, chunk, count))
-        columns = zip(zip(*chunks, strict=True), lowered.output_types, strict=True)
-        return [torch.cat(parts).to(device, dtype) for parts, (device, dtype) in columns]
+        for start in range(0, rows, room):
+            count = min(room, rows - start)
+            chunk = inputs if count == rows else [tensor.narrow(axis, start, count) for tensor in inputs]
+            chunks.append(self._execute(staging, members, chunk, count))
+        return [torch.cat(parts, axis) for parts in zip(*chunks, strict=True)]
 
-    def _run_chunk(self, lowered: Lowered, inputs: list[Tensor], count: int) -> list[Tensor]:
-        compiled = self._program_for(count)
-        input_targets, noise_targets = self._first_rows(count)
-        self._staging.tensors["count"][0].fill_(count)
-        copy_in(input_targets, inputs)
-        lowered.recording.load()
-        draws = lowered.recording.draws
-        in_scans = any(draw.loops for draw in draws)
-        if in_scans and (count == 1 or not self._asynchronous):  # the check compares a single row with eager torch
-            for targets in zip(*(target.unbind() for target in noise_targets), strict=True):
-                for draw, target in in_eager_order(zip(draws, targets, strict=True), self._cut):
+    def _execute(self, staging: Staging, members: tuple[int, ...], inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+        """Runs the program once, stores the new state, and returns the outputs in JAX's memory."""
+        form = self._form
+        compiled = self._program_for(rows)
+        used = (len(members),) * (form.members is not None) + (rows,) * (form.rows is not None)
+        targets = self._used(staging, used, form.members is not None)
+        for target, count in zip(staging.tensors["counts"], reversed(used), strict=True):
+            target.fill_(count)
+        copy_in(targets["inputs"] + targets["keys"], inputs)
+        for member in members:
+            self._recordings[member].load()
+        if form.members is None:
+            self._draw(targets["noise"], rows)
+        elif constants := [*self._work.varied, *self._state.places]:
+            index = torch.tensor(members, device="cpu")
+            copy_in(targets["varied"] + targets["places"], [values[index] for values in constants])
+        shared = self._state.load(targets["state"], members)
+        outputs, state = compiled.program(staging.send(), shared)
+        self._state.store(state, members, rows)
+        for member in members:
+            self._recordings[member].store()
+        tensors = compiled.outputs.export(outputs, self._device)
+        return [tensor[tuple(map(slice, used))] for tensor in tensors] if used else tensors
+
+    def _draw(self, targets: list[Tensor], rows: int) -> None:
+        """Has torch draw the rows' random numbers. On a CPU they are those of eager calls, drawn in that order."""
+        draws, cut = self._recordings[0].draws, self._form.cut
+        if self._form.rows is None:
+            for draw, target in in_eager_order(zip(draws, targets, strict=True), cut):
+                draw.fill(target)
+        elif any(draw.loops for draw in draws) and (rows == 1 or not self._asynchronous):  # a check takes one row
+            for row in zip(*(target.unbind() for target in targets), strict=True):
+                for draw, target in in_eager_order(zip(draws, row, strict=True), cut):
                     draw.fill(target)
         elif self._asynchronous:  # each fill is a launch
-            for draw, target in zip(draws, noise_targets, strict=True):
+            for draw, target in zip(draws, targets, strict=True):
                 draw.fill(target)
-        elif draws:  # in the order of eager calls, so that a seed gives the same numbers
+        elif draws:
             pairs = list(zip(draws, self._noise_rows, strict=True))
-            for row in range(count):
-                for draw, targets in pairs:
-                    draw.fill(targets[row])
-        return [output[:count] for output in self._execute(compiled, lowered, count)]
+            for number in range(rows):
+                for draw, by_row in pairs:
+                    draw.fill(by_row[number])
 
-    def _program_for(self, count: int) -> _Compiled:
-        if self._asynchronous and self._capacity > 1 and count not in self._static and not is_recording():
-            self._seen[count] += 1
-            if self._seen[count] > 1 and len(self._static) < _MOST_STATIC_COUNTS:
-                self._static[count] = self._compile_loop(count)
-        return self._static.get(count, self._any_count)
+    def _program_for(self, rows: int) -> _Compiled:
+        """One program serves every count of rows, but a GPU waits at every row for the host to read its condition.
 
-    def _compile_loop(self, count: int | None) -> _Compiled:
-        return self._compile(functools.partial(self._repeat, count), (count or self._capacity,), ("loop", count))
+        So there a scan's count that comes a second time gets a program of its own. A round is too long to notice.
+        """
+        form = self._form
+        is_scan = form.members is None and (form.rows or 1) > 1
+        if self._asynchronous and is_scan and rows not in self._static and not is_recording():
+            self._seen[rows] += 1
+            if self._seen[rows] > 1 and len(self._static) < _MOST_STATIC_COUNTS:
+                self._static[rows] = self._compile(form._replace(rows=rows, takes_all_rows=True))
+        return self._static.get(rows, self._compiled)
 
-    def _repeat(self, count: int | None, sent: Arrays, fixed: Arrays, mutable: Arrays) -> tuple[Arrays, Arrays]:
-        """Runs the graph on each of the first `count` rows, or on as many as the staged count says."""
-        read = self._staging.read
+    def _compile(self, form: Form) -> _Compiled:
+        work, layout, staging, graph = self._work, self._state.layout, self._stagings[0], self._work.graph
+        structs = [jax.ShapeDtypeStruct(form.lead + ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs]
+        packing = Packing(structs, alone_from=LARGE_BYTES, aligned=bool(graph.foreign))  # a batch may go back to JAX
 
-        def body(row: jax.Array, carried: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-            stacked, state = carried
-            given = read(sent, "inputs", row), read(sent, "noise", row)
-            outputs, state = interpret(self._graph, fixed, state, *given, cut=self._cut)
-            return [
-                lax.dynamic_update_index_in_dim(x, y, row, 0, allow_negative_indices=False)
-                for x, y in zip(stacked, outputs, strict=True)
-            ], state
+        def function(sent: Arrays, shared: Arrays) -> tuple[Arrays, Arrays]:
+            outputs, state = program.run(work, layout, form, staging, sent, shared)
+            return packing.pack(outputs), state
 
-        stacked = [
-            jnp.zeros((count or self._capacity, *ref.shape), jax_dtype(ref.dtype)) for ref in self._graph.outputs
-        ]
-        return lax.fori_loop(0, count or read(sent, "count")[0], body, (stacked, list(mutable)))
+        arguments = staging.structs, self._state.shared_structs
+        options = _cpu_options(graph) | (QUICK_TO_COMPILE if form.cut else {})
+        sizes = tuple(map(tuple, self._sections.values())), tuple(arguments[1])
+        key = self._first.settings, graph.signature, work.draws, layout, form, sizes
+        make = functools.partial(compile_for, self._device, function, *arguments, cpu_options=options, work=key)
+        try:
+            return _Compiled(self._programs.get(key, make), packing)
+        except (LoweringError, InputError):
+            raise
+        except Exception as error:
+            raise LoweringError(
+                f"JAX could not compile the recorded function: {error}. TANDEMRL_JIT=0 runs it in plain torch."
+            ) from error
 
 
-def cpu_options(graph: Graph) -> dict[str, Any]:
-    """XLA's options on a CPU, for a program that runs this graph."""
+def _cpu_options(graph: Graph) -> dict[str, Any]:
     return {} if any(function.costly for function in graph.foreign) else cpu_options_for(graph.busy_sizes)
 
 
-def _row_bytes(tensors: Sequence[Ref | Slot]) -> int:
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _room_for_rows(lowered: Lowered, noise: Sequence[Slot]) -> int:
+    slots = [*lowered.input_slots, *noise]
+    staged = _STAGING_BYTES // _bytes(slots)
+    whole = _WHOLE_BYTES // _bytes([*lowered.graph.outputs, *(slot for slot in slots if slot.on_host)])
+    limits = [proxy.most_calls or _MOST_ROWS for proxy in lowered.recording.proxies.values()]
+    return max(1, min(_MOST_ROWS, staged, whole, *limits))
+
+
+def _bytes(tensors: Sequence[Ref | Slot]) -> int:
     return max(1, sum(math.prod(tensor.shape) * jax_dtype(tensor.dtype).itemsize for tensor in tensors))
 
 
 @torch.inference_mode(False)  # later calls may come from outside inference mode
-def _first_rows(staging: Staging, count: int) -> list[list[Tensor]]:
-    return [[tensor[:count] for tensor in staging.tensors[section]] for section in ("inputs", "noise")]
+def _used_parts(staging: Staging, used: tuple[int, ...], keyed: bool) -> dict[str, list[Tensor]]:
+    """The first members and rows of the staging's tensors."""
+    index = tuple(map(slice, used))
+    parts = {name: [x[index] for x in staging.tensors[name]] for name in ("inputs", "noise", "keys")}
+    parts |= {name: [x[index[:keyed]] for x in staging.tensors[name]] for name in ("varied", "places")}
+    return parts | {"state": [x[index[:keyed]].view(-1) for x in staging.tensors["state"]]}
 
 
 @torch.inference_mode(False)
-def _rows(tensor: Tensor) -> tuple[Tensor, ...]:
-    return tensor.unbind()
+def _noise_rows(staging: Staging) -> list[tuple[Tensor, ...]]:
+    return [tensor.unbind() for tensor in staging.tensors["noise"]]

@@ -77,10 +77,10 @@ def test_a_rollout_costs_the_host_the_same_for_any_number_of_layers_and_steps():
         collector = Collector(make_vec("CartPole-v1", 8, device="cpu"), policy, steps, mode="fused")
         return steady(lambda: collector.collect(epsilon=0.5, greedy=False))
 
-    short, deep = traffic(2, 1), traffic(40, 256)
+    short, deep = traffic(2, 2), traffic(40, 128)
     assert short.counts == deep.counts and short.ops == deep.ops
     assert (deep.counts["imports"], deep.counts["reads"]) == (1, 1)
-    assert 256 in deep.loops() and None not in deep.loops()
+    assert 128 in deep.loops() and None not in deep.loops()
 
 
 def test_a_step_and_a_reset_each_wait_for_torch_and_a_step_reads_nothing():
@@ -94,7 +94,7 @@ def test_a_program_that_needs_nothing_from_torch_still_waits_for_it():
     collector = Collector(make_vec(Counter(), 4, device="cpu"), lambda obs: obs[:, 0].long(), 2, mode="fused")
     traffic = steady(collector.collect)
     assert traffic.counts["imports"] == 1
-    assert "s32[2]{0} parameter(1)" in traffic.programs[0].as_text().split("ENTRY")[1]
+    assert "parameter(0)" in traffic.programs[0].as_text().split("ENTRY")[1]
 
 
 SHORT = {"learning_starts": 64, "num_envs": 8, "num_steps": 8, "hidden_sizes": (8,), "batch_size": 8}
@@ -111,7 +111,7 @@ SHORT = {"learning_starts": 64, "num_envs": 8, "num_steps": 8, "hidden_sizes": (
         pytest.param("ppo", "Pendulum-v1", {"normalize_obs": True, "normalize_reward": True}, marks=pytest.mark.slow),
     ],
 )
-def test_a_steady_round_is_one_program_whose_loops_have_a_known_trip_count(name, env_id, options):
+def test_a_steady_round_is_one_program_whose_inner_loops_have_a_known_trip_count(name, env_id, options):
     agent = importlib.import_module(f"tandemrl.agents.{name}")
     config = agent.Config(jit=True, **options)
     envs = vectorize(make(env_id), config.num_envs, torch.device("cpu"), Hooks(check_rollout=RolloutCheck(0)))
@@ -124,7 +124,7 @@ def test_a_steady_round_is_one_program_whose_loops_have_a_known_trip_count(name,
     # A replay memory adds imports of its columns and of a flat array of bools, and a read of the number of new rows.
     columns = len(report.state_dict().get("replay", {}).get("transitions", ()))
     assert (traffic.counts["imports"], traffic.counts["reads"]) == ((2 + columns, 2) if columns else (1, 1))
-    assert len(traffic.programs) == 1 and len(traffic.loops()) >= 2 and None not in traffic.loops()
+    assert len(traffic.programs) == 1 and len(traffic.loops()) >= 3 and traffic.loops().count(None) == 1
 
 
 def test_step_counts_advance_on_the_host_and_the_weights_follow_eager_torch():

@@ -1,14 +1,21 @@
 """The first-call check catches planted faults, and passes what rounding explains."""
 
 import dataclasses
+import itertools
+from contextlib import nullcontext
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from jax.experimental import io_callback
+from probes import Payer
 from torch import nn
 
-from tandemrl import Collector, LoweringError, jit, make_vec
+import tandemrl
+from tandemrl import Collector, LoweringError, Step, jit, make_vec
 from tandemrl.bridge.interop import programs, trees
 from tandemrl.bridge.lowering.capture import intercept, optimizers
 from tandemrl.bridge.lowering.checking import verify
@@ -188,3 +195,31 @@ def test_a_fault_is_caught_beside_values_that_rounding_does_explain(monkeypatch)
     monkeypatch.setitem(RULES, "tanh", lambda out, x: 1.005 * jnp.tanh(x))
     with pytest.raises(LoweringError, match=DIFFERS):
         jit(lambda x: torch.cat([(x.sum(1) - x.flip(1).sum(1)).sign(), x[:, 0].tanh()]))(torch.randn(50, 300))
+
+
+class _Unsteady(Payer):
+    """No two of its steps give the same bits, as no two programs do for a physics engine."""
+
+    def __init__(self):
+        super().__init__(width=3)
+        self.steps = itertools.count()
+
+    def step(self, key, state, action):
+        error = io_callback(lambda: np.float32(next(self.steps) % 7 / 100), jax.ShapeDtypeStruct((), "float32"))
+        return Step(state, error + jnp.zeros(3), action[0] + error, False)
+
+
+@pytest.mark.parametrize("wrong", [None, "tanh", "cumsum"])
+def test_beside_an_env_that_rounds_as_it_likes_only_a_wrong_lowering_is_refused(wrong, monkeypatch):
+    """The env's first observations are 0, where the wrong rules are right. One is in the policy, and one after it."""
+    collector = tandemrl.Collector(tandemrl.make_vec(_Unsteady(), 2, device="cpu"), lambda obs: obs[:, :1].tanh(), 4)
+
+    @tandemrl.jit
+    def play():
+        rollout = collector.collect()
+        return rollout["action"], rollout["reward"].cumsum(0)
+
+    if wrong:
+        monkeypatch.setitem(RULES, wrong, lambda *args, real=RULES[wrong], **more: 1.01 * real(*args, **more))
+    with pytest.raises(tandemrl.LoweringError, match="differs between torch and JAX") if wrong else nullcontext():
+        assert play()[1].max() > 0

@@ -31,7 +31,7 @@ def test_on_a_cpu_only_a_long_run_has_whole_rounds_unless_told(steps, given, is_
     def whole(*_):
         raise PlayedWholeError
 
-    monkeypatch.setattr(Round, "_for_program", whole)
+    monkeypatch.setattr(Round, "_play_whole", whole)
     monkeypatch.setattr(dqn, "play_round", lambda *_: {})
     options = SMALL | {"total_timesteps": steps, "whole_rounds": given, "jit": True, "run_dir": "run"}
     with pytest.raises(PlayedWholeError) if is_whole else contextlib.nullcontext():

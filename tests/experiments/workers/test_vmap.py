@@ -2,22 +2,29 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from learners import assert_near
-from short_runs import REPLAY, RUN, SMALL, lines, same_weights, short, state, stored
+from short_runs import REPLAY, RUN, SMALL, edited, lines, same_weights, short, state, stored
 from studies import TOY, command, in_folder, schedules, started, trial_records, two_cores, wait_for
+from training import AGENTS, REPLAY_AGENTS
 
 import tandemrl
 from tandemrl import RunError
 from tandemrl._errors import InputError
-from tandemrl.agents import dqn
+from tandemrl.bridge.lowering.running import teams
+from tandemrl.bridge.lowering.running.calls import Call
+from tandemrl.bridge.lowering.running.runner import Runner
+from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.workers import cohort
 
@@ -30,22 +37,12 @@ def ensembles(monkeypatch):
     """The sizes of the populations that are formed."""
     sizes = []
 
-    class Counted(cohort.Ensemble):
-        def __init__(self, calls, *rest):
-            super().__init__(calls, *rest)
-            sizes.append(len(calls))
+    def counted(members, *rest, looped, **options):
+        sizes.extend([len(members)] * looped)
+        return Runner(members, *rest, looped=looped, **options)
 
-    monkeypatch.setattr(cohort, "Ensemble", Counted)
+    monkeypatch.setattr(teams, "Runner", counted)
     return sizes
-
-
-def edited(*changes):
-    source = Path(dqn.__file__).read_text()
-    for old, new in changes:
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    Path("mine.py").write_text(source)
-    return "mine.py"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +58,7 @@ def edited(*changes):
 def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, env_id, device, ensembles):
     options = {"device": device, "eval_every": 80, "normalize_obs": True}
     first, _, last = short(agent, env_id, seeds=[1, 2, 3], vmap=3, run_dir="many", **options)
-    [alone] = short(agent, env_id, seeds=[3], vmap=1, run_dir="one", **options)
+    [alone] = short(agent, env_id, seeds=[3], jit=True, whole_rounds=True, run_dir="one", **options)
     assert ensembles == [3, 1]
     assert_near(last.policy.state_dict(), alone.policy.state_dict())
     assert lines(last.run_dir) == [pytest.approx(line, rel=0.01, abs=1e-3) for line in lines(alone.run_dir)]
@@ -76,6 +73,7 @@ def test_a_stopped_population_ends_as_if_it_had_not_stopped(monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted, match=r"To go on: tandemrl resume cut$"):
         patch.setattr(cohort.Cohort, "_play", stopping_after(5, cohort.Cohort._play))
+        patch.setattr("tandemrl.experiments.runs.pacing._GROWTH", 1)
         short(seeds=[1, 2, 3, 4], vmap=2, run_dir="cut")
     assert [state(Path("cut", f"seed-{seed}"))["step"] for seed in (1, 2)] == [80, 80]
     assert not Path("cut/seed-3").exists()
@@ -98,9 +96,10 @@ def stopping_after(rounds, play):
     counter = iter(range(1, 10**9))
 
     def played(*args):
-        play(*args)
+        answers = play(*args)
         if next(counter) == rounds:
             signal.raise_signal(signal.SIGINT)
+        return answers
 
     return played
 
@@ -108,7 +107,7 @@ def stopping_after(rounds, play):
 @slow
 def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone():
     """Between rounds, each seed reads its weights, metrics and memory. One spoils its network, and one resets Adam."""
-    between = """        updates += due.value
+    between = """        updates += int(due.value.sum())
         bias = agent.policy.q.head[-1].bias
         metrics |= {"bias": bias[0].item(), "held": len(agent.replay), "twice": 2 * metrics.get("losses/td_loss", 0)}
         if step == 96:
@@ -116,7 +115,7 @@ def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone(
         if step == 128 and config.seed == 3:
             agent.optimizer.state.clear()
 """
-    agent = edited(("        updates += due.value\n", between))
+    agent = edited(("        updates += int(due.value.sum())\n", between))
     with pytest.raises(RunError, match=r"1 of 3 seeds failed. seed-1: The run diverged at step 112: losses/td_loss"):
         tandemrl.train(agent, "CartPole-v1", seeds=[1, 2, 3], vmap=3, run_dir="runs", **RUN | SMALL | REPLAY)
     logged = {line["step"]: line for line in lines(Path("runs/seed-2"), "bias")}
@@ -124,6 +123,61 @@ def test_an_edited_agent_keeps_its_edits_and_a_member_that_diverges_fails_alone(
     assert logged[160]["twice"] == pytest.approx(2 * logged[160]["losses/td_loss"])
     assert logged[160]["held"] == 160 and stored(Path("runs/seed-3"))["steps"] == 160
     assert [state(Path(f"runs/seed-{seed}"))["optimizer"]["state"][0]["step"] for seed in (2, 3)] == [16, 4]
+
+
+RELEASED = Path(__file__).parents[2] / "fixtures" / "released-2" / "agents"
+ON_POLICY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1}
+
+
+@pytest.mark.parametrize("agent", [pytest.param(name, marks=slow if name == "sac" else long) for name in AGENTS])
+def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent):
+    env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
+    options = RUN | SMALL | REPLAY if agent in REPLAY_AGENTS else ON_POLICY
+    copy = shutil.copy(RELEASED / f"{agent}.py", "mine.py")
+    copied, ours = (tandemrl.train(each, env_id, seeds=[1, 2], vmap=2, **options)[1] for each in (copy, agent))
+    assert_near(copied.policy.state_dict(), ours.policy.state_dict())
+
+
+@slow
+def test_each_member_has_its_own_globals_random_streams_and_modes(ensembles):
+    line = '        metrics = play() | {"charts/learning_rate": learning_rate}\n'
+    around = f"""        global ROUNDS
+        ROUNDS += 1
+        with torch.autocast("cpu", torch.bfloat16, enabled=config.seed == 1), torch.device("cpu"):
+    {line}            metrics["autocast"] = torch.is_autocast_enabled("cpu")
+        metrics |= dict(rounds=ROUNDS, numpy=np.random.rand(), python=random.random())
+"""
+    agent = edited(
+        ("import torch\n", "import random\nimport numpy as np\nimport torch\nROUNDS = 0\n"),
+        ("    agent = build(config, envs)\n", "    np.random.seed(config.seed)\n    agent = build(config, envs)\n"),
+        (line, around),
+        path=RELEASED / "ppo.py",
+    )
+    results = tandemrl.train(agent, "CartPole-v1", seeds=[1, 2, 3], vmap=3, **ON_POLICY)
+    assert ensembles == [1, 2] and not torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()
+    for seed, result in enumerate(results, 1):
+        numpy, python = np.random.RandomState(seed), random.Random(seed)
+        logged = [
+            [row[name] for name in ("rounds", "numpy", "python", "autocast")] for row in lines(result.run_dir, "numpy")
+        ]
+        assert logged == [[number, numpy.rand(), python.random(), seed == 1] for number in range(1, 11)]
+
+
+@pytest.mark.parametrize(
+    ("agent", "env_id"),
+    [pytest.param("ppo", "CartPole-v1", marks=slow), pytest.param("ppo_rnn", "probes:Recall", marks=long)],
+)
+def test_equal_members_share_a_recording_and_are_scored_as_they_are_alone(agent, env_id, monkeypatch):
+    recorded, played_alone, lower, run = [], [], Call.lower, Evaluator.run
+    monkeypatch.setattr(Call, "lower", lambda call, name: recorded.append(name) or lower(call, name))
+    monkeypatch.setattr(Evaluator, "run", lambda *args, **more: played_alone.append(1) or run(*args, **more))
+    copy = shutil.copy(find_agent(agent).path, "mine.py")
+    results = tandemrl.train(copy, env_id, seeds=range(9), vmap=9, run_dir="runs", **ON_POLICY | {"eval_episodes": 20})
+    assert recorded == ["`play_round`", "`act`"] and len(played_alone) <= 1
+    for result in results:
+        alone = tandemrl.evaluate(result.policy, env_id, episodes=20, seed=stored(result.run_dir)["eval"]["seed"])
+        assert result.eval.returns.tolist() == alone.returns.tolist()
+    assert [path.parent.name for path in Path("runs").rglob("curve.png")] == ["runs"]
 
 
 @slow
@@ -157,8 +211,10 @@ def test_what_cannot_be_a_population_is_refused_before_anything_is_written(agent
 
 
 def test_a_population_that_cannot_fit_is_refused_with_the_largest_that_would(monkeypatch):
-    """A transition takes 54 bytes, and each memory is held twice."""
-    monkeypatch.setattr("tandemrl.experiments.runs.capacity.free_memory", lambda device: 5.5 * 2 * 54 * 10**6)
+    """A transition takes 54 bytes. A memory has a sixteenth more for its new rows, and one at a time is saved."""
+    monkeypatch.setattr(
+        "tandemrl.experiments.runs.capacity.free_memory", lambda device: (1 + 5.5 * 17 / 16) * 54 * 10**6
+    )
     with pytest.raises(InputError, match=r"population of 8 needs .* largest that fits is --vmap 5\."):
         short(seeds=range(8), vmap=8, buffer_size=10**6)
     assert not os.listdir()
@@ -184,7 +240,7 @@ def test_a_study_trains_batches_of_trials_prunes_them_and_has_finals(ensembles):
         assert torch.load(folder / "checkpoint.pt")["step"] == record["curve"][-1][0]
     [held_out, _] = json.loads((study.study_dir / "study.json").read_text())["held_out"]
     options = {name: value for name, value in study.best_config.items() if name != "seed"}
-    [again] = tandemrl.train("ppo", seeds=[held_out["seed"]], vmap=1, track=False, device="cpu", **options)
+    again = tandemrl.train("ppo", seed=held_out["seed"], track=False, device="cpu", **options)
     assert again.eval.mean == held_out["score"]
 
 

@@ -1,4 +1,4 @@
-"""The random numbers of a population, which its program draws from each member's own key."""
+"""The random numbers of a round or a member, which its program draws from a key for each call."""
 
 import hashlib
 import math
@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch import Tensor
 
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Varied
 from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.jaxenvs.keys import FAST_IMPL
 
 _Shape = tuple[int, ...]
 _TINY = float(np.finfo(np.float32).tiny)
@@ -35,12 +37,13 @@ def in_program(draw: Draw) -> Draw:
     return replace(draw, args=args, generator=None, loops=(), filler=None)
 
 
-def draw_key(generator: torch.Generator) -> np.ndarray:
-    """A key from a torch generator, which moves on."""
-    return torch.randint(2**32, (2,), generator=generator, device=generator.device).numpy(force=True).astype(np.uint32)
+def draw_keys(count: int, generator: torch.Generator | None = None) -> Tensor:
+    """The next keys of a generator, by default the host's. There they do not depend on how many are drawn at once."""
+    device = generator.device if generator else "cpu"
+    return torch.randint(-(2**31), 2**31, (count, 2), generator=generator, device=device).to("cpu", torch.int32)
 
 
-def own_keys(recordings: Sequence[Recording]) -> np.ndarray:
+def own_keys(recordings: Sequence[Recording]) -> Tensor:
     """A key for each member that was given no seed, from what it has that a seed decided.
 
     That is a generator of its own, such as its collector's, or else its tensors' values and its numbers. Members
@@ -52,23 +55,22 @@ def own_keys(recordings: Sequence[Recording]) -> np.ndarray:
         generator = next((draw.generator for draw in recording.draws if draw.generator), None)
         tensors = [x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables]
         if generator is not None or not tensors:
-            keys.append(draw_key(generator or torch.default_generator))
+            keys.append(draw_keys(1, generator)[0])
             continue
-        digest = hashlib.sha256(repr(recording.graph).encode())
+        digest = hashlib.sha256(recording.graph.digest)
         for tensor in tensors:
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy(force=True).data)
         alike[digest.digest()] += 1
         digest.update(str(alike[digest.digest()]).encode())
-        keys.append(np.frombuffer(digest.digest()[:8], np.uint32))
-    return np.stack(keys)
+        keys.append(torch.frombuffer(bytearray(digest.digest()[:8]), dtype=torch.int32))
+    return torch.stack(keys)
 
 
-def noise(draws: Sequence[Draw], key: jax.Array, call: jax.Array, varied: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside the program, one member's numbers for its call with this number."""
+def from_key(draws: Sequence[Draw], key: jax.Array, varied: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside the program, the numbers of one member's call."""
     if not draws:
         return []
-    typed = jax.random.wrap_key_data(key, impl="threefry2x32")
-    keys = jax.random.split(jax.random.fold_in(typed, call), len(draws))
+    keys = jax.random.split(jax.random.wrap_key_data(key.astype(jnp.uint32), impl=FAST_IMPL), len(draws))
     numbers = []
     for index, draw in enumerate(draws):
         args: list[Any] = [varied[arg.number] if isinstance(arg, Varied) else arg for arg in draw.args]

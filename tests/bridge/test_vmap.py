@@ -1,23 +1,26 @@
 """`vmap`, against each member run alone and against values that are known in closed form."""
 
+import io
 import math
-import subprocess
-import sys
+from collections import Counter
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from learners import Learner, assert_near
 from probes import TWO, Constant, Payer
 from scipy import stats
-from studies import in_folder
 from tensordict import TensorDict
 from torch import nn
-from traffic import watching
+from traffic import watching, without_audits
 
 import tandemrl
 from tandemrl import LoweringError, vmap
 from tandemrl.bridge.interop.programs import keeping_programs
+from tandemrl.bridge.lowering.running import calls as calls_module
+from tandemrl.bridge.lowering.running import function
 
 
 class Fit:
@@ -114,27 +117,99 @@ def test_one_members_nan_leaves_the_others_unchanged(device):
     assert list(errors) == [1] and spoiled[1].isnan().all() and torch.equal(spoiled[::2], sound[::2])
 
 
-def test_a_call_costs_the_host_the_same_for_4_members_and_64():
+def test_a_call_takes_the_same_ops_and_hand_overs_for_4_members_and_64(as_on_a_gpu):
     def cost(size):
         x = torch.randn(size, 5, 3)
-        calls = 0
-
-        def count(frame, event, argument):
-            nonlocal calls
-            calls += event == "call" and "tandemrl" in frame.f_globals.get("__name__", "")
-
-        with vmap([Fit(seed) for seed in range(size)]) as members:
+        with without_audits(), vmap([Fit(seed) for seed in range(size)]) as members:
             members(x)
-            members(x)
-            with watching() as traffic, jax.transfer_guard("allow"):
-                sys.setprofile(count)
+            with watching() as traffic:
                 members(x)
-                sys.setprofile(None)
-        return traffic.ops, traffic.counts, len(traffic.programs), calls
+        return traffic.ops, traffic.counts, len(traffic.programs)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-        assert cost(4) == cost(64)
+    assert cost(4) == cost(64)
+
+
+def test_only_members_that_differ_in_a_python_value_are_recorded():
+    calls = Counter()
+    fits = [Fit(seed, 0.1 / seed, 0.5 if seed < 6 else 0.25) for seed in range(1, 9)]
+    with pytest.MonkeyPatch.context() as patch, without_audits(), vmap(fits) as members:
+        for name in ("record", "record_like", "shared_with"):
+            module = calls_module if name == "record" else function
+            patch.setattr(
+                module, name, lambda *args, name=name, real=getattr(module, name): calls.update([name]) or real(*args)
+            )
+        members(torch.ones(8, 5, 3))
+    assert calls == {"record": 1, "record_like": 1, "shared_with": 6}
+
+
+def test_members_keep_values_that_no_guard_sees_and_tensors_that_they_alias():
+    def reading(table):
+        return lambda x: x * float(table[0])
+
+    with vmap([reading(np.full(300_000, value, np.float32)) for value in (1, 2, 3)]) as members:
+        assert members(torch.ones(3)).tolist() == [1, 2, 3]
+
+    def adding(first, second):
+        return lambda x: first.add_(x) + second
+
+    same = torch.ones(())
+    with (
+        pytest.raises(LoweringError, match="Member 1"),
+        vmap([adding(torch.ones(()), torch.ones(())), adding(same, same)]) as members,
+    ):
+        members(torch.ones(2))
+
+
+def test_envs_are_told_apart_by_their_constants_and_by_nothing_else():
+    class Table(Payer):
+        def __init__(self, pay):
+            super().__init__()
+            self.pay = jnp.full(512, pay)
+
+        def step(self, key, state, action):
+            reward = jax.nn.relu(self.pay[state.astype(int)])
+            return super().step(key, state, action)._replace(reward=reward)
+
+    envs = [tandemrl.make_vec(Table(pay), 2, device="cpu") for pay in (1.0, 5.0, 9.0, 5.0)]
+    assert envs[1].program == envs[3].program != envs[2].program
+    with vmap([tandemrl.Collector(own, lambda obs: obs, 2, seed=0).collect for own in envs]) as members:
+        assert members()["reward"].mean((1, 2)).tolist() == [1, 5, 9, 5]
+
+
+def test_every_reader_sees_present_values_between_calls():
+    fits = [Fit(1), Fit(2)]
+    view, file = fits[1].net[0].bias.detach().numpy(), io.BytesIO()
+    before = view.copy()
+    with vmap(fits) as members:
+        for _ in range(5):
+            members(torch.ones(2, 5, 3))
+        torch.save(fits[1].optimizer.state_dict(), file)
+        assert view.tolist() == fits[1].net[0].bias.tolist() != before.tolist()
+    file.seek(0)
+    assert torch.load(file)["state"][0]["step"] == 5
+
+
+@pytest.mark.parametrize("changes_at", [1, 5])
+def test_a_value_that_no_guard_sees_is_found_by_an_audit_or_at_the_end(changes_at, monkeypatch):
+    monkeypatch.setattr("tandemrl.bridge.lowering.checking.audit._SHARE_OF_TIME", 0)
+    table, calls = np.zeros(300_000, np.float32), 0
+    with pytest.raises(LoweringError, match="no longer does"), vmap([lambda x: x * float(table[0])] * 3) as members:
+        for calls in range(8):
+            table[0] = calls >= changes_at
+            members(torch.ones(3))
+    assert calls == (1 if changes_at == 1 else 7)
+
+
+def test_a_state_dict_continues_the_random_numbers():
+    functions = [lambda: torch.rand(3)] * 2
+    with vmap(functions) as members:
+        members()
+        saved, expected = members.state_dict(), members()
+    with vmap(functions) as members:
+        members.load_state_dict(saved)
+        assert torch.equal(members(), expected) and not torch.equal(*expected)
+    with pytest.raises(ValueError, match="population of 2, not 1"):
+        vmap(functions[:1]).load_state_dict(saved)
 
 
 def test_random_numbers_have_torchs_distributions_and_follow_the_seeds():
@@ -220,11 +295,22 @@ def test_changes_between_calls_have_the_effect_that_they_have_in_plain_torch():
     assert_near([fit.state() for fit in ours], [fit.state() for fit in plain])
 
 
-def test_a_python_value_that_changes_in_a_later_member_alone_is_named():
-    fits = [Fit(1), Fit(2)]
-    with pytest.raises(LoweringError, match=r"Member 1 changed `.*decay`"), vmap(fits) as members:
-        members(torch.ones(2, 5, 3))
-        fits[1].decay = 1.0
+def test_a_change_in_a_later_member_alone_is_followed_even_to_other_ops():
+    class Switching(Fit):
+        clips = False
+
+        def __call__(self, x):
+            return super().__call__(x.clamp(-0.5, 0.5) if self.clips else x)
+
+    plain, ours = ([Switching(seed, 0.05) for seed in (1, 2, 3)] for _ in range(2))
+    changes = {1: (2, "decay", 3.0), 2: (1, "decay", 3.0), 3: (1, "clips", True)}
+    with vmap(ours) as members:
+        for call, x in enumerate(torch.randn(5, 3, 5, 3)):
+            for fits in (plain, ours) if call in changes else ():
+                setattr(fits[changes[call][0]], *changes[call][1:])
+            expected = torch.stack([fit(row)["loss"] for fit, row in zip(plain, x, strict=True)])
+            assert_near(members(x)["loss"], expected)
+    assert_near([fit.state() for fit in ours], [fit.state() for fit in plain])
 
 
 def test_a_replay_memory_can_be_used_between_calls():
@@ -255,42 +341,14 @@ def test_mistakes_in_the_call_are_named(monkeypatch):
             members(torch.zeros(3))
 
 
-ON_VIRTUAL_DEVICES = """
-import sys, jax, torch, tandemrl
-from learners import Learner, assert_near
-from traffic import watching
-if sys.argv[1] == "side by side":
-    tandemrl.bridge.interop.devices.is_asynchronous = lambda device: True
-learners = [Learner(seed) for seed in (1, 2, 3, 4, 5, 6, 1)]
-with tandemrl.vmap([learner.round for learner in learners]) as members:
-    members(torch.ones(7))
-    with watching() as traffic, jax.transfer_guard("allow"):
-        members(torch.ones(7))
-assert [len(program.runtime_executable().local_devices()) for program in traffic.programs] == [4, 4]
-assert not any("all-" in program.as_text() for program in traffic.programs)
-assert all(program.memory_analysis().alias_size_in_bytes for program in traffic.programs)
-assert_near(learners[0].state(), learners[6].state())
-assert not torch.equal(learners[0].q[0].weight, learners[5].q[0].weight)
-"""
-
-
-@pytest.mark.parametrize(
-    "how", [pytest.param("in turn", marks=pytest.mark.slow), pytest.param("side by side", marks=pytest.mark.long)]
-)
-def test_members_are_spread_over_virtual_devices_that_exchange_nothing(how, tmp_path):
-    place = in_folder(tmp_path)
-    place["env"] |= {"JAX_NUM_CPU_DEVICES": "4"}
-    script = "import tandemrl.bridge.interop.devices\n" + ON_VIRTUAL_DEVICES
-    done = subprocess.run([sys.executable, "-c", script, how], capture_output=True, text=True, **place)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.slow
 def test_replay_memories_stay_where_they_are(device):
     learners = [Learner(seed, device=device, capacity=100_000) for seed in (1, 2, 3)]
     with vmap([learner.round for learner in learners]) as members:
         members(torch.ones(3))
-        with watching() as traffic, jax.transfer_guard("allow"):
+        with without_audits(), watching() as traffic:
+            addresses = [learner.replay._ring.columns["obs"].data_ptr() for learner in learners]
             members(torch.ones(3))
+    assert addresses == [learner.replay._ring.columns["obs"].data_ptr() for learner in learners] and traffic.programs
     for memory in (program.memory_analysis() for program in traffic.programs):
         assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 100_000

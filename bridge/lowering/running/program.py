@@ -1,0 +1,103 @@
+"""The JAX function that a runner compiles: a graph, called for each of some rows and for each of some members."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tandemrl.bridge.interop.dlpack import jax_dtype
+from tandemrl.bridge.interop.transport import Staging
+from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
+from tandemrl.bridge.lowering.running.merge import Merged
+from tandemrl.bridge.lowering.running.noise import from_key
+from tandemrl.bridge.lowering.running.state import StateLayout
+
+Results = tuple[Arrays, Arrays]
+"""The graph's outputs, and the new state as `StateLayout.join` gives it."""
+_OF_A_MEMBER = "state", "inputs", "keys", "varied", "places"
+
+
+class Form(NamedTuple):
+    """The axes of one program. An axis that is None does not exist."""
+
+    members: int | None
+    """How many members it has room for. With this axis, random numbers come from keys, and otherwise from torch."""
+    rows: int | None
+    """How many rows it has room for."""
+    takes_all_rows: bool
+    """Whether it always takes so many. Otherwise the staged "counts" say how many rows and members it takes."""
+    side_by_side: bool
+    """Whether the members run under `jax.vmap`. A CPU core gains nothing by that, so it takes them in turn."""
+    cut: bool
+    """Whether it is for a check. See `interpret`."""
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        """The leading axes of its inputs and outputs."""
+        return tuple(size for size in (self.members, self.rows) if size is not None)
+
+
+def run(work: Merged, layout: StateLayout, form: Form, staging: Staging, sent: Arrays, shared: Arrays) -> Results:
+    """Inside the program, does all of one run's work on what `staging` has sent."""
+    graph = work.graph
+    counts = staging.read(sent, "counts")
+
+    def for_rows(call: Callable[[jax.Array | None, Arrays], Results], mutable: Arrays) -> Results:
+        def turn(row: jax.Array, carried: Results) -> Results:
+            outputs, state = call(row, carried[1])
+            return _with_row(carried[0], outputs, row), state
+
+        if form.rows is None:
+            outputs, mutable = call(None, mutable)
+        else:
+            stacks = [jnp.zeros((form.rows, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
+            rows = form.rows if form.takes_all_rows else counts[0]
+            outputs, mutable = lax.fori_loop(0, rows, turn, (stacks, list(mutable)))
+        return outputs, layout.join(graph, mutable)
+
+    def alone() -> Results:
+        fixed, mutable = layout.split(graph, shared, staging.read(sent, "state"))
+
+        def call(row: jax.Array | None, state: Arrays) -> Results:
+            given = staging.read(sent, "inputs", row), staging.read(sent, "noise", row)
+            return interpret(graph, fixed, state, *given, cut=form.cut)
+
+        return for_rows(call, mutable)
+
+    def member(own: dict[str, Arrays]) -> Results:
+        fixed, mutable = layout.split(graph, shared, own["state"], own["places"])
+
+        def call(row: jax.Array | None, state: Arrays) -> Results:
+            key, *inputs = (x if row is None else _row(x, row) for x in (*own["keys"], *own["inputs"]))
+            noise = from_key(work.draws, key, own["varied"])
+            return interpret(graph, fixed, state, inputs, noise, varied=own["varied"])
+
+        return for_rows(call, mutable)
+
+    def in_turn(number: jax.Array, results: Results) -> Results:
+        outputs, state = member({name: staging.read(sent, name, number) for name in _OF_A_MEMBER})
+        return _with_row(results[0], outputs, number), _with_row(results[1], state, number)
+
+    if form.members is None:
+        return alone()
+    everyone = {name: staging.read(sent, name) for name in _OF_A_MEMBER}
+    if form.members == 1:
+        return jax.tree.map(lambda x: x[None], member(jax.tree.map(lambda x: x[0], everyone)))
+    if form.side_by_side:
+        return jax.vmap(member)(everyone)
+    outputs = [jnp.zeros((*form.lead, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
+    state = [jnp.zeros((form.members, *struct.shape), struct.dtype) for struct in layout.joined_structs(graph)]
+    return lax.fori_loop(0, counts[-1], in_turn, (outputs, state))
+
+
+def _row(array: jax.Array, row: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
+
+
+def _with_row(stacks: Arrays, values: Arrays, row: jax.Array) -> list[jax.Array]:
+    pairs = zip(stacks, values, strict=True)
+    return [
+        lax.dynamic_update_index_in_dim(stack, value, row, 0, allow_negative_indices=False) for stack, value in pairs
+    ]

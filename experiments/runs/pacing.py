@@ -1,0 +1,68 @@
+"""How many rounds a run plays in one block."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from tandemrl.agents.directing import Director
+from tandemrl.bridge.interop import clock
+from tandemrl.bridge.lowering.running.function import Library
+from tandemrl.bridge.lowering.running.teams import Block
+from tandemrl.experiments.runs.divergence import RolloutCheck
+
+_SECONDS = 0.5
+"""How long a block should take. Ctrl-C and the progress bar wait for its end."""
+_GROWTH = 8
+_MOST_ROUNDS = 4096
+
+
+class Pace:
+    """Finds how many rounds fit into a block, from the time that the earlier blocks took."""
+
+    def __init__(self) -> None:
+        self.rounds = 1
+
+    @contextmanager
+    def timing(self, rounds: int) -> Iterator[None]:
+        """A context in which a block of so many rounds is played."""
+        start = time.perf_counter() - clock.totals()["compile"]
+        yield
+        seconds = time.perf_counter() - clock.totals()["compile"] - start
+        fitting = max(int(rounds * _SECONDS / max(seconds, 1e-6)), 1)
+        self.rounds = fitting if seconds > _SECONDS else max(self.rounds, min(fitting, _GROWTH * rounds, _MOST_ROUNDS))
+
+
+class RunDirector(Director):
+    """Directs the rounds of a run.
+
+    Attributes:
+        check: Sees the run's faulty rollouts.
+        stop: The step after which the run next has to look at its agent.
+    """
+
+    def __init__(self, library: Library | None = None, pace: Pace | None = None) -> None:
+        super().__init__(library=library)
+        self.check = RolloutCheck(0)
+        self.stop: float = 0
+        self._pace = pace or Pace()
+        self._planned: tuple[int, int] | None = None
+
+    def block_length(self, step: int, size: int, is_new_work: bool) -> int:
+        self._planned = step, size
+        if is_new_work:
+            self._pace.rounds = 1
+        return max(math.ceil(min((self.stop - step) / size, self._pace.rounds)), 1)
+
+    def play(self, block: Block) -> list[Tensor]:
+        with self._pace.timing(len(block.keys)):
+            outputs = super().play(block)
+            outputs[0].cpu()  # A GPU is still at work until then.
+        return outputs
+
+    def at_round(self, number: int) -> None:
+        if number and self._planned:
+            step, size = self._planned
+            self.check.step = step + number * size
