@@ -17,8 +17,6 @@ from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
-"""XLA's CPU option for a program that runs only once."""
 _IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}  # or each turn of a loop first copies its weights
 _ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}  # or XLA skips the rounding between two 16-bit ops
 _SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
@@ -82,6 +80,12 @@ def must_be_deterministic() -> bool:
 def cpu_options_for(sizes: Iterable[int]) -> dict[str, Any]:
     """XLA's options on a CPU, for a recorded function whose tensors have so many elements."""
     return _IN_PLACE | IN_SEQUENCE if max(sizes, default=0) <= _SMALL_TENSOR else _IN_PLACE
+
+
+def quick_to_compile() -> dict[str, Any]:
+    """XLA's options on a CPU for a program that runs only once. Its older emitters, where it has them, are quicker."""
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0} | older
 
 
 def gpu_options() -> dict[str, Any]:

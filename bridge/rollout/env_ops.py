@@ -130,8 +130,8 @@ def _made_up_step(program: EnvProgram, *arrays: Any) -> list[Any]:
     transition = jax.tree.map(filled, structs._replace(obs=None, final_obs=None))._replace(
         final_obs=jax.tree.map(lambda x, like: handed_on(x).astype(like.dtype), obs, structs.obs),
         reward=(tick % 5 - 1).astype(structs.reward.dtype) / np.float32(4),
-        terminated=tick % 4 == 2,
-        truncated=tick % 3 == 1,
+        terminated=(tick % 4 == 2) & (envs > 0),  # The first env goes on, so that a policy's carry has an effect.
+        truncated=(tick % 3 == 1) & (envs > 0),
     )
     return jax.tree.leaves((state._replace(obs=obs, episode_counts=state.episode_counts + 1), transition))
 

@@ -23,6 +23,8 @@ from tandemrl.experiments.storage.policy_pickle import by_value
 _ALWAYS_THERE = {"torch", "numpy", "cloudpickle", *sys.stdlib_module_names}
 _NEVER_THERE = {"tandemrl", "jax", "jaxlib"}
 _OUR_CODE = "tandemrl.agents.", "tandemrl._errors"
+_reduced_functions: dict[FunctionType, Any] = {}
+"""Our own, which never change. For each one cloudpickle searches all loaded modules, which adds up over many seeds."""
 
 
 def standalone_pickle(policy: nn.Module, example: Inputs) -> tuple[bytes, set[str]]:
@@ -71,6 +73,10 @@ class _Pickler(cloudpickle.Pickler):
             self.packages.add(package)
         else:
             return type, ("Absent", (), {})
+        if isinstance(obj, FunctionType) and home.startswith(_OUR_CODE) and "<" not in obj.__qualname__:
+            if obj not in _reduced_functions:
+                _reduced_functions[obj] = super().reducer_override(obj)
+            return _reduced_functions[obj]
         reduced = super().reducer_override(obj)
         return _untracked(reduced) if isinstance(obj, type) and reduced is not NotImplemented else reduced
 

@@ -56,6 +56,8 @@ _GIF_STEPS = 240
 # Compiling a policy costs about what fusing saves over this many steps. So an evaluation is fused only once it has
 # lasted this long, and only if it may last as long again.
 _STEPS_BEFORE_FUSING = 1024
+_FEWEST_TOGETHER = 8
+_STEPS_TOGETHER = 10_000
 _FUSED_STEPS = 64
 _SCORED_ENTRIES = ("terminated", "truncated", "episode_return", "episode_length", "info")
 
@@ -228,6 +230,11 @@ class Evaluator:
                 envs = self._start(batch, seed, Hooks(infos=infos), first_lane)
                 self._play(envs, player, board, fuses, self._camera(batch) if film else None)
         return Scores.of(board, infos)
+
+    def pays_to_fuse(self, policies: int) -> bool:
+        """Whether one program for so many policies may take less time to compile than it saves."""
+        has_slow_steps = self._env.__tandemrl_hints__().costly_reset and self.device.type == "cpu"
+        return policies >= _FEWEST_TOGETHER and policies * self._limit >= _STEPS_TOGETHER and not has_slow_steps
 
     def begin_fused(self, policy: Callable[..., Any], seed: int) -> tuple[Scoreboard, InfoTally, FusedRollouts]:
         """The start of an evaluation on JAX envs of its own, whose rollouts the caller plays and gives to `enter`."""

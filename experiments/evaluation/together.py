@@ -14,9 +14,6 @@ from tandemrl.bridge.lowering.running.function import Cache
 from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
 from tandemrl.experiments.evaluation.policies import evaluating, may_compile
 
-_FEWEST = 8
-"""With fewer policies, compiling takes longer than playing them one after another."""
-
 
 def score_together(
     evaluator: Evaluator, policies: Sequence[Callable[..., Any]], seeds: Sequence[int]
@@ -26,7 +23,9 @@ def score_together(
     Such a policy cannot be compiled, draws random numbers, or has made an error that `run` will raise.
     """
     scores: list[Scores | None] = [None] * len(policies)
-    if len(policies) < _FEWEST or not all(may_compile(policy, users_code=True) for policy in policies):
+    if not evaluator.pays_to_fuse(len(policies)) or not all(
+        may_compile(policy, users_code=True) for policy in policies
+    ):
         return scores
     with contextlib.suppress(LoweringError, InputError), contextlib.ExitStack() as modes:
         games = []

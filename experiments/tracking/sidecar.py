@@ -20,6 +20,7 @@ from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.tracking.store import client_environment, users_destination
 
 _LONGEST_WAIT = 300
+_WAIT_FOR_A_FOLDER = 5
 
 
 class Sidecar:
@@ -82,7 +83,9 @@ class Sidecar:
         assert self._process is not None
         self._send("end", status=status)
         try:
-            reply = json.loads(self._process.communicate(timeout=_LONGEST_WAIT)[0])
+            reply = json.loads(
+                self._process.communicate(timeout=_LONGEST_WAIT + _WAIT_FOR_A_FOLDER * len(set(self._folders)))[0]
+            )
         except (subprocess.TimeoutExpired, ValueError):
             reply = {
                 "run_ids": {},

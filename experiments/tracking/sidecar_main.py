@@ -73,7 +73,9 @@ def _serve(track: bool, draw: bool, patience: float, destination: store.Destinat
             break
 
     if tracker is not None:
-        tracker.join(patience if store.is_server(store.tracking_uri()) else _LOCAL_PATIENCE)
+        delivered = -1
+        while delivered < (delivered := len(tracker.delivered)):  # Each folder that arrives earns the store more time.
+            tracker.join(patience if store.is_server(store.tracking_uri()) else _LOCAL_PATIENCE)
         reply["run_ids"] = {name: mirror.run_id for name, mirror in dict(tracker.mirrors).items() if mirror.run_id}
         reply["refused"] = dict(tracker.refused)
         for folder in watched - set(tracker.delivered) - set(reply["refused"]):

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections import Counter
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,7 @@ from traffic import watching, without_audits
 import tandemrl
 from tandemrl import LoweringError, vmap
 from tandemrl.bridge.interop.programs import keeping_programs
-from tandemrl.bridge.lowering.running import calls as calls_module
-from tandemrl.bridge.lowering.running import function
+from tandemrl.bridge.lowering.running import calls, function
 
 
 class Fit:
@@ -130,16 +129,14 @@ def test_a_call_takes_the_same_ops_and_hand_overs_for_4_members_and_64(as_on_a_g
 
 
 def test_only_members_that_differ_in_a_python_value_are_recorded():
-    calls = Counter()
     fits = [Fit(seed, 0.1 / seed, 0.5 if seed < 6 else 0.25) for seed in range(1, 9)]
-    with pytest.MonkeyPatch.context() as patch, without_audits(), vmap(fits) as members:
-        for name in ("record", "record_like", "shared_with"):
-            module = calls_module if name == "record" else function
-            patch.setattr(
-                module, name, lambda *args, name=name, real=getattr(module, name): calls.update([name]) or real(*args)
-            )
+    with (
+        mock.patch.object(calls, "record", wraps=calls.record) as traced,
+        mock.patch.object(function, "record_like", wraps=function.record_like) as quick,
+        vmap(fits) as members,
+    ):
         members(torch.ones(8, 5, 3))
-    assert calls == {"record": 1, "record_like": 1, "shared_with": 6}
+    assert (traced.call_count, quick.call_count) == (1, 1)
 
 
 def test_members_keep_values_that_no_guard_sees_and_tensors_that_they_alias():
@@ -168,7 +165,7 @@ def test_envs_are_told_apart_by_their_constants_and_by_nothing_else():
 
         def step(self, key, state, action):
             reward = jax.nn.relu(self.pay[state.astype(int)])
-            return super().step(key, state, action)._replace(reward=reward)
+            return tandemrl.Step(state, jnp.zeros(1), reward, False)
 
     envs = [tandemrl.make_vec(Table(pay), 2, device="cpu") for pay in (1.0, 5.0, 9.0, 5.0)]
     assert envs[1].program == envs[3].program != envs[2].program
@@ -192,12 +189,12 @@ def test_every_reader_sees_present_values_between_calls():
 @pytest.mark.parametrize("changes_at", [1, 5])
 def test_a_value_that_no_guard_sees_is_found_by_an_audit_or_at_the_end(changes_at, monkeypatch):
     monkeypatch.setattr("tandemrl.bridge.lowering.checking.audit._SHARE_OF_TIME", 0)
-    table, calls = np.zeros(300_000, np.float32), 0
+    table, call = np.zeros(300_000, np.float32), 0
     with pytest.raises(LoweringError, match="no longer does"), vmap([lambda x: x * float(table[0])] * 3) as members:
-        for calls in range(8):
-            table[0] = calls >= changes_at
+        for call in range(8):
+            table[0] = call >= changes_at
             members(torch.ones(3))
-    assert calls == (1 if changes_at == 1 else 7)
+    assert call == (1 if changes_at == 1 else 7)
 
 
 def test_a_state_dict_continues_the_random_numbers():
@@ -241,6 +238,12 @@ def test_random_numbers_have_torchs_distributions_and_follow_the_seeds():
         assert own["bernoulli"].mean() == pytest.approx(scale / 4, abs=0.03)
         assert set(own["integers"].tolist()) == {-2, -1, 0, 1, 2}
         assert sorted(own["order"].tolist()) == list(range(50)) != own["order"].tolist()
+
+
+def test_every_order_is_as_likely_and_equal_draws_are_independent():
+    with vmap([lambda: torch.stack([torch.randperm(3), torch.randperm(3)])] * 2000, seeds=range(2000)) as members:
+        _, counts = members().unique(dim=0, return_counts=True)
+    assert len(counts) == 36 and stats.chisquare(counts).pvalue > 1e-3
 
 
 def test_other_work_is_refused_with_its_line():

@@ -21,6 +21,7 @@ from tandemrl.jaxenvs.keys import FAST_IMPL
 
 _Shape = tuple[int, ...]
 _TINY = float(np.finfo(np.float32).tiny)
+_LONGEST_PACKED = 1 << 14
 _DEFAULTS = {
     "uniform_": (0.0, 1.0),
     "normal_": (0.0, 1.0),
@@ -68,16 +69,15 @@ def own_keys(recordings: Sequence[Recording]) -> Tensor:
 
 def from_key(draws: Sequence[Draw], key: jax.Array, varied: Sequence[jax.Array]) -> list[jax.Array]:
     """Inside the program, the numbers of one member's call."""
-    if not draws:
-        return []
-    keys = jax.random.split(jax.random.wrap_key_data(key.astype(jnp.uint32), impl=FAST_IMPL), len(draws))
-    numbers = []
-    for index, draw in enumerate(draws):
+    alike = Counter(draws)  # They are made as one, which takes fewer kernels.
+    keys = jax.random.split(jax.random.wrap_key_data(key.astype(jnp.uint32), impl=FAST_IMPL), len(alike))
+    numbers = {}
+    for own, (draw, count) in zip(keys, alike.items(), strict=True):
         args: list[Any] = [varied[arg.number] if isinstance(arg, Varied) else arg for arg in draw.args]
         if draw.method == "random_":
             args = _bounds(draw.dtype, *args)
-        numbers.append(_SAMPLERS[draw.method](keys[index], draw.shape, *args).astype(jax_dtype(draw.dtype)))
-    return numbers
+        numbers[draw] = iter(_SAMPLERS[draw.method](own, (count, *draw.shape), *args).astype(jax_dtype(draw.dtype)))
+    return [next(numbers[draw]) for draw in draws]
 
 
 def _bounds(dtype: torch.dtype, *given: int | None) -> list[int]:
@@ -99,8 +99,18 @@ def _exponential(key: jax.Array, shape: _Shape, rate: Any) -> jax.Array:
 
 
 def _permutations(key: jax.Array, shape: _Shape) -> jax.Array:
-    rows = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
-    return jax.random.permutation(key, rows, axis=-1, independent=True)
+    """A short one sorts single numbers, with random high bits and an index in the low ones. That is six times as fast.
+
+    The few ties go by the index with some of its bits flipped at random, so that either of two is first as often.
+    """
+    size = shape[-1]
+    if size > _LONGEST_PACKED:
+        return jax.random.permutation(key, jnp.broadcast_to(jnp.arange(size), shape), axis=-1, independent=True)
+    low = np.uint32(2 ** max(size - 1, 0).bit_length() - 1)
+    bits = jax.random.bits(key, (*shape[:-1], size + 1), jnp.uint32)
+    flips = bits[..., -1:] & low
+    packed = (bits[..., :-1] & ~low) | (jnp.arange(size, dtype=jnp.uint32) ^ flips)
+    return (jax.lax.sort(packed, is_stable=False) & low) ^ flips
 
 
 _SAMPLERS: dict[str, Callable[..., jax.Array]] = {

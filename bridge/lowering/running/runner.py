@@ -20,7 +20,7 @@ from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import LARGE_BYTES, Packing
-from tandemrl.bridge.interop.programs import QUICK_TO_COMPILE, Program, Recent, compile_for, cpu_options_for
+from tandemrl.bridge.interop.programs import Program, Recent, compile_for, cpu_options_for, quick_to_compile
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
 from tandemrl.bridge.lowering.emit.interpret import Arrays
@@ -212,7 +212,7 @@ class Runner:
             return packing.pack(outputs), state
 
         arguments = staging.structs, self._state.shared_structs
-        options = _cpu_options(graph) | (QUICK_TO_COMPILE if form.cut else {})
+        options = _cpu_options(graph) | (quick_to_compile() if form.cut else {})
         sizes = tuple(map(tuple, self._sections.values())), tuple(arguments[1])
         key = self._first.settings, graph.signature, work.draws, layout, form, sizes
         make = functools.partial(compile_for, self._device, function, *arguments, cpu_options=options, work=key)

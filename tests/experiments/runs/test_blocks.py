@@ -111,17 +111,16 @@ def test_a_round_may_branch_on_a_bool_and_read_its_learning_rate():
         return {"weight": weight.detach()[0], "rate": torch.tensor(optimizer.param_groups[0]["lr"])}
 
     director = RunDirector()
-    director.stop = director._pace.rounds = 4
-    director.knows_loop = True
+    director.block_length = lambda *_, **__: 4
     with director.directing():
         play = Round(play_round, tandemrl.make_vec("CartPole-v1", device="cpu"), True)
-    steps = play.plan(0, 1)
+    steps = play.plan(0, 1, every=8)
     play.set_learning_rate(optimizer, 2.0**steps)
     metrics = play(steps > 1)
     assert metrics["weight"].rounds == [0, 0, -4, -12] and metrics["rate"].rounds == [1, 2, 4, 8]
     assert metrics["weight"] == -4 and optimizer.param_groups[0]["lr"] == 8
     with pytest.raises(ValueError, match=r"block has 4 rounds, but an array for it has the shape \(3,\)"):
-        play(play.plan(0, 1)[1:])
+        play(play.plan(0, 1, every=8)[1:])
 
 
 def test_episode_metrics_in_a_round_points_to_episodes():

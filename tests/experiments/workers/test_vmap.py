@@ -171,6 +171,7 @@ def test_equal_members_share_a_recording_and_are_scored_as_they_are_alone(agent,
     recorded, played_alone, lower, run = [], [], Call.lower, Evaluator.run
     monkeypatch.setattr(Call, "lower", lambda call, name: recorded.append(name) or lower(call, name))
     monkeypatch.setattr(Evaluator, "run", lambda *args, **more: played_alone.append(1) or run(*args, **more))
+    monkeypatch.setattr("tandemrl.experiments.evaluation.evaluator._STEPS_TOGETHER", 0)
     copy = shutil.copy(find_agent(agent).path, "mine.py")
     results = tandemrl.train(copy, env_id, seeds=range(9), vmap=9, run_dir="runs", **ON_POLICY | {"eval_episodes": 20})
     assert recorded == ["`play_round`", "`act`"] and len(played_alone) <= 1
