@@ -388,9 +388,10 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             learning_rate *= learning.share_left(config, steps)
         play.set_learning_rate(agent.optimizer, learning_rate)
         metrics = play() | {"charts/learning_rate": learning_rate}
-        step += len(steps) * rollout_size
         epochs = config.update_epochs if config.target_kl is None else int(metrics.pop("epochs"))
-        updates += len(steps) * epochs * config.num_minibatches
+        for _ in steps:
+            updates += epochs * config.num_minibatches
+            step += rollout_size
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)
 
 

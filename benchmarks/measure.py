@@ -116,6 +116,7 @@ def _of_seeds(folders: list[Path]) -> dict[str, Any]:
     totals = {name: sum(run[name] for run in runs) for name in ("steps", "updates")}
     rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
     curves = [[(row["step"], round(row[RETURN])) for row in own if RETURN in row] for own in rows]
+    totals["checkpoints_mb"] = sum((folder / "checkpoint.pt").stat().st_size for folder in folders) / 1e6
     return runs[0] | totals | {"return": fmean(run["return"] for run in runs), "curves": curves}
 
 

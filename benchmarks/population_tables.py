@@ -39,6 +39,24 @@ def seeds(records: Records) -> str:
     return measured_table(header, rows)
 
 
+def host(records: Records) -> str:
+    """What a population costs the host."""
+    rows = [
+        (entry, [entry.row["work"], with_range(entry.figures["wall"]), with_range(entry.figures["times"], 2)])
+        for entry in records.find("population-host")
+    ]
+    return measured_table(["Work", "Whole process, s", "Times as long"], rows)
+
+
+def memory(records: Records) -> str:
+    """What a population adds to the memory of one member's process."""
+    rows = []
+    for entry in records.find("population-memory"):
+        sizes = [with_range(entry.figures[name], 0) for name in ("own", "added")]
+        rows.append((entry, [entry.row["work"], *sizes, with_range(entry.figures["times"], 2)]))
+    return measured_table(["Work", "Own tensors, MB", "Peak over one seed's, MB", "Times as much"], rows)
+
+
 def studies(records: Records) -> str:
     """A study with and without `--vmap`."""
     rows = []
@@ -61,7 +79,7 @@ def headline(records: Records) -> str:
     if not walls or not study:
         return NOT_MEASURED
     return (
-        f"On two CPU cores, these 32 seeds take {walls[IN_TWO_WORKERS]:.0f} s with {IN_TWO_WORKERS}, "
+        f"On two CPU cores, these 32 seeds take {walls[ONE_PROGRAM]:.0f} s with {ONE_PROGRAM}, "
         f"{walls[JOBS]:.0f} s with {JOBS}, and {walls[REJAX]:.0f} s in {REJAX}.\n"
         f"A study of 64 trials is {study[0].figures['times']['median']:.1f} times as fast as with `--jobs 2` alone."
     )

@@ -4,9 +4,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -25,12 +23,38 @@ from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop import clock
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.runs.pacing import RunDirector
 
 SIDES = {
     JOBS: Case("jobs", "tandemrl", "ppo", {}, CARTPOLE, OUR_PPO_SEEDS | {"jit": True, "jobs": 2}),
     ONE_PROGRAM: Case("vmap", "tandemrl", "ppo", {}, CARTPOLE, OUR_PPO_SEEDS | {"vmap": 32}),
     IN_TWO_WORKERS: Case("vmap-jobs", "tandemrl", "ppo", {}, CARTPOLE, OUR_PPO_SEEDS | {"vmap": 16, "jobs": 2}),
     REJAX: Case("rejax", "rejax", "ppo", {}, CARTPOLE, REJAX_PPO_SEEDS),
+}
+_NO_ARITHMETIC = {"preset": "none", "num_envs": 2, "num_steps": 2, "num_minibatches": 1, "update_epochs": 1}
+_FULL_MEMORY = {"preset": "none", "total_timesteps": 102_400, "train_frequency": 512, "no_track": True}
+
+
+def _idle(members: int, rounds: int, tracked: bool = False) -> Case:
+    settings = _NO_ARITHMETIC | {"hidden_sizes": 4, "seeds": members, "vmap": members, "total_timesteps": 4 * rounds}
+    return Case(
+        f"host-{members}-{rounds}",
+        "tandemrl",
+        "ppo",
+        {},
+        CARTPOLE,
+        settings | {"track" if tracked else "no_track": True},
+    )
+
+
+HOST = {
+    "1 seed, 16 rounds": _idle(1, 16),
+    "256 seeds, 16 rounds": _idle(256, 16),
+    "256 seeds, 1,040 rounds": _idle(256, 1040),
+    "256 seeds, 16 rounds, tracked": _idle(256, 16, tracked=True),
+}
+MEMORY = {
+    n: Case(f"memory-{n}", "tandemrl", "dqn", {}, CARTPOLE, _FULL_MEMORY | {"seeds": n, "vmap": n}) for n in (1, 256)
 }
 STUDIES = {JOBS: "--trials 64", IN_TWO_WORKERS: "--trials 64 --vmap 16"}
 WHOLE = "whole rounds"
@@ -40,9 +64,17 @@ ROUNDS_OF_A_TURN = 50
 
 
 def _loop(config: dqn.Config, whole_rounds: bool) -> Iterator[Progress]:
-    envs = tandemrl.make_vec(CARTPOLE, config.num_envs, device="cpu")
-    envs.hooks = replace(envs.hooks, whole_rounds=whole_rounds)
-    return dqn.train(config, envs)
+    """Plays the rounds as a run does, in blocks if they are whole. It yields after each `ROUNDS_OF_A_TURN`."""
+    director = RunDirector()
+    director.whole, director.knows_loop = whole_rounds, True
+    reports = dqn.train(config, tandemrl.make_vec(CARTPOLE, config.num_envs, device="cpu"))
+    with director.directing():
+        report = next(reports)
+    while report.step < config.total_timesteps:
+        director.stop = min(report.step + ROUNDS_OF_A_TURN * config.num_envs * config.num_steps, config.total_timesteps)
+        while report.step < director.stop:
+            report = next(reports)
+        yield report
 
 
 def _updates_alone(config: dqn.Config) -> Callable[[], object]:
@@ -74,10 +106,10 @@ def loop_and_updates(seed: int) -> dict[str, Any]:
     while True:
         for form, loop in loops.items():
             with timed(form):
-                reports = list(islice(loop, ROUNDS_OF_A_TURN))
-        if not reports:
+                report = next(loop, None)
+        if report is None:
             return origin() | {"seed": seed} | seconds
-        while (scans + 1) * ROWS_OF_A_SCAN <= reports[-1].updates:
+        while (scans + 1) * ROWS_OF_A_SCAN <= report.updates:
             with timed("updates"):
                 scan()
             scans += 1
@@ -100,15 +132,8 @@ def rounds() -> list[Entry]:
 
 
 def seeds() -> list[Entry]:
-    """32 seeds of PPO by each side. One run keeps its curves, for the plot."""
-    runs: dict[str, list[dict[str, Any]]] = {side: [] for side in SIDES}
-    for seed in SEEDS[:ROUNDS]:
-        for side, case in SIDES.items():
-            run = origin() | measure(case, seed, PEERS / "populations") | {"seed": seed}
-            if (side, seed) != (ONE_PROGRAM, SEEDS[0]):
-                run.pop("curves", None)
-            runs[side].append(run)
-            print(f"{side}, seed {seed}: {run['wall']:.1f} s", flush=True)
+    """32 seeds of PPO by each side."""
+    runs = _in_turns(SIDES)
     if len({(run["steps"], run["updates"]) for measured in runs.values() for run in measured}) > 1:
         raise RuntimeError("The sides did different work, so their times cannot be compared.")
     entries = []
@@ -117,6 +142,42 @@ def seeds() -> list[Entry]:
         figures["times"] = spread([base["wall"] / run["wall"] for run, base in zip(measured, runs[JOBS], strict=True)])
         entries.append(from_runs("population-seeds", {"side": side}, figures, measured))
     return entries
+
+
+def _in_turns(cases: dict[Any, Case]) -> dict[Any, list[dict[str, Any]]]:
+    runs: dict[Any, list[dict[str, Any]]] = {name: [] for name in cases}
+    for seed in SEEDS[:ROUNDS]:
+        for name, case in cases.items():
+            runs[name].append(origin() | measure(case, seed, PEERS / "populations") | {"seed": seed})
+            if (name, seed) != (ONE_PROGRAM, SEEDS[0]):  # One run keeps its curves, for the plot.
+                runs[name][-1].pop("curves", None)
+            print(f"{name}, seed {seed}: {runs[name][-1]['wall']:.1f} s", flush=True)
+    return runs
+
+
+def host() -> list[Entry]:
+    """Populations that do next to no arithmetic, beside one such seed."""
+    runs = _in_turns(HOST)
+    alone = next(iter(runs.values()))
+    entries = []
+    for work, measured in runs.items():
+        times = [run["wall"] / base["wall"] for run, base in zip(measured, alone, strict=True)]
+        figures = {"wall": spread([run["wall"] for run in measured]), "times": spread(times)}
+        entries.append(from_runs("population-host", {"work": work}, figures, measured))
+    return entries
+
+
+def memory() -> list[Entry]:
+    """What 256 members add to the process of one, beside their own tensors."""
+    one, many = _in_turns(MEMORY).values()
+    added = [run["peak_mb"] - base["peak_mb"] for run, base in zip(many, one, strict=True)]
+    own = [run["checkpoints_mb"] for run in many]
+    figures = {
+        "added": spread(added),
+        "own": spread(own),
+        "times": spread([a / b for a, b in zip(added, own, strict=True)]),
+    }
+    return [from_runs("population-memory", {"work": "256 seeds of DQN"}, figures, [*one, *many])]
 
 
 def studies() -> list[Entry]:
@@ -140,7 +201,7 @@ def studies() -> list[Entry]:
 
 
 def main() -> None:
-    parts = {"rounds": rounds, "seeds": seeds, "studies": studies}
+    parts = {"rounds": rounds, "seeds": seeds, "host": host, "memory": memory, "studies": studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the tables to measure")
     records = Records()

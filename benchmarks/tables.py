@@ -45,7 +45,9 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "comparison": comparison.gpu_comparison(records),
         },
         "docs/jit.md": {"rounds": populations.rounds(records), "recurrence": recurrence_table.times(records)},
-        "docs/populations.md": {"seeds": populations.seeds(records), "studies": populations.studies(records)},
+        "docs/populations.md": {
+            name: getattr(populations, name)(records) for name in ("seeds", "host", "memory", "studies")
+        },
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
         "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
         "docs/tracking.md": {"watching": guides.watching(records)},

@@ -4,11 +4,13 @@ import importlib
 from collections import deque
 from unittest import mock
 
+import torch
 from probes import TWO, UNIT
 
 from tandemrl import make_vec
 from tandemrl.agents.directing import Director
 from tandemrl.bridge.lowering.running.runner import Runner
+from tandemrl.bridge.nested.count import Count
 
 RELEASED_AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
 """Those of which tests/fixtures holds runs."""
@@ -49,16 +51,24 @@ def finished(*args, **kwargs):
     return deque(loop(*args, **kwargs), maxlen=1)[0]
 
 
-class _TorchDraws(Director):
-    def play(self, block):
-        lowered = block.lowered
-        lowered.runner = lowered.runner or Runner([lowered], self.library.programs, looped=True)
-        return lowered.runner.run(block.inputs)
+def _counts_in(draws):
+    """Those that say for how many rows torch draws."""
+    of_loops = [turns.rows.__self__ for draw in draws for turns in draw.loops if turns.rows]
+    return of_loops + [arg for draw in draws for arg in getattr(draw.filler, "args", ()) if isinstance(arg, Count)]
 
 
 def finished_on_torchs_numbers(*args, **kwargs):
     """`finished`, but a whole round's graph gets the random numbers of eager torch, and not those of a key."""
-    with _TorchDraws().directing(), mock.patch("tandemrl.agents.rounds.draw_keys"):
+
+    class TorchDraws(Director):
+        def play(self, block):
+            lowered = block.lowered
+            for count in _counts_in(lowered.recording.draws):  # Its value is the round's last integer.
+                count._value = int([tensor for tensor in block.inputs if tensor.dtype == torch.int32][-1])
+            lowered.runner = lowered.runner or Runner([lowered], self.library.programs, looped=True)
+            return lowered.runner.run(block.inputs)
+
+    with TorchDraws().directing(), mock.patch("tandemrl.agents.rounds.draw_keys"):
         return finished(*args, **kwargs)
 
 
