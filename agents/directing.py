@@ -44,6 +44,9 @@ class Director:
             raise outputs
         return outputs
 
+    def log_earlier_rounds(self, rounds: list[dict[str, float]]) -> None:
+        """Takes the metrics of all but the last round of a block, which the agent does not see."""
+
     def at_round(self, number: int) -> None:
         """Hears which of a block's rounds the next check is about, counted from 0."""
 

@@ -1,6 +1,5 @@
 """What an agent's loop yields, and the metrics that several agents put in it."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from tandemrl.bridge.interop import reads
 from tandemrl.bridge.lowering.capture import nesting
 
 _EPISODES = "charts/episodes"
-_OF_EPISODES = "charts/episodic_return", "charts/episodic_length"
 
 
 class Mean(NamedTuple):
@@ -28,15 +26,10 @@ Metrics = dict[str, Tensor | float | Mean]
 """What a round has measured, before its tensors are read."""
 
 
-class OverRounds(float):
-    """A metric's mean over a block. For the log, it keeps each round's value, or None where there was none."""
+class _AfterRounds(float):
+    """A metric's value in the last round of a block. For the log, it keeps those of the earlier rounds."""
 
-    rounds: Sequence[float | None]
-
-    def __new__(cls, mean: float, rounds: Sequence[float | None] = ()) -> "OverRounds":
-        value = super().__new__(cls, mean)
-        value.rounds = rounds
-        return value
+    earlier: list[float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +46,7 @@ class Progress:
     metrics: dict[str, Any]
     """What was measured since the previous report, as floats under CleanRL's names.
 
-    The agent may also give an array with a value for each round of its block, which becomes their mean.
+    The agent may also give an array with a value for each round of its block, of which the last is kept here.
     """
     policy: nn.Module
     """The module being trained: a batch of observations in, greedy actions out."""
@@ -65,24 +58,13 @@ class Progress:
     """In a callback, the run's folder."""
 
     def __post_init__(self) -> None:
-        arrays = {name: x.tolist() for name, x in self.metrics.items() if isinstance(x, np.ndarray) and x.ndim == 1}
-        if arrays:
-            means = {name: OverRounds(sum(x) / len(x), x) if len(x) > 1 else x[0] for name, x in arrays.items()}
-            object.__setattr__(self, "metrics", self.metrics | means)
-
-
-def by_round(progress: Progress, first_step: int) -> list[tuple[int, dict[str, float]]]:
-    """The step and the metrics of each round since `first_step`. A plain number belongs to the last round."""
-    columns = {name: value.rounds for name, value in progress.metrics.items() if isinstance(value, OverRounds)}
-    count = max(map(len, columns.values()), default=1)
-    if count == 1:
-        return [(progress.step, progress.metrics)]
-    padding = [None] * (count - 1)
-    whole = {name: column for name, column in columns.items() if len(column) == count}
-    rows = zip(*(whole.get(name) or [*padding, value] for name, value in progress.metrics.items()), strict=True)
-    steps = (first_step + (progress.step - first_step) * number // count for number in range(1, count + 1))
-    rounds = ({name: x for name, x in zip(progress.metrics, row, strict=True) if x is not None} for row in rows)
-    return list(zip(steps, rounds, strict=True))
+        for name, value in self.metrics.items():
+            if isinstance(value, np.ndarray) and value.ndim == 1:
+                last = value[-1].item()
+                if len(value) > 1:
+                    last = _AfterRounds(last)
+                    last.earlier = value[:-1].tolist()
+                object.__setattr__(self, "metrics", self.metrics | {name: last})
 
 
 def as_floats(metrics: Mapping[str, Tensor | float | Mean]) -> dict[str, float]:
@@ -96,20 +78,6 @@ def as_floats(metrics: Mapping[str, Tensor | float | Mean]) -> dict[str, float]:
 def measured(means: Iterable[tuple[str, Sequence[float]]]) -> dict[str, float]:
     """The metrics, from each one's total and weight."""
     return {name: int(total) if name == _EPISODES else total / weight for name, (total, weight) in means if weight}
-
-
-def over_rounds(rounds: list[dict[str, float]]) -> dict[str, float]:
-    """The metrics of a block, from those of each of its rounds."""
-    if len(rounds) == 1:
-        return rounds[0]
-    metrics: dict[str, float] = {}
-    for name in dict.fromkeys(itertools.chain.from_iterable(rounds)):
-        values = [each.get(name) for each in rounds]
-        weights = [each.get(_EPISODES, 1) if name in _OF_EPISODES else 1 for each in rounds]
-        total = sum(value * weight for value, weight in zip(values, weights, strict=True) if value is not None)
-        count = sum(weight for value, weight in zip(values, weights, strict=True) if value is not None)
-        metrics[name] = OverRounds(total if name == _EPISODES else total / count, values)
-    return metrics
 
 
 def episodes(rollout: TensorDict) -> Metrics:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from tandemrl._errors import InputError, LoweringError
 from tandemrl.agents import directing, learning
-from tandemrl.agents.progress import Mean, Metrics, as_floats, measured, over_rounds
+from tandemrl.agents.progress import Mean, Metrics, as_floats, measured
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import reads, trees
 from tandemrl.bridge.lowering.capture import nesting
@@ -111,7 +111,7 @@ class Round:
         self._planned_rates[optimizer] = self._for_each_round(np.asarray(rate, float))
 
     def __call__(self, *args: Any) -> dict[str, float]:
-        """Plays the block that was planned, or else one round. Returns the metrics, each as its mean over the block."""
+        """Plays the block that was planned, or else one round. Returns the last round's metrics."""
         given = list(map(self._argument, args))
         rounds, rates = self._planned_rounds or 1, self._planned_rates
         self._planned_rounds, self._planned_rates = None, {}
@@ -124,7 +124,8 @@ class Round:
                 plain = (arg.plain(first) if isinstance(arg, _PerRound) else arg for arg in given)
                 played.append(as_floats(self._function(*plain)))
         _set_rates(rates, -1)
-        return over_rounds(played)
+        self._director.log_earlier_rounds(played[:-1])
+        return played[-1]
 
     def on_tensors(self, *args: Any, rates: Sequence[Tensor] = (), row: Any = None) -> tuple[tuple[str, ...], Tensor]:
         """The round as it is compiled. It returns its metrics' names, and each one's total and weight.

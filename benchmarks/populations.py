@@ -144,9 +144,9 @@ def seeds() -> list[Entry]:
     return entries
 
 
-def _in_turns(cases: dict[Any, Case]) -> dict[Any, list[dict[str, Any]]]:
+def _in_turns(cases: dict[Any, Case], turns: int = ROUNDS) -> dict[Any, list[dict[str, Any]]]:
     runs: dict[Any, list[dict[str, Any]]] = {name: [] for name in cases}
-    for seed in SEEDS[:ROUNDS]:
+    for seed in SEEDS[:turns]:
         for name, case in cases.items():
             runs[name].append(origin() | measure(case, seed, PEERS / "populations") | {"seed": seed})
             if (name, seed) != (ONE_PROGRAM, SEEDS[0]):  # One run keeps its curves, for the plot.
@@ -169,7 +169,7 @@ def host() -> list[Entry]:
 
 def memory() -> list[Entry]:
     """What 256 members add to the process of one, beside their own tensors."""
-    one, many = _in_turns(MEMORY).values()
+    one, many = _in_turns(MEMORY, turns=1).values()
     added = [run["peak_mb"] - base["peak_mb"] for run, base in zip(many, one, strict=True)]
     own = [run["checkpoints_mb"] for run in many]
     figures = {

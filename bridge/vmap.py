@@ -25,7 +25,7 @@ from tandemrl.bridge.lowering.source import user_stacklevel
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
 
-_ADVICE = "Pass what changes as a tensor with a row for each member."
+_ADVICE = "Keep shapes fixed, a scan's length too. Pass a number that changes as a tensor with a row for each member."
 _NEXT_KEY = torch.tensor([0, 1], dtype=torch.int32, device="cpu")  # Keys need only differ; see `jaxenvs/keys.py`.
 
 
@@ -145,7 +145,8 @@ class Population:
                 raise LoweringError(
                     f"Member {place} does other work than member 0 at "
                     f"{members[0].work.first_difference(members[place].work)}. Members may differ in their tensors' "
-                    "values and in numbers, but not in shapes, counts or which ops they run."
+                    "values and in numbers, but not in shapes, counts or which ops they run. A replay memory's "
+                    "capacity is a shape, and an optimizer's weight_decay or momentum of 0 takes ops away."
                 )
         self._last_call = call_of
         return members

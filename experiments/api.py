@@ -107,12 +107,14 @@ def _run_here(
         run_folder.check_free(requested)
     with ONE_RUN, quietly(settings.run.quiet):
         started = time.perf_counter()
-        with Sidecar(track=settings.run.track) as sidecar:
+        with Sidecar(track=settings.run.track) as sidecar, contextlib.ExitStack() as surroundings:
             with _garbage_collector_paused(freeze=own_process):
                 from tandemrl.experiments.runs import training
+                from tandemrl.experiments.runs.isolation import Isolation
                 from tandemrl.experiments.runs.run import Run
                 from tandemrl.experiments.storage.checkpoints import checkpoint_if_any
 
+                surroundings.enter_context(Isolation())
                 run = Run(settings, checkpoint=checkpoint_if_any(resumed), callback=callback, started=started)
             with run, training.advice_on_stopping(run):
                 if resumed:

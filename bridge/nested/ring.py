@@ -23,9 +23,7 @@ from tandemrl.bridge.nested.count import Count
 Key = str | tuple[str, ...]
 Columns = dict[Key, Tensor]
 
-START, HELD, WRITTEN = range(3)
-"""The places in `Overlay.counts`: the slot of the overlay's first row, the rows that the ring had before it, and the
-rows that have been added to it."""
+_WRITTEN = 2  # its place in `Overlay.counts`
 EMPTY = "The replay memory is empty. Add a batch before sampling."
 _LARGEST_DRAW = 2**31 - 1  # Its remainders favour no row by more than capacity / 2³¹.
 _MOST_CALLS = 256
@@ -118,7 +116,7 @@ class Overlay(Proxy):
     Attributes:
         tables: The ring's columns, in dtypes that JAX can share.
         recent: For each table, room for the added rows.
-        counts: See `START`.
+        counts: The slot of the overlay's first row, the rows that the ring had before it, and the rows that it has.
         expected: The rows that the host knows the coming calls to add, while it draws their random numbers.
     """
 
@@ -194,13 +192,13 @@ class Overlay(Proxy):
                 announce = functools.partial(self._expect, count)
                 nest.recorder.draw(Draw("announce", (), (1,), torch.int32, self.counts.device, None, filler=announce))
         kept = min(count, capacity)
-        places = (torch.arange(count - kept, count, device=self.counts.device) + self.counts[WRITTEN]) % capacity
+        places = (torch.arange(count - kept, count, device=self.counts.device) + self.counts[_WRITTEN]) % capacity
         for key, recent in self.recent.items():
             values = rows[key][count - kept :].to(recent.device)
             if values.dtype is torch.int64:
                 values = torch.stack([values, -(values < 0).long()], -1).int()
             recent.index_put_((places,), values)
-        self.counts[WRITTEN].add_(count)
+        self.counts[_WRITTEN].add_(count)
 
     def _expect(self, count: int, target: Tensor) -> None:
         self.expected += count

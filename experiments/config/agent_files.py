@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import importlib
 import importlib.util
+import itertools
 import os
 import sys
 import zlib
@@ -22,6 +23,7 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_impor
 AGENT_COPY = "agent.py"
 """The name of the user's agent file in a run's folder."""
 _REQUIRED_OPTIONS = "seed", "total_timesteps", "num_envs"
+_NUMBERS = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,18 @@ class AgentFile:
     number: int = 0
     """Tells apart the modules that one process has made of the file."""
 
-    def numbered(self, number: int) -> "AgentFile":
+    def afresh(self) -> "AgentFile":
         """The same file, whose `module` has variables of its own. A built-in agent's never change, so it needs none."""
-        if self.builtin or not number:
+        if self.builtin:
             return self
-        other = dataclasses.replace(self, number=number)
+        other = dataclasses.replace(self, number=next(_NUMBERS))
         vars(other).update(source=self.source, options=self.options, has_builtin_loop=self.has_builtin_loop)
         return other
+
+    def unload(self) -> None:
+        """Lets go of a module from `afresh`. Objects of its classes can then be pickled only with their code."""
+        if self.number and "module" in vars(self):
+            sys.modules.pop(self.module.__name__, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the location alone, so that another process reads the file, or its own built-in agent, itself."""

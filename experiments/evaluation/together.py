@@ -20,14 +20,15 @@ def score_together(
 ) -> list[Scores | None]:
     """What `evaluator.run` gives for each policy and seed, up to rounding, or None for one that needs that call.
 
-    Such a policy cannot be compiled, draws random numbers, or has made an error that `run` will raise.
+    Such a policy cannot be compiled, draws random numbers, or has made an error that `run` will raise. It is also
+    None for all if they do not fit in memory together.
     """
     scores: list[Scores | None] = [None] * len(policies)
     if not evaluator.pays_to_fuse(len(policies)) or not all(
         may_compile(policy, users_code=True) for policy in policies
     ):
         return scores
-    with contextlib.suppress(LoweringError, InputError), contextlib.ExitStack() as modes:
+    with contextlib.suppress(LoweringError, InputError, RuntimeError), contextlib.ExitStack() as modes:
         games = []
         for policy, seed in zip(policies, seeds, strict=True):
             modes.enter_context(evaluating(policy, seed, evaluator.device))

@@ -22,6 +22,7 @@ from tandemrl.experiments.evaluation.infos import InfoTally
 from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.runs.agent_specs import agents_for
 from tandemrl.experiments.runs.divergence import check_weights
+from tandemrl.experiments.runs.isolation import restore_streams, seed_streams
 from tandemrl.experiments.runs.pacing import RunDirector
 from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage.checkpoints import Checkpoint
@@ -71,6 +72,8 @@ class AgentLoop(contextlib.ExitStack):
 
         def start(state: dict[str, Any] | None) -> None:
             self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
+            seed_streams(settings.seed + seed_offset)
+            torch.manual_seed(settings.seed)  # Every rank starts with the same weights.
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
             with legacy_spaces(settings.run.legacy_spaces):
                 self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
@@ -88,6 +91,8 @@ class AgentLoop(contextlib.ExitStack):
             raise
         if not isinstance(env, HostEnv):  # whose episodes do not outlive a checkpoint
             self.infos.load_state_dict(checkpoint.get("info", {}))
+        if "streams" in checkpoint:
+            restore_streams(checkpoint["streams"][ranks.rank])
         if ranks.rank and state is None:  # One seed has given every rank the same weights. From here on they differ.
             torch.manual_seed(config.seed + seed_offset)
 
@@ -112,6 +117,19 @@ class AgentLoop(contextlib.ExitStack):
         if report is not None:
             self.progress = report
         return report is not None
+
+    def rounds(self, report: Progress) -> list[tuple[int, dict[str, float]]]:
+        """The step and the metrics of each round since the previous call. The last are those of `report`."""
+        earlier = self._director.take_earlier_rounds()
+        if earlier and report.step <= earlier[-1][0]:
+            raise InputError(
+                f"train() has played a block beyond step {earlier[-1][0]:,}, but reports step {report.step:,}. After "
+                "`steps = play.plan(step, size)`, add `len(steps) * size` to the step."
+            )
+        for name, value in report.metrics.items():
+            for (_, metrics), own in zip(reversed(earlier), reversed(getattr(value, "earlier", ())), strict=False):
+                metrics[name] = own
+        return [*earlier, (report.step, report.metrics)]
 
     def audit(self) -> None:
         """Raises if a compiled function of the agent's has been using a stale value."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -47,22 +47,17 @@ def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -
         raise _diverged(step + row + 1, fault)
 
 
-def check_losses(step: int, metrics: dict[str, float]) -> None:
-    """Raises if a metric with "loss" in its name is not finite."""
-    for name, value in metrics.items():
-        if _is_loss(name) and not math.isfinite(value):
-            raise _diverged(step, f"{name} is {value:g}")
-
-
-def first_faulty(metrics: dict[str, float], rounds: list[tuple[int, dict[str, float]]]) -> int:
-    """The number of the first round that `check_losses` may refuse, or else of the last. `metrics` are their means."""
-    names = [name for name, mean in metrics.items() if _is_loss(name) and not math.isfinite(mean)]
-    faulty = (n for n, (_, own) in enumerate(rounds) if not all(math.isfinite(own.get(name, 0)) for name in names))
-    return next(faulty, len(rounds) - 1) if names else len(rounds) - 1
-
-
-def _is_loss(name: str) -> bool:
-    return "loss" in name and name not in _MAY_BE_UNDEFINED
+def first_faulty_loss(
+    rounds: list[tuple[int, dict[str, float]]], ignored: Set[str]
+) -> tuple[int, DivergedError | None]:
+    """The number of the first round in which a metric with "loss" in its name is not finite, and the error for it."""
+    names = {name: None for _, metrics in rounds for name in metrics}
+    losses = [name for name in names if "loss" in name and name not in _MAY_BE_UNDEFINED and name not in ignored]
+    for number, (step, metrics) in enumerate(rounds):
+        for name in losses:
+            if not math.isfinite(metrics.get(name, 0)):
+                return number, _diverged(step, f"{name} is {metrics[name]:g}")
+    return len(rounds), None
 
 
 def check_weights(step: int, policy: nn.Module) -> None:

@@ -28,6 +28,8 @@ class Interrupts:
     def __init__(self) -> None:
         self.pending = 0
         """The number of the signal that has come, or 0."""
+        self.is_urgent = False
+        """Whether a second Ctrl-C has come."""
         self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -43,5 +45,6 @@ class Interrupts:
 
     def _receive(self, number: int, _: object) -> None:
         if self.pending == number == signal.SIGINT:
+            self.is_urgent = True
             raise Interrupted(number)
         self.pending = self.pending or number

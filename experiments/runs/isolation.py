@@ -1,5 +1,6 @@
-"""Keeps apart the runs that take turns in one thread."""
+"""Keeps a run's global state apart from its caller's, and from that of the runs that it takes turns with."""
 
+import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,26 @@ import numpy as np
 import torch
 
 from tandemrl.bridge.lowering.capture.modes import Modes
+from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.jaxenvs.keys import seed_data
+
+
+def seed_streams(seed: int) -> None:
+    """Seeds Python's and NumPy's global random streams."""
+    random.seed(seed)
+    np.random.seed(seed_data(seed))
+
+
+def streams_as_text() -> str:
+    """Where Python's and NumPy's streams stand, for a checkpoint. The agent's own state has torch's."""
+    return json.dumps([random.getstate(), np.random.get_state(legacy=False)], default=np.ndarray.tolist)
+
+
+def restore_streams(text: str) -> None:
+    """Goes back to what `streams_as_text` gave."""
+    (version, words, gauss), numpys = json.loads(text)
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(numpys)
 
 
 class _Surroundings:
@@ -28,14 +48,10 @@ class _Surroundings:
 
 
 class Isolation:
-    """A context with one run's own torch modes and random streams. The streams start from its seed."""
+    """A context with one run's own torch modes and random streams. They begin as copies of the process's."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self) -> None:
         self._set_aside = _Surroundings()
-        random.seed(seed)
-        np.random.seed(seed_data(seed))
-        torch.manual_seed(seed)
-        self._swap()
 
     def __enter__(self) -> None:
         self._swap()
@@ -50,5 +66,6 @@ class Isolation:
             yield
 
     def _swap(self) -> None:
-        coming, self._set_aside = self._set_aside, _Surroundings()
-        coming.apply()
+        with GENERATORS:
+            coming, self._set_aside = self._set_aside, _Surroundings()
+            coming.apply()

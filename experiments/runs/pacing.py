@@ -48,7 +48,8 @@ class RunDirector(Director):
         self.check = RolloutCheck(0)
         self.stop: float = 0
         self._pace = pace or Pace()
-        self._planned: tuple[int, int] | None = None
+        self._planned = 0, 0
+        self._earlier: list[tuple[int, dict[str, float]]] = []
 
     def block_length(self, step: int, size: int, is_new_work: bool) -> int:
         self._planned = step, size
@@ -62,7 +63,16 @@ class RunDirector(Director):
             outputs[0].cpu()  # A GPU is still at work until then.
         return outputs
 
+    def log_earlier_rounds(self, rounds: list[dict[str, float]]) -> None:
+        step, size = self._planned
+        self._earlier += [(step + number * size, metrics) for number, metrics in enumerate(rounds, 1)]
+
+    def take_earlier_rounds(self) -> list[tuple[int, dict[str, float]]]:
+        """What `log_earlier_rounds` has had since the previous call, each with the step at which its round ended."""
+        earlier, self._earlier = self._earlier, []
+        return earlier
+
     def at_round(self, number: int) -> None:
-        if number and self._planned:
+        if number:
             step, size = self._planned
             self.check.step = step + number * size

@@ -15,7 +15,7 @@ from tandemrl._errors import InputError, LateInputError, RunError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
 from tandemrl.agents.encoders import describe_encoder
-from tandemrl.agents.progress import Progress, by_round
+from tandemrl.agents.progress import Progress
 from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
 from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.deploy.mlflow_model import stage_model
@@ -27,6 +27,7 @@ from tandemrl.experiments.runs.callbacks import callbacks_for
 from tandemrl.experiments.runs.env_cache import EnvCache
 from tandemrl.experiments.runs.exclusive import ONE_RUN
 from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
+from tandemrl.experiments.runs.isolation import streams_as_text
 from tandemrl.experiments.runs.member import Member
 from tandemrl.experiments.runs.pacing import RunDirector
 from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics
@@ -160,7 +161,8 @@ class Run(contextlib.ExitStack):
         In a resumable run, Ctrl-C and SIGTERM wait for the next `Progress`, save a checkpoint and raise `Interrupted`.
         """
         interrupts = self._member.commons.interrupts if self._member else Interrupts()
-        out_of_memory = capacity.out_of_memory_as(RunError, "Lower --batch-size, --num-envs or the networks' sizes.")
+        advice = "Lower --vmap." if self._member else "Lower --batch-size, --num-envs or the networks' sizes."
+        out_of_memory = capacity.out_of_memory_as(RunError, advice)
         with interrupts if self._resumable and not self._member else contextlib.nullcontext(), out_of_memory:
             stopped = self._is_stopped_at_first()
             while not stopped and self.progress.step < until and self._next_report(until):
@@ -193,6 +195,7 @@ class Run(contextlib.ExitStack):
             state = progress.state_dict()
             divergence.check_state(progress.step, state)
             contents["state"], *contents["other_ranks"] = ranks.gathered(state)
+            contents["streams"] = ranks.gathered(streams_as_text())
         if self.opened:
             if self._resumable:
                 contents |= {"log": self.log.state_dict(), "timing": self._loop.timing, "seconds": self.seconds}
@@ -327,15 +330,14 @@ class Run(contextlib.ExitStack):
         infos = {f"env/{name}": mean for name, mean in self._loop.infos.take().items()}
         infos = {name: mean for name, mean in infos.items() if name not in progress.metrics}
         metrics = progress.metrics | {name: mean.value for name, mean in infos.items()}
-        report = replace(
-            progress, metrics=metrics, seed=self.settings.seed, run_dir=self.folder if self.opened else None
-        )
-        rounds = by_round(report, self._step_before)
-        faulty = divergence.first_faulty(progress.metrics, rounds)
+        folder = self.folder if self.opened else None
+        report = replace(progress, metrics=metrics, seed=self.settings.seed, run_dir=folder)
+        rounds = self._loop.rounds(report)
+        diverged, error = divergence.first_faulty_loss(rounds, ignored=infos.keys())
         if self.opened:
-            self.log.add_rounds(rounds[: faulty + 1], {name: mean.weight for name, mean in infos.items()})
-        for step, measured in rounds[faulty:]:
-            divergence.check_losses(step, {name: value for name, value in measured.items() if name not in infos})
+            self.log.add_rounds(rounds[: diverged + 1], {name: mean.weight for name, mean in infos.items()})
+        if error:
+            raise error
         for callback in self._callbacks:
             callback.on_progress(report)
         return report

@@ -3,6 +3,7 @@
 Every checkpoint has `step`, `updates` and `policy`, the policy's state dict. One that can be resumed also has:
 
 - `state`, from the agent's `Progress.state_dict`, and `other_ranks`, the same from torchrun's further ranks;
+- `streams`, Python's and NumPy's random streams on each rank;
 - `log`, from `MetricsLog.state_dict`;
 - `timing` and `seconds`, the time that the run has taken so far;
 - `info`, from `InfoTally.state_dict`.

@@ -59,13 +59,9 @@ class RayWorker(RemoteWorker):
         self._stopped = False
         self._launch()
 
-    def begin(self, jobs: list[Job]) -> None:
+    def begin(self, jobs: list[Job], together: bool = False, shows_progress: bool = False) -> dict[int, Exception]:
         """Sends the folders of the runs that resume along with their jobs."""
-        super().begin(_with_files(jobs))
-
-    def begin_together(self, jobs: list[Job], shows_progress: bool) -> dict[int, Exception]:
-        """As `begin`."""
-        return super().begin_together(_with_files(jobs), shows_progress)
+        return super().begin(_with_files(jobs), together, shows_progress)
 
     def end(self) -> list[JobResult]:
         """Writes the folders that come back to the driver's disk."""

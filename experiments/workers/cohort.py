@@ -66,6 +66,8 @@ class Cohort:
                 with as_run_failures():
                     return work(job_run)
             except (*RUN_FAILURES, Interrupted) as error:  # After Ctrl-C, each has to get to its own checkpoint.
+                if self.commons.interrupts.is_urgent:
+                    raise
                 return error
 
         members = {place: greenlet(attempt) for place in runs}

@@ -29,7 +29,7 @@ class Trainer:
     """The object behind a `Worker`, whose methods it carries out. It keeps its envs from one job to the next.
 
     Args:
-        agent: The agent of every job, as this process finds it.
+        agent: The agent of every job, as this process finds it. Each run gets a module of its own.
         inline: Whether this is the driver's process. If not, the process keeps its compiled programs for later jobs,
             and policies are pickled for their way back.
         scratch: A folder to train in, if the driver's disk cannot be reached. The files then go back with the results.
@@ -49,8 +49,9 @@ class Trainer:
 
     def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
         """See `Worker.check`."""
-        member = Member(Commons(), Isolation(0)) if members else None
-        with as_bad_options(), Run(self._with_own_agent(base), cache=self._cache, member=member) as run:
+        isolation = Isolation()
+        member = Member(Commons(), isolation) if members else None
+        with isolation, as_bad_options(), Run(self._with_own_agent(base), cache=self._cache, member=member) as run:
             run.warn_of_likely_mistakes()
             if members:
                 run.check_room_for(members)
@@ -83,7 +84,7 @@ class Trainer:
 
         for place, job in enumerate(jobs):
             with failing_alone(place):
-                job_run, folder = self._build(job, takes_turns=len(jobs) > 1)
+                job_run, folder = self._build(job)
             if together and not self._runs and place not in errors:
                 job_run.run.check_room_for(len(jobs) - place)
             if place not in errors:
@@ -115,16 +116,18 @@ class Trainer:
         with self._cleanup:
             return [job_run.end(with_files=self._scratch is not None) for job_run in runs]
 
-    def _build(self, job: Job, takes_turns: bool) -> tuple[JobRun, Path]:
-        """The job's run, and the folder that it is to train in. One that takes turns has its own agent module."""
+    def _build(self, job: Job) -> tuple[JobRun, Path]:
+        """The job's run, and the folder that it is to train in."""
         folder = job.folder
         if self._scratch:
             folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
             write_files(folder, job.files)
-        isolation = Isolation(job.settings.seed)
+        isolation, agent = Isolation(), self._agent.afresh()
+        if not (self._inline and job.returns_policy):
+            self._cleanup.callback(agent.unload)
         with isolation, as_bad_options():
             run = Run(
-                replace(job.settings, agent=self._agent.numbered(len(self._runs)) if takes_turns else self._agent),
+                replace(job.settings, agent=agent),
                 checkpoint=checkpoints.checkpoint_if_any(folder) if job.resumes else None,
                 resumable=job.resumable,
                 cache=self._cache,

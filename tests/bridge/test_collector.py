@@ -152,7 +152,7 @@ def test_keywords_and_new_weights_are_followed_without_compiling(device, compila
     for bias, shift in [(1.0, 0.5), (2.0, 0.25), (3.0, 0)]:
         layer.bias.data.copy_(bias)
         assert (collector.collect(shift=shift)["action"] == bias + shift).all()
-    assert len(compilations) == 1
+    assert len(compilations) == 2  # the rollout and its check
 
 
 def test_a_changed_attribute_is_followed():

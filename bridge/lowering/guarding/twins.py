@@ -114,7 +114,9 @@ class Twin:
     def _compare_contents(self, ours: Any, theirs: Any) -> None:
         if isinstance(ours, types.FunctionType):
             _require(ours.__code__ == theirs.__code__)
-        elif ours is not theirs and not _is_guarded_whole(ours):
+        elif isinstance(ours, np.ndarray):
+            _require((ours.shape, ours.dtype) == (theirs.shape, theirs.dtype))
+        if ours is not theirs and not _is_guarded_whole(ours):
             self.is_equal = False
         our_parts, their_parts = _parts(ours), _parts(theirs)
         _require(len(our_parts) == len(their_parts))
@@ -127,7 +129,7 @@ class Twin:
             if not guard.by_equality:
                 self._queue.append((guard.value, moved.value))
             elif not isinstance(ours, torch.Tensor):  # whose address differs, and whose shape has been compared
-                self.is_equal &= guard.value == moved.value and np.shape(ours) == np.shape(theirs)
+                self.is_equal &= guard.value == moved.value
 
     def _is_known(self, value: Any) -> bool:
         return self._search.has_found(value) or id(value) in self._unmet or value in self.counterparts

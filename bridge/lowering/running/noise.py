@@ -53,6 +53,7 @@ def own_keys(recordings: Sequence[Recording]) -> Tensor:
     keys = []
     alike: Counter[bytes] = Counter()
     for recording in recordings:
+        recording.load()
         generator = next((draw.generator for draw in recording.draws if draw.generator), None)
         tensors = [x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables]
         if generator is not None or not tensors:

@@ -1,6 +1,6 @@
 """The JAX function that a runner compiles: a graph, called for each of some rows and for each of some members."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -66,7 +66,7 @@ def run(work: Merged, layout: StateLayout, form: Form, staging: Staging, sent: A
 
         return for_rows(call, mutable)
 
-    def member(own: dict[str, Arrays]) -> Results:
+    def member(own: Mapping[str, Arrays]) -> Results:
         fixed, mutable = layout.split(graph, shared, own["state"], own["places"])
 
         def call(row: jax.Array | None, state: Arrays) -> Results:

@@ -168,7 +168,8 @@ def _refuse_common_writes(recordings: Sequence[Recording]) -> None:
             if (writer := writers.get(torch_compat.storage_id(tensor), member)) != member:
                 raise InputError(
                     f"Member {member} uses a tensor of shape {tuple(tensor.shape)} that member {writer} writes to. "
-                    "Give each member its own networks, optimizers, envs and replay memory."
+                    "Give each member its own networks, optimizers, envs and replay memory. An optimizer keeps the "
+                    "tensors that it loads, so give it a copy.deepcopy of another's state_dict."
                 )
 
 

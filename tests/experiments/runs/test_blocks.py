@@ -1,7 +1,9 @@
 """Blocks of rounds, against runs that play one round at a time."""
 
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from short_runs import REPLAY, RUN, SMALL, edited, lines, same_weights, short, state, stored
@@ -65,6 +67,29 @@ def test_python_in_an_edited_loop_runs_after_each_round_unless_it_says_how_often
 
 
 @slow
+def test_an_edited_loop_sees_the_same_metrics_wherever_else_its_blocks_end_and_must_count_their_rounds(blocks):
+    seen = END + '        metrics |= {"seen": metrics["losses/td_loss"]} if step % 64 == 0 else {}\n'
+    every = PLAN, f"{PLAN[:-1]}, every=64)"
+    for options in ({}, {"eval_every": 48}):
+        logged = lines(tandemrl.train(edited(every, (END, seen)), "CartPole-v1", **MINE | options).run_dir, "seen")
+        assert [line["seen"] for line in logged] == [line["losses/td_loss"] for line in logged] and len(logged) == 2
+    with pytest.raises(RunError, match=r"add `len\(steps\) \* size`"):
+        tandemrl.train(edited(every, ("+= len(steps) * rollout_size", "+= rollout_size")), "CartPole-v1", **MINE)
+
+
+def test_pythons_and_numpys_streams_follow_the_seed_go_on_after_a_resume_and_leave_the_callers_alone():
+    drawing = END + '        metrics |= {"drawn": np.random.randn() + random.random()}\n'
+    agent = edited(("import torch\n", "import random\nimport numpy as np\nimport torch\n"), (END, drawing))
+    options, before = RUN | SMALL | REPLAY, (random.getstate(), np.random.get_state()[1].tolist())
+    [whole] = tandemrl.train(agent, "CartPole-v1", seeds=[3], **options)
+    half = tandemrl.train(agent, "CartPole-v1", seed=3, **options | {"total_timesteps": 80})
+    tandemrl.resume(half.run_dir, total_timesteps=160, trust_code=True)
+    ours, theirs = ([line["drawn"] for line in lines(run.run_dir, "drawn")] for run in (half, whole))
+    assert ours == theirs and len(set(ours)) == 10
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+@slow
 def test_a_fault_inside_a_block_is_named_by_its_own_step(blocks):
     line = "    metrics = episodes(rollout)\n"
     agent = edited((line, line + '    metrics["losses/mine"] = 1 / (updates - 6)\n'))
@@ -117,8 +142,9 @@ def test_a_round_may_branch_on_a_bool_and_read_its_learning_rate():
     steps = play.plan(0, 1, every=8)
     play.set_learning_rate(optimizer, 2.0**steps)
     metrics = play(steps > 1)
-    assert metrics["weight"].rounds == [0, 0, -4, -12] and metrics["rate"].rounds == [1, 2, 4, 8]
-    assert metrics["weight"] == -4 and optimizer.param_groups[0]["lr"] == 8
+    rounds = [*(own for _, own in director.take_earlier_rounds()), metrics]
+    assert rounds == [{"weight": weight, "rate": 2**number} for number, weight in enumerate([0, 0, -4, -12])]
+    assert optimizer.param_groups[0]["lr"] == 8
     with pytest.raises(ValueError, match=r"block has 4 rounds, but an array for it has the shape \(3,\)"):
         play(play.plan(0, 1, every=8)[1:])
 

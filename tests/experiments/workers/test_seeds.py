@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 from probes import Payer
+from short_runs import RUN, edited
 from studies import TOY, command, flags, in_folder, started, two_cores, wait_for
 from toy_agent import quality
 
@@ -161,6 +162,16 @@ def test_a_folder_that_is_taken_stops_every_seed(tmp_path):
     with pytest.raises(ValueError, match="seed-3 exists"):
         train(seeds=[4, 3])
     assert finished(tmp_path) == ["seed-3"]
+
+
+def test_each_seed_starts_with_the_agent_files_own_globals(no_pictures):
+    line = "    agent = build(config, envs)\n"
+    agent = edited(
+        (line, "    RUNS.append(config.seed)\n    assert RUNS == [config.seed]\n" + line),
+        ("\ndef train(", "\nRUNS = []\ndef train("),
+    )
+    results = tandemrl.train(agent, "CartPole-v1", seeds=[1, 2], callback=lambda _: True, **RUN)
+    assert len({type(result.policy.q) for result in results}) == 2
 
 
 def test_too_few_steps_are_warned_of_once(no_pictures):
