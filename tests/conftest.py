@@ -11,7 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 # The GPU's path changes only how data is handed over, so repeating these on it costs much and tells little.
-LONG_ON_THE_GPUS_PATH = {"test_learning.py", "test_rules.py", "test_rl_idioms.py", "test_masks.py", "test_ppo_rnn.py"}
+LONG_ON_THE_GPUS_PATH = {f"test_{name}.py" for name in ("learning", "rules", "rl_idioms", "masks", "ppo_rnn", "loops")}
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)

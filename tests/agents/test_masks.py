@@ -43,7 +43,7 @@ def trained(agent, env, device="cpu", **options):
         ("dqn", {}),
         ("pqn", {}),
         pytest.param("dqn", {"double": True, "dueling": True, "normalize_obs": True, "jit": True}, marks=slow),
-        pytest.param("pqn", {"jit": True}, marks=slow),
+        pytest.param("pqn", {"jit": True, "total_timesteps": 15_360}, marks=slow),
     ],
     ids=str,
 )

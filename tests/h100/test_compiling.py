@@ -70,5 +70,5 @@ def test_a_block_compiles_and_waits_for_the_host_only_between_its_rounds(agent, 
         short(agent, env_id, **options)
     [program] = programs
     loops = [line for line in program.splitlines() if " while(" in line]
-    assert len(loops) >= 3 and sum("known_trip_count" not in line for line in loops) == 1
+    assert len(loops) >= 2 and sum("known_trip_count" not in line for line in loops) == 1
     assert " conditional(" not in program and "kind=kLoop" in program

@@ -34,7 +34,7 @@ def blocks(monkeypatch):
     ("agent", "env_id"),
     [
         pytest.param("dqn", "CartPole-v1", marks=slow),
-        pytest.param("ppo", "probes:Payer", marks=slow),
+        pytest.param("ppo", "probes:Payer", marks=long),
         pytest.param("pqn", "probes:Gated", marks=long),
         pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
         *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac")),
@@ -66,7 +66,7 @@ def test_python_in_an_edited_loop_runs_after_each_round_unless_it_says_how_often
     assert [line["step"] for line in lines(result.run_dir, "charts/epsilon")] == list(range(16, 161, 16))
 
 
-@slow
+@long
 def test_an_edited_loop_sees_the_same_metrics_wherever_else_its_blocks_end_and_must_count_their_rounds(blocks):
     seen = END + '        metrics |= {"seen": metrics["losses/td_loss"]} if step % 64 == 0 else {}\n'
     every = PLAN, f"{PLAN[:-1]}, every=64)"
@@ -105,8 +105,7 @@ def test_a_faulty_reward_inside_a_block_is_named_by_its_own_step(blocks):
     assert blocks == [2, 8]
 
 
-@slow
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("whole", [pytest.param(False, marks=long), pytest.param(True, marks=slow)])
 def test_a_run_is_audited_when_it_ends(whole, monkeypatch):
     monkeypatch.setattr("tandemrl.bridge.lowering.checking.audit._SHARE_OF_TIME", 0)
     Path("scale.txt").write_text("1")

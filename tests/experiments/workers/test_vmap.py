@@ -129,7 +129,8 @@ RELEASED = Path(__file__).parents[2] / "fixtures" / "released-2" / "agents"
 ON_POLICY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1}
 
 
-@pytest.mark.parametrize("agent", [pytest.param(name, marks=slow if name == "sac" else long) for name in AGENTS])
+@long
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent):
     env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
     options = RUN | SMALL | REPLAY if agent in REPLAY_AGENTS else ON_POLICY
