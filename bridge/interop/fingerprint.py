@@ -21,9 +21,9 @@ def _described(value: Any) -> Any:
         return list(map(_described, value))
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
-    if hasattr(value, "__array__") and not isinstance(value, type):
+    if isinstance(value, float | complex) or (hasattr(value, "__array__") and not isinstance(value, type)):
         array = np.asarray(value)
-        return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+        return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()  # NaN equals itself, and -0 is not 0
     return value
 
 
