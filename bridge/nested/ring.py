@@ -27,7 +27,7 @@ _WRITTEN = 2  # its place in `Overlay.counts`
 EMPTY = "The replay memory is empty. Add a batch before sampling."
 _LARGEST_DRAW = 2**31 - 1  # Its remainders favour no row by more than capacity / 2³¹.
 _MOST_CALLS = 256
-_OVERLAY_BYTES = 64 << 10, 4 << 20  # between these, the overlay for many calls takes a share of the ring's size
+_OVERLAY_BYTES = 256 << 10, 4 << 20  # between these, the overlay for many calls takes a share of the ring's size
 OVERLAY_SHARE = 1 / 16
 
 

@@ -15,6 +15,8 @@ from tandemrl.experiments.runs.divergence import RolloutCheck
 
 _SECONDS = 0.5
 """How long a block should take. Ctrl-C and the progress bar wait for its end."""
+_SECONDS_FOR_A_MEMBER = 0.005
+"""A large population's block takes longer, so that the host's work between blocks stays a small share."""
 _GROWTH = 8
 _MOST_ROUNDS = 4096
 
@@ -26,13 +28,14 @@ class Pace:
         self.rounds = 1
 
     @contextmanager
-    def timing(self, rounds: int) -> Iterator[None]:
+    def timing(self, rounds: int, members: int = 1) -> Iterator[None]:
         """A context in which a block of so many rounds is played."""
         start = time.perf_counter() - clock.totals()["compile"]
         yield
         seconds = time.perf_counter() - clock.totals()["compile"] - start
-        fitting = max(int(rounds * _SECONDS / max(seconds, 1e-6)), 1)
-        self.rounds = fitting if seconds > _SECONDS else max(self.rounds, min(fitting, _GROWTH * rounds, _MOST_ROUNDS))
+        aim = max(_SECONDS, members * _SECONDS_FOR_A_MEMBER)
+        fitting = max(int(rounds * aim / max(seconds, 1e-6)), 1)
+        self.rounds = fitting if seconds > aim else max(self.rounds, min(fitting, _GROWTH * rounds, _MOST_ROUNDS))
 
 
 class RunDirector(Director):

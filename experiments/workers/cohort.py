@@ -96,7 +96,7 @@ class Cohort:
         blocks = {place: request for place, request in waiting.items() if isinstance(request, Block)}
         if not blocks:
             return {}
-        with self.commons.pace.timing(max(len(block.keys) for block in blocks.values())):
+        with self.commons.pace.timing(max(len(block.keys) for block in blocks.values()), len(blocks)):
             return dict(zip(blocks, play_blocks(list(blocks.values()), self.commons.library), strict=True))
 
 
