@@ -79,7 +79,7 @@ def test_a_rollout_costs_the_host_the_same_for_any_number_of_layers_and_steps():
 
     short, deep = traffic(2, 2), traffic(40, 128)
     assert short.counts == deep.counts and short.ops == deep.ops
-    assert (deep.counts["imports"], deep.counts["reads"]) == (1, 1)
+    assert (deep.counts["imports"], deep.counts["reads"]) == (2, 1)  # one flat array of 32 bits, and one of bools
     assert 128 in deep.loops() and None not in deep.loops()
 
 

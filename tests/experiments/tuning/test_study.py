@@ -224,7 +224,7 @@ def test_real_trials_share_programs_and_repeat_alone(tmp_path, monkeypatch, no_p
     run = "dqn --env-id CartPole-v1 --preset none --total-timesteps 1280 --learning-starts 200 --num-envs 4 --jit"
     study = "--space space.toml --sampler grid --pruner none --seeds-per-trial 2 --evaluations 2 --study-dir s"
     cli.dispatch(f"tune {run} {study} --finalists 1 --test-seeds 1 --eval-episodes 5 --no-track --no-cuda".split())
-    # The rollout and its check, the update, the resets of the tuned and the untuned env, and the evaluator's reset and step.
+    # The rollout and its check, the update, the tuned and the untuned env's resets, the evaluator's reset and step.
     assert len(compiled) == 7
 
     for name, config in [("trial", "s/trials/0001/seed-110003/config.toml"), ("best", "s/best.toml")]:
