@@ -175,7 +175,8 @@ def test_equal_members_share_a_recording_and_are_scored_as_they_are_alone(agent,
     monkeypatch.setattr("tandemrl.experiments.evaluation.evaluator._STEPS_TOGETHER", 0)
     copy = shutil.copy(find_agent(agent).path, "mine.py")
     results = tandemrl.train(copy, env_id, seeds=range(9), vmap=9, run_dir="runs", **ON_POLICY | {"eval_episodes": 20})
-    assert recorded == ["`play_round`", "`act`"] and len(played_alone) <= 1
+    rounds = 2 if agent == "ppo_rnn" else 1  # One of its nine members gets a recording of its own.
+    assert recorded == ["`play_round`"] * rounds + ["`act`"] and len(played_alone) <= 1
     for result in results:
         alone = tandemrl.evaluate(result.policy, env_id, episodes=20, seed=stored(result.run_dir)["eval"]["seed"])
         assert result.eval.returns.tolist() == alone.returns.tolist()
