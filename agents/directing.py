@@ -19,11 +19,11 @@ class Director:
         knows_loop: Whether the agent's loop is known to do nothing between blocks that depends on where they end.
     """
 
+    whole = True
     allows_parts = True
     knows_loop = False
 
-    def __init__(self, whole: bool = True, library: Library | None = None) -> None:
-        self.whole = whole
+    def __init__(self, library: Library | None = None) -> None:
         self.library = library or Library()
 
     def enlist(self, can_compile: bool) -> None:
