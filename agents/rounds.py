@@ -164,7 +164,9 @@ class Round:
         try:
             call = self._call_for(given, rates, rounds)
             lowered = self._recordings.get(call)
-            _set_rates(rates, rounds.stop - 1)
+            for optimizer, values in rates.items():  # any rate of these rounds that differs from the first
+                own = values[rounds]
+                learning.set_learning_rate(optimizer, float(own[np.argmax(own != own[0])]))
             if call.rows > 1 and rates and lowered.outdated_by():  # The function itself reads a rate, as a number.
                 _set_rates(rates, rounds.start)
                 call = self._call_for(given, rates, slice(rounds.start, rounds.start + 1))

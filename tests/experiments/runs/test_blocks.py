@@ -144,6 +144,10 @@ def test_a_round_may_branch_on_a_bool_and_read_its_learning_rate():
     rounds = [*(own for _, own in director.take_earlier_rounds()), metrics]
     assert rounds == [{"weight": weight, "rate": 2**number} for number, weight in enumerate([0, 0, -4, -12])]
     assert optimizer.param_groups[0]["lr"] == 8
+    steps = play.plan(0, 1, every=8)
+    play.set_learning_rate(optimizer, np.array([1, 2, 2, 1]))  # a cycle, which ends where it began
+    last = play(steps < 0)
+    assert [own["rate"] for _, own in director.take_earlier_rounds()] + [last["rate"]] == [1, 2, 2, 1]
     with pytest.raises(ValueError, match=r"block has 4 rounds, but an array for it has the shape \(3,\)"):
         play(play.plan(0, 1, every=8)[1:])
 
