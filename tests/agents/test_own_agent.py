@@ -20,7 +20,7 @@ def snippet(containing):
 @pytest.mark.slow
 def test_it_learns_and_loads_with_or_without_its_spec(with_spec, tmp_path, no_pictures):
     path = tmp_path / "reinforce.py"
-    path.write_text(snippet("def train") + (snippet("SPEC =") if with_spec else ""))
+    path.write_text(snippet("Categorical") + (snippet("SPEC =") if with_spec else ""))
     result = tandemrl.train(path, "CartPole-v1", track=False, device="cpu", run_dir=tmp_path / "run")
     assert result.eval.mean > 150  # random play scores 22
 
