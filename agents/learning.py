@@ -19,7 +19,7 @@ from tandemrl.agents.replay import ReplayBuffer
 from tandemrl.bridge.interop import devices, trees
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.capture import torch_compat
-from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.nested.count import Count
 
 Losses = dict[str, Tensor]
@@ -233,7 +233,7 @@ def updater(update: Callable[[TensorDict], Losses], compiled: bool) -> Callable[
         if count is None or not is_recording():
             return {name: values[-1] for name, values in losses.items()}
         made = count.tensor.to(batches.device)
-        last = (made - 1).clamp(min=0).view(1)
+        last = (made - 1).clamp(0, len(batches) - 1).view(1)
         return {name: Mean(values.index_select(0, last), made.clamp(max=1)) for name, values in losses.items()}
 
     def learn(batches: TensorDict, count: Count | None = None) -> Metrics:

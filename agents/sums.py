@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.jit import jit
-from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.recording.recording import is_recording
 
 
 def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.repeats import Repetition, is_unrolled, repeat
 from tandemrl.bridge.lowering.guarding.guards import Guards
 from tandemrl.bridge.lowering.guarding.search import Search
-from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.lowering.running import locks
 from tandemrl.bridge.lowering.running.calls import Call, PlainCall, ScanCall
 from tandemrl.bridge.lowering.running.function import Cache, is_enabled

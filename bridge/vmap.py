@@ -15,9 +15,9 @@ from tandemrl.bridge.jit import Jitted
 from tandemrl.bridge.lowering.checking.audit import StaleRecordingError
 from tandemrl.bridge.lowering.recording import reports
 from tandemrl.bridge.lowering.recording.arguments import Containers
-from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.lowering.running import teams
-from tandemrl.bridge.lowering.running.calls import PlainCall
+from tandemrl.bridge.lowering.running.calls import PlainCall, deliver
 from tandemrl.bridge.lowering.running.function import Cache, Library, is_enabled
 from tandemrl.bridge.lowering.running.lowered import Lowered
 from tandemrl.bridge.lowering.running.noise import own_keys
@@ -47,7 +47,7 @@ class Population:
     """Many functions as one, as `vmap` returns them. Closing it audits them.
 
     Attributes:
-        errors: By member, the first error that a check found, such as an invalid action. The others go on unharmed.
+        errors: By member, the first error that it met, such as an invalid action. The others go on unharmed.
     """
 
     def __init__(self, functions: Iterable[Callable[..., Any]], seeds: Iterable[int] | None = None) -> None:
@@ -158,16 +158,18 @@ class Population:
         teams.form_team(members, self._library, looped=False)
         outputs = teams.play(members, [tensor[rows] for tensor in tensors], keys[rows])
         model = members[0].recording
+        notes = outputs.pop() if len(outputs) > len(model.graph.outputs) else None
         for index in reversed(model.written_inputs):
             tensors[index][rows] = outputs.pop()
-        for number, (_, place) in enumerate(reports.places(model.reports, len(outputs))):
-            for row in outputs[place.start].reshape(len(team), -1).any(1).nonzero().flatten().tolist():
-                try:
-                    reports.deliver(members[row].recording.reports[number], [x[row] for x in outputs[place]])
-                except (InputError, RunError) as error:
-                    if self.errors.setdefault(team[row], error) is error:
-                        message = f"Member {team[row]} has failed, and its results mean nothing from here on. {error}"
-                        warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
+        flags = [outputs[place.start] for _, place in reports.places(model.reports, len(outputs))]
+        flags = [flag.reshape(len(team), -1) != 0 for flag in (*flags, notes) if flag is not None]
+        for row in torch.cat(flags, 1).any(1).nonzero().flatten().tolist() if flags else ():
+            try:
+                deliver(members[row], [x[row] for x in outputs], None if notes is None else notes[row])
+            except (InputError, RunError) as error:
+                if self.errors.setdefault(team[row], error) is error:
+                    message = f"Member {team[row]} has failed, and its results mean nothing from here on. {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
         return outputs[: len(outputs) - sum(report.size for report in model.reports)]
 
     def _call_in_turn(self, tensors: Sequence[Tensor], spec: trees.TreeSpec) -> Any:

@@ -11,6 +11,7 @@ import jax
 import torch
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.interop import compile_cache
 
 
 def _jax_gpus() -> list[jax.Device]:
@@ -126,5 +127,7 @@ def use_compilation_cache() -> None:
             folder.mkdir(parents=True, exist_ok=True)
         except (OSError, RuntimeError):  # no writable home folder: compile every time
             return
+        compile_cache.drop_oldest(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
+    compile_cache.drop_damaged(Path(jax.config.jax_compilation_cache_dir))  # type: ignore[attr-defined]
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)

@@ -34,6 +34,11 @@ def check(scalars: Sequence[Tensor], judge: Callable[..., None]) -> None:
         read([])
 
 
+def are_postponed() -> bool:
+    """Whether a check that is made now would wait."""
+    return _checks.postponed
+
+
 def read(scalars: Sequence[Tensor]) -> list[float]:
     """The values of one-element tensors, in one transfer with those of the waiting checks, which are judged first."""
     waiting, _checks.waiting = _checks.waiting, []

@@ -5,6 +5,7 @@ through any alias (`.data`, a slice, a transpose) reaches every other.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,6 +35,11 @@ class Ref:
     """The number of its storage."""
     layout: Layout
     dtype: torch.dtype
+
+    @classmethod
+    def contiguous(cls, buffer: int, shape: tuple[int, ...], dtype: torch.dtype) -> "Ref":
+        """The tensor of this shape that is all of a buffer."""
+        return cls(buffer, Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), 0), dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,6 +97,7 @@ class Node:
     """The name of its rule, or one of these:
 
     - "scan": a loop. Its arguments are a `Scan` and the tensors that it reads.
+    - "assert": its arguments are a tensor that must be true, and what to say otherwise. It has no outputs.
     - "foreign": its arguments are a `Foreign` and the tensors that it is called on.
     - "take_rows": `index_select` on the first axis of a table, which is a tensor that no other op reads.
     """

@@ -16,6 +16,7 @@ from tandemrl.bridge.interop import devices
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.counterparts import Counterparts, MismatchError
 from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, untraced
+from tandemrl.bridge.lowering.capture.preconditions import require
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
 from tandemrl.bridge.nested.count import Count
@@ -192,7 +193,11 @@ class Overlay(Proxy):
                 announce = functools.partial(self._expect, count)
                 nest.recorder.draw(Draw("announce", (), (1,), torch.int32, self.counts.device, None, filler=announce))
         kept = min(count, capacity)
-        places = (torch.arange(count - kept, count, device=self.counts.device) + self.counts[_WRITTEN]) % capacity
+        first = self.counts[_WRITTEN] % capacity
+        places = (torch.arange(count - kept, count, device=self.counts.device) + first) % capacity
+        places = places.clamp(
+            max=self.room - 1
+        )  # Such bounds always hold. Stated, they spare a program its assertions.
         for key, recent in self.recent.items():
             values = rows[key][count - kept :].to(recent.device)
             if values.dtype is torch.int64:
@@ -208,7 +213,8 @@ class Overlay(Proxy):
         number = list(nest.proxies.values()).index(self)
         needed = nest.rows_added[number] = nest.rows_added.get(number, 0) + count * nest.recorder.scopes.repeats()
         if self.room < min(needed, self.ring.capacity):
-            nest.unrolling.start_again(number, _room(nest, self.ring, max(needed, 2 * self.room)))
+            nest.unrolling.rooms[number] = _room(nest, self.ring, max(needed, 2 * self.room))
+            nest.unrolling.start_again()
             nest.recorder.refuse("a replay memory", "it needs more room.")
         self.most_calls = None if self.room == self.ring.capacity else self.room // needed
 
@@ -225,7 +231,8 @@ class _OverlayReader(Reader):
         super().__init__(ring)
         self._recorder = nest.recorder
         self._overlay = overlay
-        self._start, held, self._written = overlay.counts.clone().unbind()
+        start, held, self._written = overlay.counts.clone().unbind()
+        self._start = start.clamp(0, ring.capacity)
         self._held = (held + self._written).clamp(1, ring.capacity)
 
     def draw(self, count: Count, size: int) -> Tensor:
@@ -249,12 +256,17 @@ class _OverlayReader(Reader):
         if overlay.room:
             places = slots - self._start
             places = torch.where(places < 0, places + self._ring.capacity, places)
-            recent = overlay.recent[key].index_select(0, places.clamp(max=overlay.room - 1))
+            recent = overlay.recent[key].index_select(0, places.clamp(0, overlay.room - 1))
             rows = torch.where((places < self._written).view(-1, *[1] * (rows.ndim - 1)), recent, rows)
-        return rows[..., 0].long() if self._ring.columns[key].dtype is torch.int64 else rows
+        if self._ring.columns[key].dtype is not torch.int64:
+            return rows
+        low, high = rows.unbind(-1)
+        if self._recorder is not None:
+            require(high == low >> 31, f"The replay memory's {key!r} has an integer beyond the 32 bits of a program")
+        return low.long()
 
     def newer_than(self, slots: Tensor) -> Tensor:
-        return (self._start + self._written - 1 - slots) % self._ring.capacity
+        return ((self._start + self._written) % self._ring.capacity - 1 - slots) % self._ring.capacity
 
 
 def _overlay(nest: Nest, ring: Ring, first_rows: int = 0) -> Overlay:

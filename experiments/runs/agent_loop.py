@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tandemrl._errors import ActionSpaceError, InputError
+from tandemrl._errors import ActionSpaceError, BadValueError, InputError
 from tandemrl.agents import ranks
 from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.progress import Progress
@@ -108,7 +108,7 @@ class AgentLoop(contextlib.ExitStack):
         try:
             with GENERATORS, self._director.directing(), self._last_calls.noting(), self._round():
                 report = next(self._reports, None)
-        except InputError:  # An invalid action may be the first sign that the weights have diverged.
+        except (InputError, BadValueError):  # An invalid action or probability may be the first sign of divergence.
             check_weights(self.progress.step, self.progress.policy)
             raise
         spent = {name: seconds - before[name] for name, seconds in clock.totals().items()}

@@ -33,6 +33,14 @@ class LateInputError(RunError, ValueError):
     """A mistake of the user's, such as an invalid action, that showed only after the run had written its folder."""
 
 
+class BadValueError(RunError, ValueError):
+    """A compiled call has met a value on which torch raises, or an integer beyond its 32 bits."""
+
+
+class BadIndexError(BadValueError, IndexError):
+    """A compiled call has met an index that is out of range."""
+
+
 class DivergedError(RunError):
     """A run has diverged: a loss, reward, observation or weight is NaN or infinite."""
 

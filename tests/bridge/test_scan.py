@@ -540,17 +540,20 @@ def test_autocast_around_a_scan():
     assert "Unrolled" not in fast.explain()
 
 
-@slow
-def test_an_unused_last_carry_is_differentiated_with_a_zero_gradient():
-    """The difference that docs/jit-operations.md lists: zero times an infinite derivative is NaN."""
+@pytest.mark.parametrize("delay", [1, pytest.param(2, marks=slow)])
+def test_a_last_carry_that_nothing_uses_is_not_differentiated(delay):
+    """The root of 0 has an infinite derivative, and a gradient of 0 times that would be NaN."""
     weight = torch.ones((), requires_grad=True)
 
-    def function(x):
-        return torch.autograd.grad(scan(lambda h, x: ((weight * x).sqrt(), h), weight, x)[1].sum(), weight)[0]
+    def step(carry, x):
+        return ((weight * x).sqrt(), *carry[:-1]), carry[-1]
 
-    fast, x = jit(function), torch.tensor([1.0, 1.0, 0.0])
-    assert fast(torch.ones(3)) == function(x) == 2
-    assert fast(x).isnan()
+    def function(x):
+        return torch.autograd.grad(scan(step, (weight,) * delay, x)[1].sum(), weight)[0]
+
+    fast, x = jit(function), torch.tensor([1.0] * 4 + [0.0] * delay)
+    assert fast(torch.ones(4 + delay)) == fast(x) == function(x) == delay + 2
+    assert "Unrolled" not in fast.explain()
 
 
 def test_a_long_unrolled_scan_warns_with_its_reason():
@@ -586,11 +589,11 @@ def test_a_python_value_in_the_step_is_guarded_or_audited(tmp_path):
         fast(torch.ones(2))
 
 
-def test_an_audit_only_warns_of_bad_data_in_a_late_step():
+def test_a_bad_index_in_a_late_step_raises():
     table = torch.ones(2)
     fast = jit(lambda index: scan(lambda _, i: (None, table[i]), None, index))
     fast(torch.zeros(4, 1).long())
-    with pytest.warns(RuntimeWarning, match="raises in plain torch"):
+    with pytest.raises(IndexError, match="The index 9 "):
         fast(torch.tensor([[0], [0], [0], [9]]))
 
 

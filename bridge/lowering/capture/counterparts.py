@@ -86,7 +86,7 @@ class Counterparts:
         base = self._on_storage.get((storage_id(tensor), tensor.dtype))
         if base is None:
             raise MismatchError
-        return base.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return base.data.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

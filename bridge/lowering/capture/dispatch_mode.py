@@ -14,10 +14,12 @@ from tandemrl.bridge.interop.dlpack import fresh
 from tandemrl.bridge.lowering.capture import random_ops, torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
 from tandemrl.bridge.lowering.capture.dynamic_views import DynamicViews
+from tandemrl.bridge.lowering.capture.preconditions import check_values, require_factors
 from tandemrl.bridge.lowering.capture.rebinding import Rebindings
 from tandemrl.bridge.lowering.capture.scopes import Scope, Scopes, Unrolling
 from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_storage
 from tandemrl.bridge.lowering.capture.torch_compat import OpOverload, generator_id, storage_id
+from tandemrl.bridge.lowering.emit.ranges import limits
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.graph import Constant, Foreign, Graph, Layout, Node, Ref, Scan
 from tandemrl.bridge.lowering.source import user_line
@@ -33,8 +35,7 @@ _TAKE_ONLY_SHAPE = {
     *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")),
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
-# These return nothing and can only raise, which a compiled program cannot. The rules give NaN where they would.
-_CHECKS = {"_linalg_check_errors", "_assert_tensor_metadata"}
+_BEYOND_32_BITS = "an integer beyond 32 bits", "JAX computes in 32 bits, and would wrap it."
 
 
 class Recorder(torch_compat.DispatchMode):
@@ -62,6 +63,8 @@ class Recorder(torch_compat.DispatchMode):
         """Every buffer that the call changed in place."""
         self.leaves: dict[Tensor, Tensor | None] = {}
         """The parameters that the call used, each with the gradient it had then."""
+        self.new_gradients: set[Tensor] = set()
+        """Those whose `.grad` the call bound to another tensor, or to None."""
         self.error: LoweringError | None = None
         """The last refusal, kept in case the function swallows it."""
         self.dynamic_views = DynamicViews(self.refuse)
@@ -78,11 +81,6 @@ class Recorder(torch_compat.DispatchMode):
         self._only_validating = False
         self._inputs = tuple(self._ref(tensor, made_here=True) for tensor in inputs)
         self.rebindings = Rebindings(inputs, self.refuse)
-
-    @property
-    def rebound(self) -> list[Tensor]:
-        """The tensors from outside whose `.data` the call assigned."""
-        return self.rebindings.rebound
 
     def refuse(self, what: str, reason: str, source: str | None = None) -> NoReturn:
         """Raises a `LoweringError` that names `source`, or else the user's line that is running."""
@@ -134,11 +132,11 @@ class Recorder(torch_compat.DispatchMode):
             return self._stacks[buffer]
         with torch_compat.without_dispatch_modes():
             tensor = whole_storage(self._owners[buffer], self._sizes[buffer])
-        return _contiguous(buffer, tuple(tensor.shape), tensor.dtype)
+        return Ref.contiguous(buffer, tuple(tensor.shape), tensor.dtype)
 
     def stack_of(self, row: Ref, length: int, owner: Scope | None) -> Ref:
         """A new buffer for so many rows like `row`. No tensor of torch's stands for it."""
-        ref = _contiguous(len(self._sizes), (length, *row.shape), row.dtype)
+        ref = Ref.contiguous(len(self._sizes), (length, *row.shape), row.dtype)
         self._sizes.append(math.prod(ref.shape))
         self._stacks[ref.buffer] = ref
         self.scopes.owners[ref.buffer] = owner
@@ -226,13 +224,21 @@ class Recorder(torch_compat.DispatchMode):
     def _record(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Sorts an op into its kind. The recorder is off in here, and `with self` turns it on for the ops inside."""
         name = op.overloadpacket.__name__
-        if op.namespace == "profiler" or name in _CHECKS:
+        if op.namespace == "profiler" or name == "_assert_tensor_metadata":
             return op(*args, **kwargs)
+        if name == "_assert_async":
+            return self._emit("assert", (self.use(args[0]), args[1] if args[1:] else "An assertion fails"), {}, ())
+        if name == "_linalg_check_errors":
+            with self:
+                return require_factors(args[0])
         if torch_compat.is_composite(op):
             with self:
                 return torch_compat.call_composite(op, *args, **kwargs)
         if name == "lift_fresh":  # torch.tensor(...) and torch.from_numpy(...)
             return self._emit_constant(args[0])
+        if op.namespace == "aten" and not self._decomposing:
+            with self:
+                check_values(name, args, kwargs)
         if op.namespace != "aten":
             return self._decompose(op, args, kwargs)
         if name in ("set_", "resize_", "resize_as_"):
@@ -281,6 +287,8 @@ class Recorder(torch_compat.DispatchMode):
         if in_place:
             self._before_write(args[0])
         result = op(*args, **kwargs)
+        if any(x.dtype is torch.int64 for x in tensors_in([args, result])) and _has_wide_integer(args, kwargs):
+            self.refuse(*_BEYOND_32_BITS)
         self._emit(rule, refs, options, result)
         if in_place and self.dynamic_views:
             with self:
@@ -386,7 +394,7 @@ class Recorder(torch_compat.DispatchMode):
         buffer = self._ref(tensor, made_here=True).buffer
         values = fresh(tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
         if values.dtype == np.int64 and (values != values.astype(np.int32)).any():
-            self.refuse("an integer beyond 32 bits", "JAX computes in 32 bits, and would wrap it.")
+            self.refuse(*_BEYOND_32_BITS)
         bits = values.view(f"u{values.itemsize}")  # tells 0.0 from -0.0
         uniform = values.size > 0 and (bits == bits.flat[0]).all()
         self._emit("assign", (Constant(values.reshape(-1)[0] if uniform else values),), {}, tensor)
@@ -401,10 +409,13 @@ class Recorder(torch_compat.DispatchMode):
             _, first_state = self._generators.setdefault(key, (generator, generator.get_state()))
             if not torch.equal(generator.get_state(), self._states_after_draw.get(key, first_state)):
                 self.refuse("a random draw", "the function seeds its generator. Seed it outside.")
+            if draw.method == "random_" and draw.dtype is torch.int64 and not draw.values.within(limits(torch.int64)):
+                self.refuse(*_BEYOND_32_BITS)
             tensor = draw.tensor()
             self.add_draw(draw, self._ref(tensor, made_here=True))
         return tensor
 
 
-def _contiguous(buffer: int, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
-    return Ref(buffer, Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), 0), dtype)
+def _has_wide_integer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    low, high = limits(torch.int64)
+    return any(type(arg) is int and not low <= arg <= high for arg in (*args, *kwargs.values()))

@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from tandemrl.bridge.lowering.capture.preconditions import require
 from tandemrl.bridge.lowering.capture.strides import repeats_elements, same_window
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
+from tandemrl.bridge.lowering.emit.assertions import BAD_INDEX
 
 _NAME = "a view taken with a 0-d tensor index"
 
@@ -57,6 +59,7 @@ class DynamicViews:
         like = base.narrow(dim, 0, length)
         positions = start.to(base.device, torch.int64).reshape(1).clone()  # the caller may go on to change `start`
         if length != 1:
+            require((positions >= 0) | (positions <= -length), f"{BAD_INDEX} for a size of {base.shape[dim]}")
             positions = positions + torch.arange(length, device=base.device)
         index: tuple[Any, ...] = (*[slice(None)] * (dim % base.ndim), positions)
         copy = base[index]
@@ -80,12 +83,13 @@ class DynamicViews:
                 view.copy.data.copy_(view.memory[view.index])
 
     def after_write(self, tensor: Tensor) -> None:
-        """Passes a write to `tensor` on to the base, if it is part of a view. Autograd does not see this."""
+        """Passes a write to `tensor` on to the base, if it is part of a view. Autograd only counts it."""
         self._writes[storage_id(tensor)] += 1
         view = self._views.get(storage_id(tensor))
         if view is not None and not view.updating:
             with self._updating(view):
                 view.memory[view.index] = view.copy.data
+            torch.autograd.graph.increment_version(view.base)
             self._written.append(view)
 
     def tell_autograd(self) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import constraints
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.swa_utils import AveragedModel
 from torch.overrides import TorchFunctionMode
 
-from tandemrl.bridge.lowering.capture import averaging, loops, recurrent, torch_compat
+from tandemrl.bridge.lowering.capture import averaging, loops, preconditions, recurrent, torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import READS_VALUE, Recorder
 from tandemrl.bridge.lowering.capture.dynamic_views import axes_taken
 from tandemrl.bridge.lowering.capture.strides import tensors_in
@@ -36,7 +36,7 @@ _LONGEST_TUPLE_AS_LIST = 31
 def portable_ops(recorder: Recorder) -> Iterator[None]:
     """A context in which torch takes the same, recordable, ops on every device. Enter it before the recorder."""
     with ExitStack() as stack:
-        stack.enter_context(_setting(Distribution, torch_compat.VALIDATES_ARGUMENTS, False))  # it branches on the data
+        stack.enter_context(_setting(type(constraints.simplex), "check", preconditions.is_on_simplex))
         stack.enter_context(_setting(AveragedModel, "update_parameters", averaging.update_parameters))
         stack.enter_context(_setting(torch.backends.cudnn, "enabled", False))
         stack.enter_context(_setting(torch.backends.mkldnn, "enabled", False))
@@ -72,6 +72,9 @@ class _Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.__bool__ and preconditions.is_validating():
+            preconditions.require(args[0], preconditions.OUTSIDE_ITS_SUPPORT)
+            return True
         self._refuse_hidden_reads(func, [*args, *kwargs.values()])
         if getattr(func, "__name__", "") == "__set__" and func.__self__ is Tensor.data:
             return self._recorder.assign_data(*args)
@@ -143,9 +146,8 @@ class _Interceptor(TorchFunctionMode):
         return x, tuple(others)
 
     def _gaussian_nll_loss(self, input: Tensor, target: Tensor, var: Tensor | float, **options: Any) -> Tensor:
-        """Torch raises on a negative variance. A compiled program gives NaN."""
         if isinstance(var, Tensor):
-            var = torch.where(var < 0, torch.nan, var)
+            preconditions.require(~(var < 0), "A variance is negative")
         with self._recorder.only_validating():
             return F.gaussian_nll_loss(input, target, var, **options)
 
@@ -153,6 +155,7 @@ class _Interceptor(TorchFunctionMode):
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's version reads the largest index on the host, even when it is told the number of classes."""
     count = int(tensor.max()) + 1 if num_classes < 0 else num_classes
+    preconditions.require_index(tensor, count)
     return (tensor.unsqueeze(-1) == torch.arange(count, device=tensor.device)).long()
 
 

@@ -5,7 +5,8 @@ and those ops are the second loop's step. The forward loop stacks whatever tenso
 computed twice. While recording, the gradients have the right form but the values of that single step.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.capture.scopes import Scope
 from tandemrl.bridge.lowering.graph import Carry, Link, Node, Ref, Scan
+
+_ONLY_MOVES = re.compile(
+    r"torch::autograd::AccumulateGrad|(Add|Sub|Clone|Cat|Stack|Where|MaskedFill|View|Select|Slice|Squeeze|Unsqueeze)B"
+)
 
 
 class RecordedStep(NamedTuple):
@@ -82,7 +87,7 @@ class _Backward:
         self._leaves = step.given + step.stand_ins
         self._saved: dict[int, Link] = {}  # by the forward step's buffer
         self.differentiable = [index for index, result in enumerate(step.results) if result.requires_grad]
-        self._reaches = {index: self._leaves_behind(step.results[index]) for index in self.differentiable}
+        self._reaches = {index: self._leaves_behind(index) for index in self.differentiable}
 
     def record(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Takes the gradients of the differentiable results, and returns those of the scan's sources."""
@@ -93,6 +98,12 @@ class _Backward:
         seeds, targets = self._live(set(incoming))
         if not targets:
             return [None] * len(self._leaves)
+
+        if self._ops_behind(seeds) - self._ops_behind(incoming):
+            # Torch skips these ops in the last step. The loop would give them a gradient of 0, and 0 times ∞ is NaN.
+            recorder.scopes.unrolling.last_steps_apart[self._source] += 1
+            recorder.scopes.unrolling.start_again()
+            recorder.refuse("a scan as a loop", "its last carry has no gradient.", self._source)
 
         # A carry's gradient starts at zero if the last carry was not used, and is zero after a step that ignores it.
         carries = sorted(index for index in {*seeds, *targets} if index < carried)
@@ -160,21 +171,28 @@ class _Backward:
                 self._forward.stacks.append(self._saved[buffer])
         return [self._saved[buffer] for buffer in buffers]
 
-    def _leaves_behind(self, result: Tensor) -> set[int]:
-        """The leaves that a result depends on."""
-        places = {id(leaf): index for index, leaf in enumerate(self._leaves)}
-        leaves = [result] if result.grad_fn is None else []
-        pending: list[Any] = [] if leaves else [result.grad_fn]
-        seen = set(pending)
+    def _nodes_behind(self, results: Iterable[int]) -> set[Any]:
+        """Autograd's nodes between some results and the leaves."""
+        pending: list[Any] = [self._step.results[index].grad_fn for index in results]
+        seen = set()
         while pending:
             node = pending.pop()
-            if isinstance(node, BackwardCFunction) and not hasattr(node, "scan_backward"):
-                self._recorder.scopes.unroll(self._source, "its step uses an autograd.Function or a backward hook")
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-            earlier = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            seen |= earlier
-            pending += earlier
+            if node is not None and node not in seen:
+                seen.add(node)
+                pending += [parent for parent, _ in node.next_functions]
+        return seen
+
+    def _ops_behind(self, results: Iterable[int]) -> set[Any]:
+        """Those of the nodes that may turn a gradient of 0 into NaN."""
+        return {node for node in self._nodes_behind(results) if not _ONLY_MOVES.match(node.name())}
+
+    def _leaves_behind(self, index: int) -> set[int]:
+        """The leaves that a result depends on."""
+        places = {id(leaf): place for place, leaf in enumerate(self._leaves)}
+        result, nodes = self._step.results[index], self._nodes_behind([index])
+        if any(isinstance(node, BackwardCFunction) and not hasattr(node, "scan_backward") for node in nodes):
+            self._recorder.scopes.unroll(self._source, "its step uses an autograd.Function or a backward hook")
+        leaves = [result] if result.grad_fn is None else [node.variable for node in nodes if hasattr(node, "variable")]
         if any(id(leaf) not in places for leaf in leaves):
             self._recorder.scopes.unroll(self._source, "its step uses a weight in a way that cannot be followed")
         return {places[id(leaf)] for leaf in leaves}

@@ -56,12 +56,22 @@ def scan_rows(step: Step, carry: Any, rows: Rows) -> tuple[Any, Any]:
     unrolling.lengths[source] = max(rows.length, unrolling.lengths.get(source, 0))
     if source in unrolling.reasons:
         return python_loop(step, carry, rows)
-    if source not in unrolling.first_step_apart:
+    start, stop = int(source in unrolling.first_step_apart), rows.length - unrolling.last_steps_apart[source]
+    if (start, stop) == (0, rows.length):
         return _Loop(recorder, source, step, carry, rows).run()
+    if stop <= start:
+        return python_loop(step, carry, rows)
 
-    carry, first = python_loop(step, carry, rows.part(slice(1)))
-    carry, rest = _Loop(recorder, source, step, carry, rows.part(slice(1, None))).run()
-    leaves, specs = zip(*(trees.flatten(outputs, drop_dims=1) for outputs in (first, rest)), strict=True)
+    parts = []
+    if start:
+        carry, outputs = python_loop(step, carry, rows.part(slice(start)))
+        parts.append(outputs)
+    carry, outputs = _Loop(recorder, source, step, carry, rows.part(slice(start, stop))).run()
+    parts.append(outputs)
+    if stop < rows.length:
+        carry, outputs = python_loop(step, carry, rows.part(slice(stop, None)))
+        parts.append(outputs)
+    leaves, specs = zip(*(trees.flatten(outputs, drop_dims=1) for outputs in parts), strict=True)
     refuse_other_forms(specs)
     return carry, trees.unflatten(specs[0], map(torch.cat, zip(*leaves, strict=True)), lead=(rows.length,))
 

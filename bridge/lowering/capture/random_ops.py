@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tag, Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandemrl.bridge.interop import devices
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.decompose import decompose
+from tandemrl.bridge.lowering.emit.ranges import ANY, Range
 from tandemrl.bridge.lowering.emit.rules import sampling
 from tandemrl.bridge.lowering.graph import CHECKED_ROWS
 
@@ -29,6 +31,7 @@ _FILLS = {"uniform_", "normal_", "exponential_", "random_", "bernoulli_", "cauch
 _FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_", "randperm": "randperm"}
 # Each is accepted with a probability above 0.95, so all of them fail less than twice in 10⁸ samples.
 _GAMMA_PROPOSALS = 6
+_BRANCHES = 8
 
 
 class Turns(NamedTuple):
@@ -59,6 +62,15 @@ class Draw:
     """The loops that it is drawn in, the outermost first. `shape` begins with their lengths."""
     filler: Callable[[Tensor], None] | None = field(default=None, compare=False)
     """Takes the place of `method` on the host, for a draw that depends on what the host knows before each call."""
+
+    @property
+    def values(self) -> Range:
+        """The range of its numbers, if they are integers between known bounds."""
+        if self.method == "randperm":
+            return Range(0, self.shape[-1] - 1)
+        if self.method == "random_" and self.args and None not in self.args:
+            return Range((0, *self.args)[-2], self.args[-1] - 1)
+        return ANY
 
     def fill(self, tensor: Tensor, default: torch.Generator | None = None) -> Tensor:
         """Fills a tensor of this shape, which may have more leading axes or fewer.
@@ -205,13 +217,29 @@ def _fill_bernoulli(noise: Noise, x: Tensor, probability: Tensor | float = 0.5) 
 def _multinomial(noise: Noise, weights: Tensor, count: int, replacement: bool = False) -> Tensor:
     """An exponential race: each category rings after a time of rate `weight`, and the earliest win."""
     if replacement and count > 1:
-        times = noise("exponential_", (*weights.shape[:-1], count, weights.shape[-1]))
-        picks = (weights.unsqueeze(-2) / times).argmax(-1)
-    else:
-        scores = weights / noise("exponential_", weights.shape)
-        picks = scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
-    # Torch would raise on NaN weights. -1 is no category, so the check on actions raises in its place.
-    return torch.where(weights.sum(-1, keepdim=True) > 0, picks, -1)
+        rows = weights.reshape(-1, weights.shape[-1]).float()
+        return _with_replacement(noise, rows, count).view(*weights.shape[:-1], count)
+    scores = weights / noise("exponential_", weights.shape)
+    return scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
+
+
+def _with_replacement(noise: Noise, weights: Tensor, count: int) -> Tensor:
+    """Each draw walks down a tree of sums, and takes a branch by its share. `weights` has the shape [rows, categories].
+
+    One long cumulative sum would round small weights away.
+    """
+    levels: list[tuple[Tensor, int]] = []
+    while not levels or weights.shape[1] > 1:
+        size = weights.shape[1]
+        groups = F.pad(weights, (0, -size % _BRANCHES)).view(len(weights), -1, _BRANCHES)
+        levels.append((torch.where(groups > 0, groups.cumsum(2), 0), size))
+        weights = levels[-1][0].amax(2)
+    picks = torch.zeros(len(weights), count, 1, dtype=torch.int64, device=weights.device)
+    for sums, size in reversed(levels):
+        own = sums.gather(1, picks.expand(-1, -1, _BRANCHES))
+        beyond = own > own.amax(2, keepdim=True) * noise("uniform_", picks.shape, dtype=torch.float32)
+        picks = (picks * _BRANCHES + beyond.byte().argmax(2, keepdim=True)).clamp(max=size - 1)
+    return picks
 
 
 def _log_gamma_sample(noise: Noise, concentration: Tensor) -> Tensor:

@@ -5,14 +5,15 @@ into memory that it knows, though. So when the function returns, a tensor from o
 takes its new value along. That is refused where it would change which of the function's tensors share memory.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from typing import NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tandemrl.bridge.lowering.capture.strides import may_overlap, same_window
-from tandemrl.bridge.lowering.capture.torch_compat import storage_id
+from tandemrl.bridge.lowering.capture.strides import is_own, may_overlap, same_window
+from tandemrl.bridge.lowering.capture.torch_compat import has_storage, storage_id, storage_users
 
 _NAME = "an assignment to Tensor.data"
 _ADVICE = "Use `tensor.data.copy_(value)`, or assign the old data back before the function returns."
@@ -28,7 +29,9 @@ class Rebindings:
         self._views: dict[int, Tensor] = {}  # kept alive, so that no other tensor takes the same id
         self._homes: dict[int, Tensor] = {}
         self._sources: dict[int, str] = {}
-        self._vacated: list[Tensor] = []
+        self._moved: list[Tensor] = []
+        self.vacated: list[Tensor] = []
+        """The tensors that `settle` has brought home."""
 
     @property
     def rebound(self) -> list[Tensor]:
@@ -79,11 +82,12 @@ class Rebindings:
         self.restore()
         for tensor, value in zip(moved, values, strict=True):
             tensor.data.copy_(value)
-        self._vacated = moved
+        self.vacated = [tensor for tensor in moved if id(tensor) not in self._inputs]
+        self._moved = moved
 
     def check_result(self, result: Tensor) -> None:
         """Refuses a result that eager torch would have left with a moved tensor's old value."""
-        for tensor in self._vacated:
+        for tensor in self._moved:
             if result is not tensor and may_overlap(result, tensor):
                 self._refuse(_NAME, "the function returns the old data. Return a clone.", self._sources[id(tensor)])
 
@@ -94,3 +98,27 @@ class Rebindings:
 
     def _home(self, tensor: Tensor) -> Tensor:
         return self._homes.get(id(tensor), tensor)
+
+
+class Vacated:
+    """A tensor that eager torch would move to other memory at every call, and that a program overwrites in place."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._users = 0
+
+    def part_from_other_tensors(self) -> None:
+        """Moves the other tensors on its memory, such as an earlier `state_dict()`'s, so that they keep their values.
+
+        Only a search of all objects finds them, so that is made only when the memory has gained or lost a user.
+        """
+        tensor = self.tensor
+        if storage_users(tensor) == self._users:
+            return
+        tensors = (x for x in gc.get_objects() if type(x) in (Tensor, nn.Parameter) and has_storage(x))
+        others = [x for x in tensors if x is not tensor and not is_own(x) and may_overlap(x, tensor)]
+        if others:
+            copy = tensor.untyped_storage().clone()
+            for other in others:
+                other.data = other.new_empty(0).set_(copy, other.storage_offset(), other.shape, other.stride())
+        self._users = storage_users(tensor)

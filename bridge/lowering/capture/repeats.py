@@ -150,7 +150,7 @@ def _record_step(nest: Nest, recorder: Recorder, source: str, loop: Repetition) 
         grads = recorder.leaves | grads
         homeless = [parameter for parameter, grad in grads.items() if grad is None and parameter.grad is not None]
         if not homeless:
-            Gradients(recorder, grads).store()
+            Gradients(recorder, grads).bind()
     torch.clear_autocast_cache()  # it may hold tensors of this step
     if homeless or constants.intersection(scope.written):
         del nest.stepped[first_stepped:]

@@ -6,6 +6,7 @@ function is recorded again with that scan as a plain Python loop. The step of a 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,14 +30,15 @@ class Unrolling:
         """The most steps that each scan has taken."""
         self.first_step_apart: set[str] = set()
         """The scans whose first step changes the form of the carry, and so is recorded ahead of the loop."""
+        self.last_steps_apart: Counter[str] = Counter()
+        """How many of each scan's last steps are recorded after the loop, since gradients skip a part of them."""
         self.rooms: dict[int, int] = {}
         """The rows that the function needs to add to each replay memory, by the number of its proxy."""
         self._failure: tuple[str, str, bool] | None = None
         self._starts_again = False
 
-    def start_again(self, proxy: int, room: int) -> None:
-        """Notes that a recording is about to fail only for want of room."""
-        self.rooms[proxy] = room
+    def start_again(self) -> None:
+        """Notes that a recording is about to fail only for want of what `rooms` or `last_steps_apart` now say."""
         self._starts_again = True
 
     def blame(self, source: str, reason: str, only_first_step: bool = False) -> None:

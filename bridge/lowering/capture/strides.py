@@ -6,6 +6,8 @@ from torch import Tensor
 
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
 
+_OWN = "_of_a_program"
+
 
 def tensors_in(values: Any) -> list[Tensor]:
     """The tensors among an op's arguments or results, which may lie in nested lists."""
@@ -18,8 +20,20 @@ def whole_storage(tensor: Tensor, size: int) -> Tensor:
     """A contiguous tensor over all `size` elements of `tensor`'s storage, in `tensor`'s shape where possible."""
     dense = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if dense.is_contiguous() and dense.numel() == size:
-        return dense
-    return dense.as_strided((size,), (1,), 0)
+        return as_own(dense)
+    return as_own(dense.as_strided((size,), (1,), 0))
+
+
+def as_own(view: Tensor) -> Tensor:
+    """A tensor on the same memory, for a program's lasting use. `is_own` tells it from the user's tensors."""
+    own = view.data
+    vars(own)[_OWN] = True
+    return own
+
+
+def is_own(tensor: Tensor) -> bool:
+    """Whether `as_own` has made the tensor."""
+    return _OWN in vars(tensor)
 
 
 def repeats_elements(tensor: Tensor) -> bool:

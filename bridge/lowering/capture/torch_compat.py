@@ -4,7 +4,7 @@ Torch may change any of them in a release, so each has one plainly named wrapper
 when a new torch comes out. It imports nothing of ours, so any module may import it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -45,6 +45,11 @@ def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def foreach_clone(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A copy of each float tensor, in one call."""
+    return torch._foreach_mul(list(tensors), 1)
+
+
 def foreach_zero_(targets: Sequence[Tensor]) -> None:
     """`target.zero_()` for each, in one call."""
     torch._foreach_zero_(list(targets))
@@ -76,6 +81,31 @@ class DispatchMode(TorchDispatchMode):
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     """A context in which no `DispatchMode` sees the ops that run."""
     return _disable_current_modes()
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a `DispatchMode` sees the ops that run now."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def assert_all(valid: Tensor, message: str) -> None:
+    """Runs the ops that assert that all of a tensor is true. They work under `torch.func.vmap` too."""
+    torch._assert_async(torch._is_all_true(valid), message)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """How many writes to each tensor autograd has counted. It counts none for a tensor from inference mode."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether a tensor lies in one storage, as a sparse one or one under `torch.func.vmap` does not."""
+    return torch._C._has_storage(tensor)
+
+
+def storage_users(tensor: Tensor) -> int:
+    """A count that rises with each tensor that lies on this one's storage."""
+    return torch._C._storage_Use_Count(storage_id(tensor))
 
 
 def without_function_modes() -> AbstractContextManager[Any]:

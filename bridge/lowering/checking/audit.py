@@ -6,21 +6,18 @@ changes nothing, so what a run computes does not depend on when audits happen.
 
 import threading
 import traceback
-import warnings
 
-import torch
 from torch import Tensor
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.lowering.capture.transcript import run_unrecorded
-from tandemrl.bridge.lowering.recording.record import Call, Recording, first_difference, generator_ids, record_again
-from tandemrl.bridge.lowering.source import failing_line, user_stacklevel
+from tandemrl.bridge.lowering.recording.record import Call, first_difference, generator_ids, record_again
+from tandemrl.bridge.lowering.recording.recording import Recording
 
 _FIRST_CALL = 2
 _SPACING = 8  # audits come at calls 2, 16, 128 and so on
 _SHARE_OF_TIME = 0.01  # and in between, as long as they take no more of the function's own time than this
 
-_NO_ERRORS = "A compiled program cannot raise, and carries on with NaN or without the write."
 _ADVICE = (
     "A value has changed where no guard can see it, such as in a file, a C extension or a very large array, and recent "
     "calls have used the old one. Read that value outside the function, and pass it in as a tensor or a number."
@@ -93,15 +90,7 @@ def _find_fault(name: str, call: Call, inputs: list[Tensor], old: Recording) -> 
         if threading.active_count() > 1 and "seeds its generator" in str(error):
             return None  # another thread has drawn a random number meanwhile
         if error.__cause__ is not None and _came_from_an_op(error.__cause__):
-            # Such data comes and goes, so an error here would make the run depend on the schedule.
-            state = [tensor for buffer, tensor in old.sources.items() if buffer not in old.graph.tables]
-            if not any(map(_has_diverged, [*inputs, *state])):  # that has a report of its own
-                line = failing_line(error.__cause__)
-                message = (
-                    f"On this call's data, {name} raises in plain torch at {line}: {error.__cause__}. {_NO_ERRORS}"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
-            return None
+            return None  # The program raises for that data itself.
         fault = StaleRecordingError(f"An audit could not record {name} again. {error}")
         fault.__cause__ = error
         return fault
@@ -121,7 +110,3 @@ def _came_from_an_op(error: BaseException) -> bool:
     """Whether a torch op refused its data, as it does an index that is out of range."""
     callers = ("__torch_dispatch__", run_unrecorded.__name__)
     return any(frame.f_code.co_name in callers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _has_diverged(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and not bool(torch.isfinite(tensor).all())

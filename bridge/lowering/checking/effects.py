@@ -10,7 +10,8 @@ from torch import Tensor
 from tandemrl.bridge.interop import trees
 from tandemrl.bridge.lowering.capture import nesting, torch_compat
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
-from tandemrl.bridge.lowering.recording.record import Recording, same_streams_after
+from tandemrl.bridge.lowering.recording.record import same_streams_after
+from tandemrl.bridge.lowering.recording.recording import Recording
 
 
 class Value(NamedTuple):
@@ -94,7 +95,7 @@ class Sandbox:
         self._known = {storage_id(tensor): tensor for tensor in tensors}
         self._labels = {storage_id(tensor): "an argument" for tensor in arguments}
         self._labels |= {storage_id(tensor): f"`{path}`" for tensor, path in reversed(guards.tensors.items())}
-        self._sure_to_change = [*recording.mutable, *(arguments[index] for index in recording.written_inputs)]
+        self._sure_to_change = [*recording.mutable, *grads, *(arguments[index] for index in recording.written_inputs)]
         # Gradients and optimizer state are compared by their parameter, since each run keeps them in other memory.
         created = [states.values() for states in recording.steps.created.values()]
         states = [state for states in (*created, *(o.state.values() for o in self._optimizers)) for state in states]

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from tandemrl._errors import InputError, LoweringError
+from tandemrl._errors import BadValueError, InputError, LoweringError
 from tandemrl.bridge.lowering.capture import random_ops, torch_compat
 from tandemrl.bridge.lowering.checking.effects import Effects, Sandbox, Value
 from tandemrl.bridge.lowering.checking.rounding import OtherRounding
 from tandemrl.bridge.lowering.graph import Graph, every_node
-from tandemrl.bridge.lowering.recording.record import Recording, explain_failure
+from tandemrl.bridge.lowering.recording.record import explain_failure
+from tandemrl.bridge.lowering.recording.recording import Recording
 
 _RELATIVE = 2e-4  # of an element's own size plus its tensor's typical size
 _RELATIVE_IN_FLOAT64 = 1e-2  # for a function that computes in 64 bits, which JAX does not
@@ -48,7 +49,7 @@ def verify(
         untouched: Calls the user's function.
 
     Returns:
-        Whether they could be compared. They cannot while another thread changes the state, or once that has diverged.
+        Whether they could be compared. They cannot on a bad value, or while another thread changes the state.
     """
     # A table has rows that were never written.
     state = [*arguments, *(x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables)]
@@ -59,6 +60,8 @@ def verify(
             fault = _find_fault(recording, arguments, compiled, untouched)
             if fault and _checksums(state) != before:
                 return False
+    except BadValueError:  # The call itself raises that, unless the check had made up the value.
+        return False
     except _EagerError as error:
         if any(tensor.is_floating_point() and tensor.isnan().any() for tensor in state):
             return False
@@ -84,7 +87,7 @@ def _checksums(tensors: list[Tensor]) -> list[str]:
 
 @contextmanager
 def _unvalidated() -> Iterator[None]:
-    """A program does not validate the arguments of distributions, and other rounding would fail that validation."""
+    """Other rounding would fail the validation of a distribution's arguments."""
     before = getattr(Distribution, torch_compat.VALIDATES_ARGUMENTS)
     Distribution.set_default_validate_args(False)
     try:

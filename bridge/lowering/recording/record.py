@@ -4,7 +4,7 @@ import re
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +16,17 @@ from tandemrl.bridge.lowering.capture import nesting, torch_compat
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, stand_ins
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
-from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, Report
-from tandemrl.bridge.lowering.capture.optimizers import Steps, StepsTaken
+from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy
+from tandemrl.bridge.lowering.capture.optimizers import Steps
 from tandemrl.bridge.lowering.capture.random_ops import Draw
+from tandemrl.bridge.lowering.capture.rebinding import Vacated
 from tandemrl.bridge.lowering.capture.scopes import Unrolling
-from tandemrl.bridge.lowering.graph import Graph, Node, every_node
+from tandemrl.bridge.lowering.graph import every_node
 from tandemrl.bridge.lowering.guarding.guards import Role
 from tandemrl.bridge.lowering.guarding.search import Search
-from tandemrl.bridge.lowering.guarding.tracing import Loop, Tracer
+from tandemrl.bridge.lowering.guarding.tracing import Tracer
 from tandemrl.bridge.lowering.guarding.twins import Twin
+from tandemrl.bridge.lowering.recording.recording import Recording, load
 from tandemrl.bridge.lowering.source import failing_line
 
 Call = Callable[[list[Tensor]], Any]
@@ -42,77 +44,6 @@ _ADVICE_BY_PATH = {
 }
 
 _MOST_SETTLING_CALLS = 3
-
-
-@dataclass
-class Recording:
-    """A graph, and the tensors, draws and optimizer steps that it stands for."""
-
-    graph: Graph
-    body: tuple[Node, ...]
-    """The function's own nodes, loops' steps included, without those that carry the gradients out."""
-    spec: trees.TreeSpec
-    """How the function's result is made of the graph's outputs."""
-    written_inputs: list[int]
-    """The inputs that it changes in place. Their new values are the graph's last outputs."""
-    output_devices: list[torch.device]
-    """Where each of the graph's outputs lay, which need not be where the program runs."""
-    fixed: list[Tensor]
-    mutable: list[Tensor]
-    sources: dict[int, Tensor]
-    """The tensors from outside that the body uses, by buffer."""
-    returned: list[Tensor | None]
-    """For each output, the tensor from outside that it is a view of, if any."""
-    rebound: list[Tensor]
-    """The tensors whose `.data` the function assigns to."""
-    draws: list[Draw]
-    draws_like_torch: bool
-    """Whether one seed gives the draws the numbers that it gives eager torch."""
-    steps: StepsTaken
-    gradients: Gradients
-    incoming_grads: Grads
-    """The `.grad` that each parameter had when the recorded call began."""
-    search: Search
-    loops: list[Loop]
-    unrolling: Unrolling
-    proxies: dict[int, Proxy]
-    """For the collectors, envs and replay memories that it uses."""
-    reports: list[Report]
-    """Their tensors are the graph's outputs between the result's and the written inputs."""
-
-    def load(self) -> None:
-        """Before a call, brings into the graph's tensors the hyperparameters, gradients and the proxies' objects."""
-        self.steps.load()
-        self.gradients.load()
-        for proxy in self.proxies.values():
-            proxy.load()
-
-    def outdated_by(self) -> str | None:
-        """Which of the Python values that it was made with has changed, if any."""
-        path = self.search.guards.changed()
-        if path is not None:
-            return f"`{path}`"
-        for proxy in self.proxies.values():
-            if cause := proxy.outdated_by():
-                return cause
-        return None if self.gradients.fit() else "which parameters have a .grad"
-
-    def store(self) -> None:
-        """Once the graph's tensors have their new values, updates what they stand for."""
-        self.gradients.store()
-        adds_optimizer_state = bool(self.steps.created)
-        self.steps.store()
-        if is_recording():  # a check, which leaves no trace
-            return
-        for proxy in self.proxies.values():
-            proxy.store()
-        if adds_optimizer_state:
-            self.search.accept([guard for guard in self.search.guards.broken() if ".state" in guard.path])
-
-
-def is_recording() -> bool:
-    """Whether this thread is inside a function that is being recorded or checked."""
-    return nesting.current() is not None
 
 
 def same_streams_after(enabled: bool = True) -> AbstractContextManager[Any]:
@@ -147,7 +78,7 @@ def record(name: str, call: Call, inputs: list[Tensor], roots: dict[str, Any]) -
 
 def record_again(name: str, call: Call, inputs: list[Tensor], recording: Recording) -> Recording:
     """Records once more, like `recording` but more quickly: nothing is traced, and no guard is tested or restored."""
-    recording.load()
+    load([recording])
     grads: Grads = {parameter: grad for parameter, grad in recording.incoming_grads.items() if grad is not None}
     with same_streams_after(enabled=bool(recording.draws)):
         return _record_once(name, call, inputs, recording.search, recording.unrolling, grads, None, recording.proxies)
@@ -158,34 +89,6 @@ def record_like(name: str, call: Call, inputs: list[Tensor], model: Recording, t
     grads = stand_ins(list(map(twin.counterparts.of, model.gradients.produced)))
     with same_streams_after():
         return _record_once(name, call, inputs, twin.search, model.unrolling, grads, None)
-
-
-def shared_with(model: Recording, twin: Twin) -> Recording:
-    """The recording of a function that equals that of `model`: the same graph, on its own tensors. Nothing runs."""
-    other = twin.counterparts
-    proxies = {id(other.by_id(owner)): proxy.moved(other) for owner, proxy in model.proxies.items()}
-    steps, gradients = model.steps.moved(other), model.gradients.moved(other)
-    windows = {id(tensor): tensor for tensor in (*model.fixed, *model.mutable, *model.sources.values())}
-    views = {key: other.view(tensor) for key, tensor in windows.items()}
-    return replace(
-        model,
-        fixed=[views[id(tensor)] for tensor in model.fixed],
-        mutable=[views[id(tensor)] for tensor in model.mutable],
-        sources={buffer: views[id(tensor)] for buffer, tensor in model.sources.items()},
-        returned=[None if tensor is None else other.view(tensor) for tensor in model.returned],
-        rebound=list(map(other.of, model.rebound)),
-        draws=[replace(draw, generator=other.generator(draw.generator)) for draw in model.draws],
-        steps=steps,
-        gradients=gradients,
-        incoming_grads={
-            other.of(parameter): None if grad is None else other.or_copy(grad)
-            for parameter, grad in model.incoming_grads.items()
-            if parameter in other
-        },
-        search=twin.search,
-        proxies=proxies,
-        reports=[report.moved(other) for report in model.reports],
-    )
 
 
 def first_difference(a: Recording, b: Recording) -> str | None:
@@ -296,6 +199,8 @@ def _record_once(
     nest = Nest(recorder, unrolling, dict(proxies or {}), parameters=list(grads), stepped=steps.taken.stepped)
     actual: Grads = {parameter: parameter.grad for parameter in (*guards.parameters, *grads)}
     noted = len(guards.parameters)
+    known = list(guards.tensors)
+    versions = torch_compat.versions(known)
 
     def note_gradients() -> None:
         nonlocal noted
@@ -344,7 +249,9 @@ def _record_once(
         mutable=[recorder.outside[buffer] for buffer in recorder.originals],
         sources=sources,
         returned=[recorder.outside.get(ref.buffer) for ref in graph.outputs],
-        rebound=recorder.rebound,
+        rebound=recorder.rebindings.rebound,
+        vacated=list(map(Vacated, recorder.rebindings.vacated)),
+        counted=[x for x, old, new in zip(known, versions, torch_compat.versions(known), strict=True) if old != new],
         draws=recorder.draws,
         draws_like_torch=not recorder.own_samplers,
         steps=steps.taken,

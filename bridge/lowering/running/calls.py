@@ -1,18 +1,20 @@
 """The arguments of one call or one `.scan` of a jitted function: how they are recorded, checked and run."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tandemrl._errors import InputError, LoweringError
-from tandemrl.bridge.interop import trees
+from tandemrl._errors import BadIndexError, BadValueError, InputError, LoweringError
+from tandemrl.bridge.interop import reads, trees
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.checking.verify import verify
 from tandemrl.bridge.lowering.recording import reports
 from tandemrl.bridge.lowering.recording.arguments import Containers, overlap, overlaps_itself
-from tandemrl.bridge.lowering.recording.record import is_recording, record
+from tandemrl.bridge.lowering.recording.record import record
+from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.lowering.running import locks
 from tandemrl.bridge.lowering.running.lowered import Lowered
 from tandemrl.bridge.lowering.running.runner import Runner
@@ -21,6 +23,28 @@ from tandemrl.bridge.lowering.running.runner import Runner
 def name_of(function: Callable[..., Any]) -> str:
     """What messages call a function."""
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def deliver(
+    lowered: Lowered, outputs: list[Tensor], notes: Tensor | None, at_row: Callable[[int], None] | None = None
+) -> None:
+    """Delivers the reports with which `outputs` end, and raises if the `notes` have a failed assertion.
+
+    A bad index comes first, since it explains what the reports find. Any other failure may follow from a NaN, and the
+    reports know where that came from.
+    """
+
+    def raise_failure(kind: type[Exception], failed: float) -> None:
+        if failed and notes is not None and isinstance(error := lowered.runner.asserted.first_failure(notes)[1], kind):
+            raise error
+
+    flags = [] if notes is None else [notes.any()]
+    for flag in flags:
+        reads.check([flag], functools.partial(raise_failure, BadIndexError))
+    for report, place in reports.places(lowered.recording.reports, len(outputs)):
+        reports.deliver(report, outputs[place], at_row)
+    for flag in flags:
+        reads.check([flag], functools.partial(raise_failure, BadValueError))
 
 
 class Call:
@@ -93,13 +117,17 @@ class Call:
         return trees.unflatten(self._spec, [inputs[place] for place in self._places])
 
     def finish(self, lowered: Lowered, outputs: list[Tensor], at_row: Callable[[int], None] | None = None) -> None:
-        """Acts on the graph's last outputs: the arguments that it wrote to, and its reports. See `reports.deliver`."""
+        """Acts on the last of a runner's outputs: the arguments that were written to, the reports and any failure.
+
+        Args:
+            at_row: See `reports.deliver`.
+        """
+        notes = outputs.pop() if len(outputs) > len(lowered.graph.outputs) else None
         for index in reversed(lowered.recording.written_inputs):
             target, values = self.tensors[index], outputs.pop()
             (target[: len(values)] if self.looped else target).copy_(values)
-        if lowered.recording.reports and not is_recording():
-            for report, place in reports.places(lowered.recording.reports, len(outputs)):
-                reports.deliver(report, outputs[place], at_row)
+        if not is_recording():
+            deliver(lowered, outputs, notes, at_row)
 
     def refuse_overlaps(self, lowered: Lowered) -> None:
         """A program gets a copy of each argument, so a write would not reach whatever shares its memory."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
 from tandemrl.bridge.lowering.checking.audit import Schedule
 from tandemrl.bridge.lowering.graph import Scan, every_node
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording
 
 _MANY_OPS = 5_000
 _MANY_TURNS = 50

@@ -14,7 +14,8 @@ from tandemrl.bridge.interop.programs import Recent
 from tandemrl.bridge.lowering.capture.counterparts import MismatchError
 from tandemrl.bridge.lowering.checking.audit import StaleRecordingError, audit
 from tandemrl.bridge.lowering.guarding.twins import Twin
-from tandemrl.bridge.lowering.recording.record import record_like, shared_with
+from tandemrl.bridge.lowering.recording.record import record_like
+from tandemrl.bridge.lowering.recording.recording import shared_with
 from tandemrl.bridge.lowering.running import explain, locks
 from tandemrl.bridge.lowering.running.calls import Call, name_of
 from tandemrl.bridge.lowering.running.lowered import Lowered

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.programs import must_be_deterministic
@@ -13,14 +14,15 @@ from tandemrl.bridge.interop.transport import Slot
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.modes import Modes
 from tandemrl.bridge.lowering.checking.audit import Schedule
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording
 from tandemrl.bridge.lowering.running.merge import Work
 
 
 def _settings(device: torch.device) -> tuple[Hashable, ...]:
     """The settings of torch that decide which ops a function runs, and how they are compiled."""
     modes = torch.get_default_dtype(), torch.is_grad_enabled(), torch_compat.autocast_dtypes()
-    return device, torch_compat.matmul_precision(), modes, device.type == "cuda" and must_be_deterministic()
+    validates = getattr(Distribution, torch_compat.VALIDATES_ARGUMENTS)
+    return device, torch_compat.matmul_precision(), modes, validates, device.type == "cuda" and must_be_deterministic()
 
 
 class Lowered:
@@ -66,7 +68,7 @@ class Lowered:
     def outdated_by(self) -> str | None:
         """What has changed since the recording, if anything."""
         if _settings(self.device) != self.settings:
-            return "torch's grad mode, autocast, precision, determinism or default dtype"
+            return "torch's grad mode, autocast, precision, determinism, validation or default dtype"
         return self.recording.outdated_by()
 
     def writes_to(self, tensor: Tensor) -> bool:

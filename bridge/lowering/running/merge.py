@@ -14,7 +14,7 @@ from torch import Tensor
 from tandemrl.bridge.interop.dlpack import to_torch
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Constant, Foreign, Graph, Node, Varied, every_node
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording
 from tandemrl.bridge.lowering.running.noise import in_program
 
 # In these ops an integer is a number to compute with. In any other it is an axis, a size or a mode.

@@ -16,7 +16,7 @@ from torch import Tensor
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.capture.random_ops import Draw
 from tandemrl.bridge.lowering.graph import Varied
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording, load
 from tandemrl.jaxenvs.keys import FAST_IMPL
 
 _Shape = tuple[int, ...]
@@ -52,8 +52,8 @@ def own_keys(recordings: Sequence[Recording]) -> Tensor:
     """
     keys = []
     alike: Counter[bytes] = Counter()
+    load(recordings)
     for recording in recordings:
-        recording.load()
         generator = next((draw.generator for draw in recording.draws if draw.generator), None)
         tensors = [x for buffer, x in recording.sources.items() if buffer not in recording.graph.tables]
         if generator is not None or not tensors:

@@ -17,15 +17,16 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
-from tandemrl.bridge.interop import devices
+from tandemrl.bridge.interop import devices, reads
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import LARGE_BYTES, Packing
 from tandemrl.bridge.interop.programs import Program, Recent, compile_for, cpu_options_for, quick_to_compile
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
+from tandemrl.bridge.lowering.emit.assertions import with_assertions
 from tandemrl.bridge.lowering.emit.interpret import Arrays
 from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.recording.record import is_recording
+from tandemrl.bridge.lowering.recording.recording import is_recording, load, store
 from tandemrl.bridge.lowering.running import program
 from tandemrl.bridge.lowering.running.lowered import Lowered
 from tandemrl.bridge.lowering.running.merge import Merged, merge
@@ -57,6 +58,9 @@ class Runner:
         keyed: Whether they have an axis of members ahead of that, and each row draws its random numbers from a key.
             Otherwise torch draws them, as it would for the function itself.
         cut: Whether it is for a check, which takes one row. See `interpret`.
+
+    Attributes:
+        asserted: The graph that it runs. If that has assertions, their notes follow the recorded graph's outputs.
     """
 
     def __init__(
@@ -68,6 +72,9 @@ class Runner:
         self._first, self._programs, self._device = first, programs, first.device
         self._asynchronous = devices.is_asynchronous(first.device)
         self._work = merge([member.work for member in members]) if keyed else Merged(first.graph, (), [])
+        self.asserted = with_assertions(self._work.graph, [draw.values for draw in first.recording.draws])
+        self._work = self._work._replace(graph=self.asserted.graph)
+        self._output_types = first.output_types + [(first.device, torch.int32)] * bool(self.asserted.assertions)
         self._state = State(self._recordings, first.device)
 
         noise = () if keyed else first.noise_slots
@@ -101,7 +108,7 @@ class Runner:
         """Runs a program that is not keyed, and returns the graph's outputs. Without `copy` they may be JAX's."""
         outputs = self._play(self._stagings[0], (0,), inputs, rows)
         copy &= self._form.rows is None  # Joining the rows has made a copy.
-        return [x.to(*kind, copy=copy) for x, kind in zip(outputs, self._first.output_types, strict=True)]
+        return [x.to(*kind, copy=copy) for x, kind in zip(outputs, self._output_types, strict=True)]
 
     def run_members(self, members: Sequence[Lowered], inputs: Sequence[Tensor], keys: Tensor) -> list[Tensor]:
         """Runs a keyed program for these of its members, and returns the graph's outputs. A key is two int32."""
@@ -128,7 +135,7 @@ class Runner:
                 check_fits(tensor)
             with ThreadPoolExecutor(self._threads) as threads:  # They end here: a check is less strict beside threads.
                 outputs = [job.result() for job in [threads.submit(play, part) for part in parts]]
-        columns = zip(zip(*outputs, strict=True), self._first.output_types, strict=True)
+        columns = zip(zip(*outputs, strict=True), self._output_types, strict=True)
         return [torch.cat(column).to(*kind) for column, kind in columns]
 
     def _play(self, staging: Staging, members: tuple[int, ...], inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
@@ -155,8 +162,7 @@ class Runner:
         for target, count in zip(staging.tensors["counts"], reversed(used), strict=True):
             target.fill_(count)
         copy_in(targets["inputs"] + targets["keys"], inputs)
-        for member in members:
-            self._recordings[member].load()
+        load([self._recordings[member] for member in members])
         if form.members is None:
             self._draw(targets["noise"], rows)
         elif constants := [*self._work.varied, *self._state.places]:
@@ -164,11 +170,22 @@ class Runner:
             copy_in(targets["varied"] + targets["places"], [values[index] for values in constants])
         shared = self._state.load(targets["state"], members)
         outputs, state = compiled.program(staging.send(), shared)
-        self._state.store(state, members, rows)
-        for member in members:
-            self._recordings[member].store()
         tensors = compiled.outputs.export(outputs, self._device)
-        return [tensor[tuple(map(slice, used))] for tensor in tensors] if used else tensors
+        tensors = [tensor[tuple(map(slice, used))] for tensor in tensors] if used else tensors
+        # In a population or a run a failure is the end of its member, so there it can wait to be read with the results.
+        raises_now = self.asserted.assertions and form.members is None and not reads.are_postponed()
+        if raises_now and (failure := self.asserted.first_failure(tensors[-1])):
+            rows, error = failure
+            if rows:  # The rows before it take effect, as in eager torch.
+                staging.tensors["counts"][0].fill_(rows)
+                self._store(self._compiled.program(staging.send(), shared)[1], members, rows)
+            raise error
+        self._store(state, members, rows)
+        return tensors
+
+    def _store(self, state: Arrays, members: tuple[int, ...], rows: int) -> None:
+        self._state.store(state, members, rows)
+        store([self._recordings[member] for member in members])
 
     def _draw(self, targets: list[Tensor], rows: int) -> None:
         """Has torch draw the rows' random numbers. On a CPU they are those of eager calls, drawn in that order."""

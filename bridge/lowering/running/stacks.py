@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandemrl.bridge.interop.dlpack import ALIGNMENT
 from tandemrl.bridge.lowering.capture.torch_compat import storage_id
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording
 
 _homes: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, int]] = weakref.WeakKeyDictionary()
 """For the memory of each table that has been moved, its stack and its place there."""

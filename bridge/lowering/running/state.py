@@ -21,9 +21,10 @@ from tandemrl.bridge.interop.dlpack import export_array, import_copy, jax_dtype
 from tandemrl.bridge.interop.packing import LARGE_BYTES
 from tandemrl.bridge.interop.transport import SharedTensor, Slot, copy_in, is_worth_sharing
 from tandemrl.bridge.lowering.capture import torch_compat
+from tandemrl.bridge.lowering.capture.strides import as_own
 from tandemrl.bridge.lowering.emit.interpret import Arrays, MemberTable
 from tandemrl.bridge.lowering.graph import Graph, Ref
-from tandemrl.bridge.lowering.recording.record import Recording
+from tandemrl.bridge.lowering.recording.recording import Recording
 from tandemrl.bridge.lowering.running.stacks import stacked_tables
 
 
@@ -109,7 +110,7 @@ class State:
         self.places = list(places.values())
         self.shared_structs = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in shared.values()]
         self._readers = list(readers.values())
-        self._flat = [[tensor.view(-1) for tensor in own] for own in self._tensors]
+        self._flat = [[as_own(tensor.view(-1)) for tensor in own] for own in self._tensors]
         self._of = functools.lru_cache(len(recordings))(self._groups_of)
         self.layout = StateLayout(
             shared=tuple(shared),

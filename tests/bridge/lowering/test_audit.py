@@ -76,11 +76,12 @@ def test_a_late_change_is_caught_by_the_next_fixed_audit():
             fast(ONE)
 
 
-def test_data_that_torch_refuses_gets_a_warning_and_does_not_stop_the_run():
+def test_bad_data_raises_in_an_audited_call_as_in_any_other():
     fast = jit(lambda x, index: x.gather(0, index))
     fast(ONE, torch.tensor([1]))
-    with pytest.warns(RuntimeWarning, match=r"raises in plain torch at .*test_audit.py:\d+.*out of bounds"):
-        assert fast(ONE, torch.tensor([2])).isnan().all()
+    with pytest.raises(IndexError, match=r"The index 2 .*test_audit.py:\d+"):
+        fast(ONE, torch.tensor([2]))
+    assert fast(ONE, torch.tensor([0])) == 1
 
 
 def test_a_collector_raises_and_does_not_fall_back(gain):

@@ -77,3 +77,62 @@ def test_radam_through_its_warm_up():
         return layer.weight
 
     torch.testing.assert_close(weights(jit), weights(lambda function: function), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("call", [lambda f, x: f(x), lambda f, x: f.scan(x[None])], ids=["call", "scan"])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_autograd_counts_the_writes_that_it_counts_in_eager_torch(call, through_data):
+    weight = nn.Parameter(torch.ones(1))
+
+    @jit
+    @torch.no_grad()
+    def grow(x):
+        (weight.data if through_data else weight).add_(x)
+
+    for _ in range(3):  # The first two calls also run in torch.
+        call(grow, torch.zeros(1))
+    action = torch.ones(1, requires_grad=True)
+    loss = (weight * action).sum()
+    call(grow, torch.ones(1))
+    if through_data:
+        loss.backward()
+        assert action.grad == 2
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("set_to_none", "expected"), [(True, [1, 2, 3]), (False, [3, 3, 3])])
+def test_a_kept_gradient_changes_only_where_it_does_in_eager_torch(set_to_none, expected, nested):
+    weight = torch.zeros((), requires_grad=True)
+
+    @jit
+    def update(x):
+        if set_to_none:
+            weight.grad = None
+        elif weight.grad is not None:
+            weight.grad.zero_()
+        (weight * x).backward()
+
+    call = jit(lambda x: update.scan(x.expand(2))) if nested else update
+    kept = []
+    for x in (1.0, 2.0, 3.0):
+        call(torch.tensor(x))
+        kept.append(weight.grad)
+    assert [grad.item() for grad in kept] == expected
+
+
+def test_a_state_dict_keeps_its_values_when_the_weights_move_through_data():
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(layer.weight)
+
+    @jit
+    def move(x):
+        layer.weight.data = layer.weight.data + x
+
+    saved = []
+    for _ in range(3):
+        saved.append(layer.state_dict())
+        move(torch.ones(1))
+    assert [state["weight"].item() for state in saved] == [0, 1, 2] and layer.weight == 3

@@ -243,4 +243,4 @@ def test_a_refusal_that_the_function_swallows_still_raises():
 
 def test_a_result_that_differs_from_torchs_is_caught_on_first_use():
     with pytest.raises(LoweringError, match="differs between torch and JAX"):
-        jit(lambda x: x.long() * 2**30 * 8 // 2**30)(ONE)
+        jit(lambda x: x * 1e30 * 1e30 / 1e60)(ONE.double())

@@ -4,6 +4,7 @@ Each module holds one family of ops, and importing it adds them to `RULES`.
 """
 
 from tandemrl.bridge.lowering.emit.rules import (  # noqa: F401
+    assertions,
     convolution,
     indexing,
     linalg,

@@ -1,7 +1,6 @@
 """Indexing and the shape ops that copy. Views need no rules.
 
-A compiled program cannot raise, so where torch would refuse an index that is out of range, a read gives NaN (the
-lowest value for integers) and a write is dropped.
+An index that is out of range fails an assertion ahead of the op, so here it only has to stay inside the memory.
 """
 
 from typing import Any
@@ -24,11 +23,6 @@ def _grid(index: Array, dim: int) -> tuple[Array, ...]:
     )
 
 
-def _unwrapped(index: Array, size: int) -> Array:
-    """`index` with its negative entries out of range. JAX would count them from the end, as only a subscript does."""
-    return jnp.where(index < 0, size, index)
-
-
 def _picks_one(x: Array, dim: int, index: Array) -> bool:
     """Whether `index` names one position on a short axis for each row of `x`, as an action does in Q-values."""
     return x.ndim > 0 and x.shape[dim] <= _SHORT_AXIS and index.shape == (*x.shape[:dim], 1, *x.shape[dim:][1:])
@@ -42,10 +36,9 @@ def _chosen(x: Array, dim: int, index: Array) -> Array:
 @rule("gather")
 def _gather(out: Out, x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
     if _picks_one(x, dim, index) and jnp.issubdtype(x.dtype, jnp.floating):
-        picked = jnp.where(_chosen(x, dim, index), x, 0).sum(dim, keepdims=True)
-        return jnp.where((index >= 0) & (index < x.shape[dim]), picked, jnp.nan)
+        return jnp.where(_chosen(x, dim, index), x, 0).sum(dim, keepdims=True)
     x, index = jnp.atleast_1d(x, index)
-    return x.at[_grid(_unwrapped(index, x.shape[dim]), dim)].get(mode="fill").reshape(out.shape)
+    return x.at[_grid(index, dim)].get(mode="clip").reshape(out.shape)
 
 
 def _scatter(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
@@ -59,7 +52,7 @@ def _scatter(x: Array, dim: int, index: Array, source: Any, how: str) -> Array:
         source = source[tuple(map(slice, index.shape))]
     if _picks_one(x, dim, index) and how in ("set", "add"):
         return jnp.where(_chosen(x, dim, index), source if how == "set" else x + source, x)
-    return getattr(x.at[_grid(_unwrapped(index, x.shape[dim]), dim)], how)(source, mode="drop")
+    return getattr(x.at[_grid(index, dim)], how)(source, mode="drop")
 
 
 @rule("scatter")
@@ -105,7 +98,7 @@ def _index_reduce(out: Out, x: Array, dim: int, index: Array, source: Array, red
 
 @rule("take")
 def _take(out: Out, x: Array, index: Array) -> Array:
-    return jnp.take(x, index, mode="fill")
+    return x.reshape(-1).at[index].get(mode="clip")
 
 
 @rule("put")
@@ -141,7 +134,7 @@ def _subscript(indices: list[Array | None]) -> tuple[Any, ...]:
 
 @rule("index", "_unsafe_index")
 def _index(out: Out, x: Array, indices: list[Array | None]) -> Array:
-    return x.at[_subscript(indices)].get(mode="fill")
+    return x.at[_subscript(indices)].get(mode="clip")
 
 
 @rule("index_put", "_unsafe_index_put")
@@ -158,13 +151,12 @@ def _index_put(out: Out, x: Array, indices: list[Any], values: Array, accumulate
 
 @rule("index_select")
 def _index_select(out: Out, x: Array, dim: int, index: Array) -> Array:
-    x = jnp.atleast_1d(x)
-    return jnp.take(x, _unwrapped(index, x.shape[dim]), axis=dim, mode="fill").reshape(out.shape)
+    return jnp.take(jnp.atleast_1d(x), index, axis=dim, mode="clip").reshape(out.shape)
 
 
 @rule("embedding")
 def _embedding(out: Out, weight: Array, indices: Array, *training_options: Any) -> Array:
-    return jnp.take(weight, _unwrapped(indices, len(weight)), axis=0, mode="fill")
+    return jnp.take(weight, indices, axis=0, mode="clip")
 
 
 @rule("cat")

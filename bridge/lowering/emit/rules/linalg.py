@@ -1,6 +1,5 @@
 """Matrix factorisations, and solving with them. Every op takes a batch of matrices in its last two axes.
 
-Where torch would raise because a matrix is singular or not positive definite, the result holds NaN or infinities.
 An `info` is 0 on success, as in LAPACK, and `pivots` count from 1.
 """
 

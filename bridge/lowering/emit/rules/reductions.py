@@ -39,6 +39,7 @@ def _keeping_nan(extreme: Rule) -> Rule:
 
 amax, amin = _keeping_nan(jnp.max), _keeping_nan(jnp.min)
 RULES.update({name: _reduction(getattr(jnp, name)) for name in ("sum", "mean", "prod", "any", "all")})
+RULES["_is_all_true"] = RULES["all"]
 RULES["amax"], RULES["amin"] = _reduction(amax), _reduction(amin)
 RULES["logsumexp"] = _reduction(lambda x, axis: jax.nn.logsumexp(rounded(x), axis))
 

@@ -111,5 +111,4 @@ def _histc(out: Out, x: Array, bins: int = 100, min: float = 0, max: float = 0) 
     margin = jnp.where(low == high, 1, 0)
     low, high = low - margin, high + margin
     places = jnp.minimum(exact_quotient((x - low) * bins, high - low).astype(jnp.int32), bins - 1)
-    counts = jnp.zeros(bins, jnp.int32).at[jnp.where((x >= low) & (x <= high), places, bins)].add(1, mode="drop")
-    return jnp.where(jnp.isfinite(low) & jnp.isfinite(high), counts, jnp.nan)  # torch would raise
+    return jnp.zeros(bins, jnp.int32).at[jnp.where((x >= low) & (x <= high), places, bins)].add(1, mode="drop")

@@ -3,8 +3,9 @@
     python tests/bridge/lowering/emit/sweep.py [NAME ...] [--results FILE] [--pick N]
 
 A few samples of each entry are compiled as one program, forward and backward. That program is called on the samples,
-and again on each of the `VARIANTS` of them. The exit status is 1 if an entry crashes, or if it is refused or differs
-and docs/jit-operations.md does not say so.
+and again on each of the `VARIANTS` of them. Where torch raises on one of those or of the `BAD_VALUES`, it has to raise
+too. The exit status is 1 if an entry crashes, or if it is refused or differs and docs/jit-operations.md does not
+say so.
 
 This is a script, because importing torch's test suite changes settings of the whole process.
 """
@@ -30,10 +31,12 @@ from torch.testing._internal import common_methods_invocations, common_modules, 
 from torch.utils import _pytree as pytree
 
 from tandemrl import LoweringError, jit
+from tandemrl._errors import BadValueError
 from tandemrl.bridge.interop.dlpack import NARROWED
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
 from tandemrl.bridge.lowering.capture.intercept import portable_ops
 from tandemrl.bridge.lowering.capture.random_ops import OwnSamplers
+from tandemrl.bridge.lowering.emit.assertions import with_assertions
 from tandemrl.bridge.lowering.emit.interpret import interpret
 
 MANUAL = Path(__file__).parents[4] / "docs" / "jit-operations.md"
@@ -60,6 +63,11 @@ VARIANTS = {
     "large": lambda x: x * 1000 if x.is_floating_point() else x,
     "infinities": lambda x: sprinkle(x, 0.15, [torch.inf, -torch.inf]) if x.is_floating_point() else x,
     "NaN": lambda x: sprinkle(x, 0.15, [torch.nan]) if x.is_floating_point() else x,
+}
+BAD_VALUES = {
+    "beyond the end": lambda x: x + 100 if x.dtype == torch.int64 else x,
+    "before the start": lambda x: -1 - x if x.dtype == torch.int64 else x,
+    "negated": lambda x: -x if x.is_floating_point() else x,
 }
 NOT_FINITE = {"infinities", "NaN"}
 
@@ -167,7 +175,8 @@ def lower(function, example):
     """Like `jit`, but without its check of the first call, which would turn a wrong rule into a refusal."""
     recorder, graph, result = record(function, example)
     recorder.undo()
-    program = jax.jit(functools.partial(interpret, graph))
+    asserted = with_assertions(graph, [draw.values for draw in recorder.draws])
+    program = jax.jit(functools.partial(interpret, asserted.graph))
 
     def arrays(tensors):
         return [jax.dlpack.from_dlpack(x.to(NARROWED.get(x.dtype, x.dtype)).contiguous().clone()) for x in tensors]
@@ -176,6 +185,8 @@ def lower(function, example):
         state = [arrays(recorder.outside[ref.buffer] for ref in refs) for refs in (graph.fixed, graph.mutable)]
         noise = [draw.fill(torch.empty(draw.shape, dtype=draw.dtype)) for draw in recorder.draws]
         outputs, _ = program(*state, arrays(pytree.tree_leaves(tensors)), arrays(noise))
+        if asserted.assertions and (failure := asserted.first_failure(torch.from_dlpack(outputs.pop()))):
+            raise failure[1]
         outputs = [torch.from_dlpack(x).to(ref.dtype) for x, ref in zip(outputs, graph.outputs, strict=True)]
         return pytree.tree_unflatten(outputs, result)
 
@@ -206,6 +217,14 @@ def result_in_double(case, tensors, index):
         return None
 
 
+def raises(compiled, inputs):
+    try:
+        compiled(inputs)
+    except BadValueError:
+        return True
+    return False
+
+
 def compare(name, cases, options):
     """The first difference on each variant that has one."""
 
@@ -219,17 +238,27 @@ def compare(name, cases, options):
     compiled, own_samplers = lower(function, example)
     compiled = jit(function) if options.jit else compiled
     differences = {}
-    for variant, change in VARIANTS.items():
+    for variant, change in (VARIANTS | BAD_VALUES).items():
         if name in FINITE_ONLY and variant in NOT_FINITE:
             continue
         torch.manual_seed(options.seed)
         inputs = [list(map(change, case.tensors)) for case in cases]
-        inputs = [new if runs_eagerly(case, new) else case.tensors for case, new in zip(cases, inputs, strict=True)]
-        torch.manual_seed(options.seed)
-        got = compiled(inputs)
+        for index, case in enumerate(cases):
+            if not runs_eagerly(case, inputs[index]):
+                if not raises(compiled, [*example[:index], inputs[index], *example[index + 1 :]]):
+                    differences.setdefault(variant, f"only torch raises, in {case.label}")
+                inputs[index] = case.tensors
+        if variant in BAD_VALUES:
+            continue
         torch.manual_seed(options.seed)
         with OwnSamplers() if own_samplers else torch.enable_grad():
             expected = function(inputs)
+        torch.manual_seed(options.seed)
+        try:
+            got = compiled(inputs)
+        except BadValueError as error:
+            differences[variant] = f"only jit raises: {error}"
+            continue
         for case, tensors, *results in zip(cases, inputs, got, expected, strict=True):
             for index, pair in enumerate(zip(*results, strict=True)):
                 pair = map(torch.abs, pair) if name in UP_TO_SIGN else pair

@@ -314,7 +314,8 @@ def test_the_cases_reach_every_rule():
     graph = recorder.graph([])
     reached = set(map(rule_name, graph.nodes)) | set(exact_rules(graph).values())
     removed = set() if hasattr(aten, "cholesky") else {"cholesky"}
-    assert RULES.keys() - reached - removed == {"_standard_gamma_grad", "_dirichlet_grad"}  # in test_random_ops.py
+    left = {name for name in RULES.keys() - reached - removed if not name.startswith("assert_")}  # test_assertions.py
+    assert left == {"_standard_gamma_grad", "_dirichlet_grad"}  # test_random_ops.py
 
 
 @pytest.mark.parametrize(
@@ -412,9 +413,3 @@ def test_an_infinity_spoils_only_its_own_window_of_an_average_pool(device):
     fast(x)
     x[0, 0, 0] = torch.inf
     assert fast(x).tolist() == [[[torch.inf, 1]]]
-
-
-def test_a_negative_index_that_torch_would_refuse_reads_nan():
-    fast = jit(lambda x, i: torch.cat([x.gather(0, i), x.index_select(0, i), F.embedding(i, x[:, None])[:, 0]]))
-    fast(torch.ones(3), torch.tensor([0, 1]))
-    assert fast(torch.ones(3), torch.tensor([-1, 3])).isnan().all()
