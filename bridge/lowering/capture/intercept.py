@@ -28,6 +28,7 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _RECURRENT_LAYERS = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 # These read the integer tensors among their later arguments straight from memory.
 _TAKE_SIZES = {torch.tensor_split, Tensor.tensor_split, torch_compat.pad_packed_sequence}
+_QUANTILES = {torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile}
 _POSITION_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 _LONGEST_TUPLE_AS_LIST = 31
 
@@ -76,6 +77,8 @@ class _Interceptor(TorchFunctionMode):
             preconditions.require(args[0], preconditions.OUTSIDE_ITS_SUPPORT)
             return True
         self._refuse_hidden_reads(func, [*args, *kwargs.values()])
+        if func in _QUANTILES:
+            preconditions.require_probabilities(*args[1:2], kwargs.get("q"))
         if getattr(func, "__name__", "") == "__set__" and func.__self__ is Tensor.data:
             return self._recorder.assign_data(*args)
         result = self._replacements.get(func, func)(*args, **kwargs)

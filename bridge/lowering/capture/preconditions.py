@@ -63,11 +63,19 @@ def _finite_matrix(matrix: Tensor, *_: Any, **__: Any) -> None:
     require(matrix.isfinite(), NO_FACTORS)
 
 
+def _least_squares(matrix: Tensor, target: Tensor, rcond: Any = None, driver: str | None = None, **_: Any) -> None:
+    _finite_matrix(matrix)
+    if driver == "gels" and matrix.numel():  # It needs a full rank, unless the matrix is all zeros.
+        factor = torch.linalg.qr(matrix.detach().mT if matrix.shape[-2] < matrix.shape[-1] else matrix.detach()).R
+        require((factor.diagonal(0, -2, -1) != 0).all(-1) | (matrix == 0).flatten(-2).all(-1), NO_FACTORS)
+
+
 def _finite_triangle(matrix: Tensor, triangle: str = "L", *_: Any, **__: Any) -> None:
     _finite_matrix(matrix.tril() if triangle.upper() == "L" else matrix.triu())
 
 
-def _probabilities(*tensors: Any) -> None:
+def require_probabilities(*tensors: Any) -> None:
+    """Requires values from 0 to 1 in those arguments that are tensors."""
     for tensor in tensors:
         if isinstance(tensor, Tensor):
             require((tensor >= 0) & (tensor <= 1), "A probability is NaN or is not between 0 and 1")
@@ -112,16 +120,17 @@ def _pivots(factors: Tensor, pivots: Tensor, *_: Any, **__: Any) -> None:
 
 
 _PRECONDITIONS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(("_linalg_svd", "linalg_pinv", "linalg_lstsq"), _finite_matrix),
+    **dict.fromkeys(("_linalg_svd", "linalg_pinv"), _finite_matrix),
     **dict.fromkeys(("index_add", "index_copy"), _position),
     **dict.fromkeys(("max_unpool2d", "max_unpool3d"), _unpooled),
     **dict.fromkeys(("linalg_lu_solve", "lu_unpack"), _pivots),
+    "linalg_lstsq": _least_squares,
     "_linalg_eigh": _finite_triangle,
     "cholesky": lambda matrix, upper=False, **_: require_factors(torch.linalg.cholesky_ex(matrix, upper=upper).info),
     "cholesky_inverse": lambda factor, *_, **__: require(factor.diagonal(0, -2, -1) != 0, NO_FACTORS),
-    "binary_cross_entropy": lambda p, target, *_, **__: _probabilities(p, target),
-    "bernoulli": lambda *args, **_: _probabilities(args[-1]),
-    "bernoulli_": lambda x, p=0.5, **_: _probabilities(p),
+    "binary_cross_entropy": lambda p, target, *_, **__: require_probabilities(p, target),
+    "bernoulli": lambda *args, **_: require_probabilities(args[-1]),
+    "bernoulli_": lambda x, p=0.5, **_: require_probabilities(p),
     "multinomial": _weights,
     "normal": _deviation,
     "histc": _histogram,

@@ -173,6 +173,7 @@ class _Writer:
 
     def _touched_part(self, node: Node) -> tuple[Node, Ref] | None:
         """For a few additions to a large table: a node that reads the elements which they go to, and what they add."""
+        args: tuple[Any, ...]
         if node.op == "scatter_add":
             table, dim, index, terms = node.args
             op, args, shape = "gather", (table, dim, index), index.shape

@@ -190,15 +190,20 @@ def tensordict_guard(path: str, role: Role, batch: TensorDictBase) -> Guard:
     return Guard(path, role, lambda: tuple(batch.values()), write)
 
 
+def is_too_large(path: str, size: int, limit: int) -> bool:
+    """Whether a value is left to the audit. An argument never is, since it is likely to change from call to call."""
+    return size > limit and not path.startswith("<argument")
+
+
 @with_recipe
 def bytes_guard(path: str, role: Role, data: Any) -> Guard | None:
     """A guard on the contents of a NumPy array or one of `BUFFERS`, unless it is too large to read at every call."""
     if isinstance(data, np.ndarray):
-        if data.nbytes > LARGEST_ARRAY_BYTES:
+        if is_too_large(path, data.nbytes, LARGEST_ARRAY_BYTES):
             return None
         before = data.copy()
         return Guard(path, role, data.tobytes, lambda _: np.copyto(data, before), by_equality=True)
-    if memoryview(data).nbytes > LARGEST_ARRAY_BYTES:
+    if is_too_large(path, memoryview(data).nbytes, LARGEST_ARRAY_BYTES):
         return None
 
     def write(value: bytes) -> None:

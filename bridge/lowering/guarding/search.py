@@ -294,7 +294,7 @@ class Search:
     def _visit_container(self, path: str, container: Any, role: Role) -> None:
         if origin_of_class(type(container)) is not Origin.FOUNDATION:
             self._visit_object(path, container, role)
-        if len(container) > holders.LARGEST_CONTAINER:
+        if holders.is_too_large(path, len(container), holders.LARGEST_CONTAINER):
             self.guards.add(holders.measure_guard(path, role, container, "__len__"))
             self.unguarded.append(path)
             return

@@ -20,11 +20,6 @@ _MANY_OPS_IN_A_LOOP = 250  # XLA's time grows faster than the length of a chain 
 def cautions(name: str, recording: Recording) -> list[str]:
     """What to tell the user before a recording is compiled."""
     found = [_slow_to_compile(name, recording), _widens_in_vain(name, recording)]
-    if any(path.startswith("<argument") for path in recording.search.unguarded):
-        found.append(
-            f"An argument of {name} is an array or a container that is too large to watch, so a change to its contents "
-            "would go unseen until the next audit. Pass a tensor, as from torch.from_numpy."
-        )
     return [message for message in found if message]
 
 

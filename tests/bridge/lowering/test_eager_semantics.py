@@ -1,5 +1,6 @@
 """Ordinary torch code on which a compiled program easily differs from eager torch, each with its right value."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -136,3 +137,10 @@ def test_a_state_dict_keeps_its_values_when_the_weights_move_through_data():
         saved.append(layer.state_dict())
         move(torch.ones(1))
     assert [state["weight"].item() for state in saved] == [0, 1, 2] and layer.weight == 3
+
+
+def test_a_large_array_that_is_an_argument_is_followed():
+    fast, array = jit(lambda array: torch.as_tensor(array[:1]) + 1), np.zeros(1 << 19, np.float32)
+    for value in range(4):
+        array[0] = value
+        assert fast(array) == value + 1

@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -104,8 +103,6 @@ def test_a_grad_scaler_is_refused_and_still_works_eagerly():
     assert weight.item() == 0.5
 
 
-def test_it_warns_of_float64_and_of_an_argument_that_it_cannot_watch():
+def test_it_warns_of_float64():
     with pytest.warns(RuntimeWarning, match=r"converts to float64 at .*test_explain.py"):
         jit(lambda x: x.double().var())(torch.arange(4.0))
-    with pytest.warns(RuntimeWarning, match="too large to watch.*torch.from_numpy"):
-        jit(lambda array: torch.as_tensor(array[:4]) + 1)(np.zeros(1 << 19, np.float32))
