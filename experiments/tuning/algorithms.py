@@ -9,36 +9,54 @@ from optuna import pruners, samplers
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.tuning.options import TuneOptions
-from tandemrl.experiments.tuning.samplers import GPSampler, GridSampler, NSGAIISampler
+from tandemrl.experiments.tuning.samplers import (
+    CmaEsSampler,
+    GPSampler,
+    GridSampler,
+    NSGAIISampler,
+    RandomSampler,
+    TPESampler,
+)
 from tandemrl.experiments.tuning.space import Param, Space
 
 _REDUCTION = 3
 """Hyperband and successive halving keep one trial in this many at each rung."""
 _LARGEST_GRID = 1_000_000
+_FEWEST_TO_LEARN = 8
 
 
 def make_sampler(options: TuneOptions, space: Space, study_seed: int, first_trial: int) -> samplers.BaseSampler:
     """The sampler that `--sampler` names.
 
     Args:
-        first_trial: The number of the first trial that it will serve. A storage gives each number out once, so a
-            resumed study and a second driver get seeds of their own, and repeat no draws.
+        first_trial: The number of the first trial that it will serve. A storage gives each number out once, so in a
+            resumed study and in a second driver a sampler of the user's gets a seed of its own, and repeats no draws.
     """
-    seed = zlib.crc32(f"{study_seed} {first_trial}".encode())
+    seed = study_seed % 2**32
+    half = options.trials // 2
     match options.sampler:
         case "tpe":
-            return samplers.TPESampler(seed=seed)
+            return TPESampler(seed, n_startup_trials=min(max(half, 2), 10))
         case "random":
-            return samplers.RandomSampler(seed=seed)
-        case "grid":  # It knows which points are done by their order, so its seed must stay.
-            return GridSampler(_grid(space), seed=study_seed % 2**32)
+            return RandomSampler(seed)
+        case "grid":
+            return GridSampler(_grid(space), seed=seed)
         case "gp":
-            return GPSampler(seed=seed, n_startup_trials=min(max(options.trials // 4, 3), 10))
+            return GPSampler(seed, n_startup_trials=min(max(options.trials // 4, 3), 10))
         case "cmaes":
-            return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False, consider_pruned_trials=True)
+            return CmaEsSampler(seed, batch=options.batch * (options.jobs or 1), largest=half)
         case "nsga2":  # The default population of 50 would never breed in a short study.
-            return NSGAIISampler(seed=seed, population_size=min(max(options.trials // 5, 2), 50))
-    return _users_sampler(options.sampler, seed)
+            return NSGAIISampler(seed, population_size=min(max(options.trials // 5, 2), 50))
+    sampler = _users_sampler(options.sampler, zlib.crc32(f"{study_seed} {first_trial}".encode()))
+    if options.batch > 1 and isinstance(sampler, samplers.CmaEsSampler):
+        raise InputError(f"{options.sampler} does not learn from a first batch of trials. With --vmap, use cmaes.")
+    return sampler
+
+
+def most_at_once(options: TuneOptions) -> int:
+    """How many trials may run side by side. A sampler learns only from those that have ended."""
+    learns = options.sampler not in ("random", "grid") and options.trials >= _FEWEST_TO_LEARN
+    return math.ceil(options.trials / 2) if learns else options.trials
 
 
 def trial_budget(options: TuneOptions, space: Space) -> int:

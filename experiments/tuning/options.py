@@ -71,6 +71,11 @@ class TuneOptions:
         if self.scheduler and (min(self.trials, self.evaluations) < 2 or self.seeds_per_trial > 1):
             raise InputError("--scheduler pbt needs two or more --trials and --evaluations, and one seed a trial.")
 
+    @property
+    def batch(self) -> int:
+        """The most trials that one worker trains at once."""
+        return max((self.vmap or 1) // self.seeds_per_trial, 1)
+
     def objective(self, evaluations: list[Summary]) -> float:
         """A run's score by `metric`, from its evaluations so far."""
         if self.metric == "auc":

@@ -229,4 +229,4 @@ def _record_as_trial(trials: Trials, folder: PopulationFolder, member: int) -> N
             trials.report(trial, generation["step"], _objective(settings, schedule[:count]))
     folder.copy(member, study_folder.run_of(settings.folder, study_folder.TRIALS, trial.number, last["seed"]))
     state = TrialState.FAIL if "error" in last else TrialState.COMPLETE
-    print_trial(trials.end(trial, state, last.get("error", "")), settings)
+    print_trial(trials.end(trial.number, state, last.get("error", "")), settings)

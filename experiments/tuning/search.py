@@ -10,6 +10,7 @@ from optuna.trial import TrialState
 
 from tandemrl._errors import RunError
 from tandemrl.experiments.storage import study_folder
+from tandemrl.experiments.tuning.algorithms import most_at_once
 from tandemrl.experiments.tuning.console import print_trial
 from tandemrl.experiments.tuning.trials import Trials, curve_of
 from tandemrl.experiments.workers.jobs import Evaluation, Job, JobResult, Summary
@@ -25,17 +26,31 @@ def search(trials: Trials, pool: Pool) -> None:
     errors: list[Exception] = []
 
     def next_task() -> _TrialTask | None:
-        trial = trials.start()
+        trial = trials.start() if len(trials.running()) < most else None
         return None if trial is None else _TrialTask(trials, trial, errors)
 
     def next_batch() -> Task[Any] | None:
         batch = list(itertools.islice(iter(next_task, None), size))
-        return Together(batch) if batch else None
+        return _Batch(trials, batch) if batch else None
 
     options = trials.settings.options
-    share = math.ceil((trials.budget - trials.spent()) / len(pool.workers))
-    size = max(1, min((options.vmap or 1) // options.seeds_per_trial, share))
+    most = most_at_once(options)
+    size = max(1, min(options.batch, math.ceil(min(trials.budget - trials.spent(), most) / len(pool.workers))))
     pool.run_from(next_batch if options.vmap else next_task)
+
+
+class _Batch(Together):
+    """Trials that train as one population. They end as one, even if the command is killed while it records that."""
+
+    def __init__(self, trials: Trials, tasks: list["_TrialTask"]) -> None:
+        super().__init__(tasks)
+        self._trials = trials
+        self._numbers = [task.number for task in tasks]
+
+    def succeed(self, value: list[Any]) -> None:
+        ends = [(TrialState.FAIL, str(end)) if isinstance(end, Exception) else (end, "") for end in value]
+        self._trials.decide(dict(zip(self._numbers, ends, strict=True)))
+        super().succeed(value)
 
 
 class _TrialTask(Training[TrialState]):
@@ -47,6 +62,7 @@ class _TrialTask(Training[TrialState]):
 
     def __init__(self, trials: Trials, trial: optuna.Trial, errors: list[Exception]) -> None:
         self.attempt = trial.user_attrs.get("attempt", 1)
+        self.number = trial.number
         self._trials = trials
         self._trial = trial
         self._errors = errors
@@ -57,7 +73,7 @@ class _TrialTask(Training[TrialState]):
     def jobs(self) -> list[Job]:
         attributes = self._trial.user_attrs
         settings = self._trials.settings
-        jobs = settings.jobs(study_folder.TRIALS, self._trial.number, attributes["options"], attributes["seeds"])
+        jobs = settings.jobs(study_folder.TRIALS, self.number, attributes["options"], attributes["seeds"])
         self._histories = [[] for _ in jobs]
         return jobs
 
@@ -72,17 +88,17 @@ class _TrialTask(Training[TrialState]):
         return TrialState.PRUNED if self._pruned else TrialState.COMPLETE
 
     def succeed(self, value: TrialState) -> None:
-        print_trial(self._trials.end(self._trial, value), self._trials.settings)
+        print_trial(self._trials.end(self.number, value), self._trials.settings)
 
     def fail(self, error: Exception) -> None:
         self._errors.append(error)
-        print_trial(self._trials.end(self._trial, TrialState.FAIL, str(error)), self._trials.settings)
+        print_trial(self._trials.end(self.number, TrialState.FAIL, str(error)), self._trials.settings)
         if len(self._errors) >= _MOST_FAILURES and not any(map(curve_of, self._trials.all())):
             raise RunError(f"{len(self._errors)} trials have failed, and none has worked. The last: {error}") from error
 
     def retry(self) -> None:
         """The next attempt is a new trial, queued in the storage, so that it outlives this command."""
-        print_trial(self._trials.lose(self._trial.number, "Its worker died.", self.attempt), self._trials.settings)
+        print_trial(self._trials.lose(self.number, "Its worker died.", self.attempt), self._trials.settings)
 
     def abandon(self) -> None:
-        self._trials.lose(self._trial.number)
+        self._trials.lose(self.number)

@@ -3,14 +3,14 @@
 import json
 import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
-from tandemrl.experiments.config.options import Option
+from tandemrl.experiments.config.options import Option, as_builtin
 from tandemrl.experiments.config.settings import RUN_OPTIONS, Settings, as_saved, convert, plain
 from tandemrl.experiments.config.toml_files import read_toml
 
@@ -111,7 +111,7 @@ class Space:
         """The options that the trial's sampler chooses."""
         if self.function is None:
             return {name: _storable(dimension.suggest(trial, name)) for name, dimension in self.dimensions.items()}
-        returned = self.function(trial)
+        returned = as_builtin(self.function(trial))
         if not isinstance(returned, dict | None):
             raise InputError(f"The space function must return a dict of options, not {type(returned).__name__}.")
         # What it suggests under an option's name is applied, whether it returns that or not.
@@ -135,11 +135,11 @@ class Space:
         return {name: dimension.record() for name, dimension in self.dimensions.items()}
 
 
-def read_space(agent: AgentFile, table: dict[str, Any], source: str) -> Space:
+def read_space(agent: AgentFile, table: Mapping[str, Any], source: str) -> Space:
     """The space in a space file's `table`. Errors begin with `source`."""
     dimensions = {}
     try:
-        for name, entry in _flat(table).items():
+        for name, entry in _flat(as_builtin(table)).items():
             option = _option(agent, name)
             try:
                 dimensions[name] = _dimension(option, entry)
@@ -220,9 +220,8 @@ def _converted(option: Option | None, value: object) -> object:
 
 def _storable(value: Any) -> object:
     """`value` in a form that JSON and TOML can hold. A NumPy scalar becomes Python's."""
-    if isinstance(value, list | tuple):
-        return [_storable(item) for item in value]
-    return value.item() if hasattr(value, "dtype") and not value.shape else plain(value)
+    value = as_builtin(value)
+    return [_storable(item) for item in value] if isinstance(value, list | tuple) else plain(value)
 
 
 def _dimension(option: Option | None, entry: object) -> Range | Choice:

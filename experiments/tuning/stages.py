@@ -10,7 +10,7 @@ from tandemrl._errors import InputError, counted
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.runs.output import say
-from tandemrl.experiments.storage import atomic, study_folder
+from tandemrl.experiments.storage import atomic, run_folder, study_folder
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.tuning import algorithms, finals, optuna_storage, population, search, study_page
 from tandemrl.experiments.tuning.console import StudySummary
@@ -18,7 +18,7 @@ from tandemrl.experiments.tuning.options import DEFINING_OPTIONS
 from tandemrl.experiments.tuning.optuna_logging import quiet_optuna
 from tandemrl.experiments.tuning.settings import StudySettings, free_options
 from tandemrl.experiments.tuning.space import with_values
-from tandemrl.experiments.tuning.trials import Trials
+from tandemrl.experiments.tuning.trials import COUNTED, Trials, curve_of
 from tandemrl.experiments.workers.pool import Pool
 
 
@@ -45,7 +45,8 @@ def _check(settings: StudySettings, pool: Pool) -> BaseStorage | None:
     if options.scheduler:
         population.check_space(settings.space)
     storage = optuna_storage.open_storage(options.storage) if options.storage else None
-    pool.check(settings.base, _extremes(settings), options.vmap and min(options.vmap, settings.most_runs_at_once()))
+    members = options.vmap and min(options.vmap, settings.most_runs_at_once())
+    pool.check(settings.base, _extremes(settings), members, watched=options.evaluations > 1)
     if storage and settings.name in optuna.get_all_study_names(storage):
         stored = optuna.load_study(study_name=settings.name, storage=storage).user_attrs
         changes = study_folder.differences(stored.get("command", settings.command), settings.command)
@@ -100,8 +101,22 @@ def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) 
     sampler_from = partial(algorithms.make_sampler, options, settings.space, settings.base.seed)
     owner = study_folder.read_definition(folder)["id"]
     trials = Trials(settings, study, storage, owner, algorithms.trial_budget(options, settings.space), sampler_from)
+    _refuse_other_code(trials)
     trials.recover()
     return trials
+
+
+def _refuse_other_code(trials: Trials) -> None:
+    """Raises if the agent's file is no longer the one with which the study's trials have earned their scores."""
+    agent, folder = trials.settings.base.agent, trials.settings.folder
+    for trial in filter(curve_of, trials.in_state(*COUNTED)):
+        for copy in study_folder.trial_folder(folder, study_folder.TRIALS, trial.number).glob(f"*/{run_folder.AGENT}"):
+            if agent.differs_from(copy):
+                raise InputError(
+                    f"{agent.path} has changed since the study in {folder} began, so new trials would not compare "
+                    f"with the others. Choose another --study-dir, or put back the code that is in {copy}."
+                )
+            return
 
 
 def _headline(trials: Trials) -> str:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -114,24 +115,25 @@ def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     if clashes:
         raise InputError(f"The Config in {agent.path} has fields that `tune` needs for itself: {', '.join(clashes)}.")
     given = {name: value for name, value in given.items() if value is not None or name in agent.options}
-    python_space = given.pop("space") if callable(given.get("space")) or isinstance(given.get("space"), dict) else None
+    is_in_python = callable(given.get("space")) or isinstance(given.get("space"), Mapping)
+    python_space = given.pop("space") if is_in_python else None
     if isinstance(given.get("metric"), str):
         given["metric"] = given["metric"].replace("_", "-")
     converted = convert(given, all_options(agent) | ours)
     fixed = {name: value for name, value in converted.items() if name not in ours}
-    if "run_dir" in fixed:
-        raise InputError("A study names its own run folders. Choose where with --study-dir.")
     options = _tune_options({name: value for name, value in converted.items() if name in ours})
     base = resolve(agent, fixed)
+    if base.run.run_dir:
+        raise InputError("A study names its own run folders. Choose where with --study-dir.")
     if options.vmap:
         base = base.compiled()
-    elif "whole_rounds" not in fixed:  # Trials can share the parts of a round, and seldom the whole.
+    elif base.run.whole_rounds is None:  # Trials can share the parts of a round, and seldom the whole.
         base = replace(base, run=replace(base.run, whole_rounds=False))
     if base.seed < 0:
         raise InputError(f"--seed must be 0 or more, not {base.seed}.")
 
     given_space = _given_space(agent, python_space, options.space)
-    space = given_space or default_space(agent, fixed, only_floats=options.vmap is not None)
+    space = given_space or default_space(agent, base.chosen, only_floats=options.vmap is not None)
     both = sorted(space.dimensions.keys() & fixed.keys())
     if both:
         raise InputError(f"{both[0]} is both given as a flag and in the search space. Leave out one of them.")
@@ -161,7 +163,7 @@ def _given_space(agent: AgentFile, python_space: object, file: str | None) -> Sp
     """The space that the caller gave, as a function, a dict or a file, or None for the default one."""
     if callable(python_space):
         return Space(agent, {}, python_space)
-    if isinstance(python_space, dict):
+    if isinstance(python_space, Mapping):
         return read_space(agent, python_space, "space")
     return read_space(agent, read_toml(Path(file).expanduser()), file) if file else None
 
@@ -186,8 +188,11 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
 
 
 def _added_later(base: Settings) -> set[str]:
-    """The options that a study of the first release could not list. Leaving them out lets its command find it again."""
-    added = {"legacy_spaces", "whole_rounds"} | NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()
+    """The options that a study of an earlier release could not list. Leaving them out lets its command find it."""
+    added = {"legacy_spaces", "shapes_only", "whole_rounds"}
+    added |= NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()
+    if base.values.get("random_warmup") or base.run.init_from:
+        added.add("random_warmup")
     if base.agent.builtin and base.agent.name != "ppo" and not base.values.get("normalize_obs"):
         added.add("normalize_obs")
     return added

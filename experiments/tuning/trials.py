@@ -9,6 +9,8 @@ Beside Optuna's own fields, a trial has these user attributes:
 - `note`: why it failed or was lost;
 - `owner`: the id of the study folder that ran it, since several folders may share one storage;
 - `lost`: whether it failed through no fault of its own, and so does not count;
+- `place`: its number, if no trial had been lost (see `history.py`);
+- `batch`: in the first trial of a batch, how all of those have ended;
 - `retry_of` and `attempt`, if it repeats a lost trial;
 - `member`, if it stands for a member of a population.
 """
@@ -18,11 +20,13 @@ import time
 from collections.abc import Callable
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from tandemrl.experiments.storage import study_folder, versioned
+from tandemrl.experiments.tuning import history
 from tandemrl.experiments.tuning.settings import StudySettings
 
 COUNTED = "COMPLETE", "PRUNED", "FAIL"
@@ -78,14 +82,26 @@ class Trials:
         """The trials whose `state_of` is one of these."""
         return [trial for trial in self.all() if state_of(trial) in states]
 
+    def running(self) -> list[FrozenTrial]:
+        """This folder's running trials.
+
+        In its own study.db, one with no owner was killed before it got one. Elsewhere, it may be about to get another.
+        """
+        default = None if self.settings.options.storage else self.owner
+        return [trial for trial in self.in_state("RUNNING") if trial.user_attrs.get("owner", default) == self.owner]
+
     def spent(self) -> int:
         """How much of the budget has gone to trials that have ended or are running."""
-        return len(self.in_state(*COUNTED)) + len(self._running())
+        return len(self.in_state(*COUNTED)) + len(self.running())
 
     def recover(self) -> None:
         """Queues again the trials that a killed command left running. The caller has locked the folder."""
-        for trial in self._running():
-            self.lose(trial.number)
+        decided = {number: end for trial in self.all() for number, *end in trial.user_attrs.get("batch", [])}
+        for trial in self.running():
+            if end := decided.get(trial.number):
+                self.end(trial.number, TrialState[end[0]], end[1])
+            else:
+                self.lose(trial.number)
         for trial in self.in_state(*COUNTED, "LOST"):
             if trial.user_attrs.get("owner") == self.owner:
                 self._write_record(trial.number)
@@ -95,10 +111,10 @@ class Trials:
         with self._lock:
             if self.spent() >= self.budget:
                 return None
-            queued = self.in_state("WAITING")
-            repeated = queued[0].user_attrs.get("retry_of") if queued else None
-            trial = self.study.ask(None if repeated is None else self.all()[repeated].distributions)
+            trial = self.study.ask(self._distributions_to_repeat())
             trial.set_user_attr("owner", self.owner)
+            place = history.places(self.all())[trial.number]
+            trial.set_user_attr("place", place)
             if self._expected_first not in (None, trial.number):  # Another driver may have that number, and its seed.
                 self.study.sampler = self._sampler_from(trial.number)
             self._expected_first = None
@@ -107,7 +123,7 @@ class Trials:
             except BaseException:
                 self.lose(trial.number, "It got no parameters.")
                 raise
-            seeds = trial.user_attrs.get("seeds") or self.settings.seeds(study_folder.TRIALS, trial.number)
+            seeds = trial.user_attrs.get("seeds") or self.settings.seeds(study_folder.TRIALS, place)
             trial.set_user_attr("seeds", seeds)
             trial.set_user_attr("options", values)
             self._write_record(trial.number)
@@ -120,19 +136,25 @@ class Trials:
             trial.set_user_attr("curve", curve)
             trial.report(objective, len(curve))
             self._write_record(trial.number)
-            return len(curve) < self.settings.options.evaluations and trial.should_prune()
+            return len(curve) < self.settings.options.evaluations and self._should_prune(trial.number)
 
-    def end(self, trial: optuna.Trial, state: TrialState, note: str = "") -> FrozenTrial:
+    def decide(self, ends: dict[int, tuple[TrialState, str]]) -> None:
+        """Notes in one write the state and the note with which each of some trials is about to `end`."""
+        with self._lock:
+            noted = [[number, state.name, note] for number, (state, note) in ends.items()]
+            self._storage.set_trial_user_attr(self._id_of(min(ends)), "batch", noted)
+
+    def end(self, number: int, state: TrialState, note: str = "") -> FrozenTrial:
         """Ends a trial. A complete one's value is its last objective."""
         with self._lock:
             if note:
-                trial.set_user_attr("note", note)
-            value = trial.user_attrs["curve"][-1][1] if state == TrialState.COMPLETE else None
-            self.study.tell(trial, value, state=state)
-            return self._write_record(trial.number)
+                self._storage.set_trial_user_attr(self._id_of(number), "note", note)
+            value = curve_of(self.all()[number])[-1][1] if state == TrialState.COMPLETE else None
+            self.study.tell(number, value, state=state)
+            return self._write_record(number)
 
     def lose(self, number: int, note: str = "The study was stopped.", next_attempt: int | None = None) -> FrozenTrial:
-        """Ends a trial whose worker or driver died, and queues a new one with its parameters and seeds.
+        """Ends a trial whose worker or driver died, and queues a new one in its place.
 
         Args:
             next_attempt: The new trial's `attempt`, if it differs from the lost one's.
@@ -140,26 +162,40 @@ class Trials:
         with self._lock:
             trial = self.all()[number]
             attributes = trial.user_attrs
-            already_queued = any(other.user_attrs.get("retry_of") == number for other in self.all())
-            if "options" in attributes and not already_queued:
+            if not any(other.user_attrs.get("retry_of") == number for other in self.all()):
                 repeat = {name: value for name, value in attributes.items() if name in _KEPT_BY_A_RETRY}
                 repeat |= {"attempt": next_attempt or attributes.get("attempt", 1), "retry_of": number}
-                self.study.enqueue_trial(trial.params, user_attrs=repeat)
-            # Only the storage can annotate a trial that another process asked for.
-            study_id = self._storage.get_study_id_from_name(self.study.study_name)
-            trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
-            self._storage.set_trial_user_attr(trial_id, "lost", True)
-            self._storage.set_trial_user_attr(trial_id, "note", note)
-            self.study.tell(number, state=TrialState.FAIL)
-            return self._write_record(number)
+                params = trial.system_attrs.get("fixed_params", {}) | (trial.params if "options" in repeat else {})
+                self.study.enqueue_trial(params, user_attrs=repeat)
+            self._storage.set_trial_user_attr(self._id_of(number), "lost", True)
+            return self.end(number, TrialState.FAIL, note)
 
-    def _running(self) -> list[FrozenTrial]:
-        """This folder's running trials.
+    def _distributions_to_repeat(self) -> dict[str, BaseDistribution]:
+        """If the next trial repeats a lost one that had its options, the distributions of that one's parameters."""
+        trial = next(iter(self.in_state("WAITING")), None)
+        found: dict[str, BaseDistribution] = {}
+        while trial is not None and trial.user_attrs.keys() >= {"retry_of", "options"}:
+            trial = self.all()[trial.user_attrs["retry_of"]]
+            found |= trial.distributions
+        return found
 
-        In its own study.db, one with no owner was killed before it got one. Elsewhere, it may be about to get another.
-        """
-        default = None if self.settings.options.storage else self.owner
-        return [trial for trial in self.in_state("RUNNING") if trial.user_attrs.get("owner", default) == self.owner]
+    def _should_prune(self, number: int) -> bool:
+        """Asks the pruner, which keeps its own notes in the trial."""
+        if isinstance(self.study.pruner, optuna.pruners.NopPruner):
+            return False
+        trials = self.all()
+        place = history.places(trials)[number]
+        unbroken = history.study_of(history.by_place(trials), self.study.study_name)
+        is_behind = self.study.pruner.prune(unbroken, unbroken.get_trials(deepcopy=False)[place])
+        for name, value in unbroken.get_trials(deepcopy=False)[place].system_attrs.items():
+            if name not in trials[number].system_attrs:
+                self._storage.set_trial_system_attr(self._id_of(number), name, value)
+        return bool(is_behind)
+
+    def _id_of(self, number: int) -> int:
+        """Only the storage can annotate a trial that another process asked for, and it goes by this id."""
+        study_id = self._storage.get_study_id_from_name(self.study.study_name)
+        return self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
 
     def _write_record(self, number: int) -> FrozenTrial:
         """Writes the trial's trial.json, and returns the trial as it now is."""

@@ -79,7 +79,7 @@ class JobRun:
         if self._failed or not self.job.resumable:  # A run that will go on keeps its unwritten line in its checkpoint.
             with contextlib.suppress(OSError) if self._failed else contextlib.nullcontext():
                 run.log.flush()
-        if not (self._failed or self._interrupted) and run.saved_step != run.progress.step:
+        if not (self._failed or self._interrupted) and not run.is_saved:
             with self.turn(), contextlib.suppress(DivergedError):
                 run.save()
         try:

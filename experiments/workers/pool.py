@@ -68,9 +68,11 @@ class Pool:
         self._busy = 0
         self._retries: deque[Task[Any]] = deque()
 
-    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
+    def check(
+        self, base: Settings, variants: dict[str, Settings], members: int | None = None, watched: bool = False
+    ) -> None:
         """Calls `Worker.check` on the first worker that is ready, and raises its error."""
-        self.run([_Check(base, variants, members)])
+        self.run([_Check(base, variants, members, watched)])
 
     def run(self, tasks: Iterable[Task[Any]]) -> None:
         """Carries out these tasks, and returns when all have ended."""
@@ -208,9 +210,10 @@ class _Check(Task[None]):
     base: Settings
     variants: dict[str, Settings]
     members: int | None
+    watched: bool
 
     def run(self, worker: Worker) -> None:
-        worker.check(self.base, self.variants, self.members)
+        worker.check(self.base, self.variants, self.members, self.watched)
 
     def succeed(self, value: None) -> None:
         pass

@@ -47,12 +47,14 @@ class Trainer:
         self._cohort: Cohort | None = None
         self._cleanup = contextlib.ExitStack()
 
-    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
+    def check(self, base: Settings, variants: dict[str, Settings], members: int | None, watched: bool) -> None:
         """See `Worker.check`."""
         isolation = Isolation()
         member = Member(Commons(), isolation) if members else None
         with isolation, as_bad_options(), Run(self._with_own_agent(base), cache=self._cache, member=member) as run:
             run.warn_of_likely_mistakes()
+            if watched:
+                run.prepare_for_scores()
             if members:
                 run.check_room_for(members)
         for name, settings in variants.items():
@@ -92,8 +94,6 @@ class Trainer:
                     job_run.open(folder)
                     self._runs.append(job_run)
                     self._training[place] = job_run
-                    if len(jobs) > 1:  # Each turn ends with an evaluation, which releases them again.
-                        job_run.run.release_envs()
         return errors
 
     def advance(self, fraction: float) -> dict[int, Evaluation | Exception]:

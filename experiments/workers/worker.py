@@ -27,14 +27,15 @@ class Worker(ABC):
     inline = False
     """Whether it trains in the thread that calls it."""
 
-    def check(self, base: Settings, variants: dict[str, Settings], members: int | None = None) -> None:
+    def check(self, base: Settings, variants: dict[str, Settings], members: int | None, watched: bool) -> None:
         """Builds a run of `base`, and the Config and envs of each variant, to find bad options. It writes nothing.
 
         Args:
             variants: Other settings to try, each under the words that its error should begin with.
             members: The size of a population of such runs that must be possible, if any.
+            watched: Whether it must be possible to score the runs before their end.
         """
-        self._call(lambda trainer: trainer.check(base, variants, members))
+        self._call(lambda trainer: trainer.check(base, variants, members, watched))
 
     def begin(self, jobs: list[Job], together: bool = False, shows_progress: bool = False) -> dict[int, Exception]:
         """Builds each job's run, and then starts or reopens its folder.
