@@ -1,6 +1,7 @@
 """The ranges of continuous actions: which bounds are real, and the maps between a network's units and the env's."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from tandemrl.agents.legacy import is_legacy
 
 UNBOUNDED = 1e6
 """Envs write "no bound" as a huge number as often as infinity. From this size on, a bound is read so."""
+RESCALES = "rescales_actions"
+"""Marks a `Rescaling` module in the metadata of a state dict."""
 _ORDER_OF_ONE = 0.25, 4.0
 
 
@@ -50,6 +53,24 @@ class ActionRange(nn.Module):
     def to_unit(self, action: Tensor) -> Tensor:
         """The inverse of calling it, but in the shape of `action`."""
         return (action - self.centre) / self.radius
+
+
+class Rescaling(nn.Module):
+    """The base of a network whose units for actions are given by `range`, which is None if they are the env's.
+
+    After a warm start on other bounds it has a range all the same, so it takes any that its state dict has.
+    """
+
+    range: ActionRange | None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})[RESCALES] = True
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if getattr(self, "range", None) is None and (centre := state.get(f"{prefix}range.centre")) is not None:
+            self.range = ActionRange(spaces.Box(-1, 1, tuple(centre.shape))).to(next(self.parameters()).device)
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def rescaling(space: spaces.Box) -> ActionRange | None:

@@ -1,6 +1,7 @@
 """Checks on an agent's options and on its env's action space. An option's error names its flag."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal, Protocol, get_args, get_origin, get_type_hints
 
 import gymnasium
@@ -41,7 +42,7 @@ def check_options(config: object, **ranges: str) -> None:
             given = getattr(config, name)
             if given is None:
                 continue
-            values = given if isinstance(given, tuple | list) else [given]
+            values = given if isinstance(given, Iterable) else [given]
             if not all(math.isfinite(value) and in_range(value) for value in values):
                 raise InputError(f"{_flag(name)} must be {wording}, not {given}.")
     for name, hint in get_type_hints(type(config)).items():

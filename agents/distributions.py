@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from tandemrl._errors import ActionSpaceError, InputError
-from tandemrl.agents.action_ranges import ActionRange, real_bounds, rescaling
+from tandemrl.agents.action_ranges import Rescaling, real_bounds, rescaling
 from tandemrl.agents.masks import Choices, only_legal
 from tandemrl.agents.observations import MASK, Observation, has_part
 from tandemrl.agents.spec import EnvSpaces
@@ -19,7 +19,7 @@ from tandemrl.bridge.vector import VectorEnv
 from tandemrl.jaxenvs.wrappers.legal import CHOICE_SPACES
 
 
-class StochasticActor(nn.Module):
+class StochasticActor(Rescaling):
     """The base of an actor whose network gives `size` numbers, from which this class makes π(·|s).
 
     - `Discrete`: a softmax over the legal actions.
@@ -34,7 +34,6 @@ class StochasticActor(nn.Module):
     low: Tensor
     high: Tensor
     log_std: nn.Parameter | None
-    range: ActionRange | None
     choices: Choices | None
 
     def __init__(self, agent: str, spaces: EnvSpaces | VectorEnv) -> None:

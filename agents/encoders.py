@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from tandemrl._errors import InputError, counted, unknown
 from tandemrl.agents.action_ranges import UNBOUNDED
-from tandemrl.agents.legacy import is_legacy
+from tandemrl.agents.legacy import guesses_frames, is_legacy
 from tandemrl.agents.normalizers import ObservationNormalizer
 from tandemrl.agents.observations import MASK, PRIVILEGED, Observation, has_part
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
+from tandemrl.jaxenvs.wrappers.frame_stack import frame_axes
 
 _EncoderClass: TypeAlias = Callable[[gymnasium.Space], nn.Module]
 
@@ -137,10 +138,12 @@ def _default_encoder(space: gymnasium.Space, scale: bool, standardized: bool) ->
     keeps_bounds = not (standardized and low.dtype.kind == "f")
     runs_to_255 = (lowest, highest) == (0, 255) and keeps_bounds
     brightest = max(highest, 1.0) if is_bytes or runs_to_255 else 1.0
-    if len(shape) >= 3 and _has_room(shape[-3:]):
-        return Image(shape, brightest, _channels_come_first(shape[-3:]))
+    frame = shape[0 if guesses_frames() else frame_axes(space) :]
+    if len(frame) >= 3 and _has_room(frame[-3:]):
+        return Image(shape, brightest, _channels_come_first(frame[-3:]))
     is_pixels = is_bytes or (lowest, highest) in ((0, 1), (0, 255))
-    if len(shape) == 2 and min(shape) >= _SMALLEST_GREY_SIDE and is_pixels:
+    is_film = frame != shape and min(frame, default=0) >= _SMALLEST_ATARI_SIDE
+    if len(frame) == 2 and min(frame) >= _SMALLEST_GREY_SIDE and (is_pixels or is_film):
         return Image((1, *shape), brightest, channels_first=True)
     scaled = (scale and keeps_bounds) or (is_bytes and runs_to_255)
     return Vector(space if scaled and isinstance(space, spaces.Box) else None)

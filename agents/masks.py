@@ -13,7 +13,7 @@ from tandemrl._errors import InputError
 from tandemrl.agents.observations import MASK, Observation, has_part
 from tandemrl.bridge.lowering.recording import reports
 from tandemrl.jaxenvs.spaces import space_bounds
-from tandemrl.jaxenvs.wrappers.legal import NOTHING_LEGAL_ADVICE, LegalActions
+from tandemrl.jaxenvs.wrappers.legal import AS_ONES_AND_ZEROS, NOTHING_LEGAL_ADVICE, LegalActions
 
 
 def only_legal(values: Tensor, obs: Observation) -> Tensor:
@@ -104,9 +104,15 @@ class Choices(nn.Module):
         return columns.reshape(len(columns), *self.first.shape) + self.first
 
     def check(self, rollout: Mapping[str, Any]) -> None:
-        """Raises if a state of the rollout that is not terminal leaves a part of the action with no legal choice."""
+        """Raises if a state of the rollout that is not terminal leaves a part of the action with no legal choice.
+
+        It also raises for a negative entry. That is a mask to add to the logits, which would be read inverted.
+        """
         if not self.masked:
             return
+        if (mask := _mask_in(rollout["obs"])) is not None and mask.dtype.is_signed:
+            lowest = mask.amin()
+            reports.when(lowest < 0, _raise_for_negative, lowest)
         stuck = self._stuck(rollout["obs"])
         if "next_obs" in rollout.keys():  # noqa: SIM118  # `in` is slow on a TensorDict
             stuck = stuck | (self._stuck(rollout["next_obs"]) & ~rollout["terminated"].unsqueeze(-1))
@@ -114,6 +120,10 @@ class Choices(nn.Module):
 
     def _stuck(self, obs: Observation) -> Tensor:
         return ~self.legal(obs).any(-1)
+
+
+def _raise_for_negative(lowest: Tensor) -> None:
+    raise InputError(f'The env\'s "{MASK}" holds {lowest:g}. {AS_ONES_AND_ZEROS}')
 
 
 def _raise_for_stuck(stuck: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 # Agent files import these from here, and stored pickles name the encoders by this module.
 from tandemrl.agents.action_ranges import ActionRange as ActionRange
-from tandemrl.agents.action_ranges import rescaling
+from tandemrl.agents.action_ranges import Rescaling, rescaling
 from tandemrl.agents.encoders import Image as Image
 from tandemrl.agents.encoders import Joined as Joined
 from tandemrl.agents.encoders import OneHot as OneHot
@@ -75,7 +75,7 @@ class _NetworkOptions(Protocol):
     def activation(self) -> str: ...
 
 
-class Critic(nn.Module):
+class Critic(Rescaling):
     """Q(s, a) for continuous actions: observations and actions in, values of shape [batch] out.
 
     Args:

@@ -79,7 +79,9 @@ class Config:
     batch_size: int = 256
     """The number of transitions that one update samples from the replay memory."""
     learning_starts: int = 5_000
-    """The number of transitions of random play before the first update."""
+    """The number of transitions to collect before the first update."""
+    random_warmup: bool = True
+    """Collect those transitions at random, and not by the policy. --init-from turns it off."""
     train_frequency: int = 1
     """The number of transitions between one round of updates and the next."""
     gradient_steps: int = 1
@@ -287,7 +289,7 @@ def train(config: Config, envs: VectorEnv, state: dict[str, Any] | None = None) 
             play.set_learning_rate(agent.actor_optimizer, learning_rate)
             play.set_learning_rate(agent.critic_optimizer, learning_rate)
         groups = learning.due(config, steps + rollout_size, updates, rollout_size, group=config.policy_frequency)
-        metrics = play(steps < config.learning_starts, groups)
+        metrics = play(config.random_warmup & (steps < config.learning_starts), groups)
         step += len(steps) * rollout_size
         updates += int(groups.value.sum()) * config.policy_frequency
         yield Progress(step=step, updates=updates, metrics=metrics, policy=agent.policy, state_dict=state_dict)

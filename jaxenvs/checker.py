@@ -18,11 +18,12 @@ from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import can_render
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
 from tandemrl.jaxenvs.wrappers.legal import (
+    AS_ONES_AND_ZEROS,
     MASK,
     NOTHING_LEGAL_ADVICE,
     LegalActions,
     legal_actions,
-    warn_of_a_misnamed_mask,
+    refuse_a_misnamed_mask,
 )
 
 _NUM_ENVS = 8
@@ -47,7 +48,7 @@ def check_env(env: Env) -> None:
     _check_attributes(env, attributes)
 
     legal = legal_actions(env)
-    warn_of_a_misnamed_mask(env)
+    refuse_a_misnamed_mask(env)
     if legal is None and MASK in getattr(env.observation_space, "spaces", ()):
         warnings.warn(f'No built-in agent takes an "{MASK}" with the actions {env.action_space}.', stacklevel=2)
     actions = _random_actions(env.action_space)
@@ -205,7 +206,7 @@ def _check_rollout(batched: Batched, actions: jax.Array, legal: LegalActions | N
 def _check_masks(legal: LegalActions, masks: np.ndarray, name: str) -> None:
     """Raises if one of these masks, which are of states that are not terminal, is negative or allows nothing."""
     if (masks < 0).any():
-        raise InputError(f'{name}\'s "{MASK}" holds {masks.min():g}. Make it 1 for each legal choice, and 0 otherwise.')
+        raise InputError(f'{name}\'s "{MASK}" holds {masks.min():g}. {AS_ONES_AND_ZEROS}')
     if not jax.vmap(legal.table)({MASK: masks}).any(-1).all():
         raise InputError(
             f'{name} reached a state that is not terminal, but whose "{MASK}" leaves no legal action. '

@@ -1,6 +1,7 @@
 """Checks on the values that users give to environments."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,7 +38,7 @@ def positive(name: str, value: Any) -> float:
 def interval(name: str, value: Any) -> tuple[float, float]:
     """`value` as the pair (low, high), if it is two numbers in that order. Integers stay integers."""
     ends = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(ends, tuple | list) or len(ends) != 2:
+    if not isinstance(ends, Sequence) or isinstance(ends, str) or len(ends) != 2:
         raise InputError(f"The range of {name} must be a pair (low, high), not {value!r}.")
     for end in ends:
         if abs(number(f"Each end of the range of {name}", end)) > _LARGEST_END:

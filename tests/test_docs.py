@@ -109,7 +109,7 @@ def only_read(words):
         cli.dispatch(words)
 
 
-@pytest.mark.filterwarnings("ignore:.*(--learning-starts|too few to learn from|anneals to 0)")
+@pytest.mark.filterwarnings("ignore:.*(--learning-starts|too few to learn from)")
 @pytest.mark.parametrize(
     "name",
     [

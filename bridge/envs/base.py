@@ -119,6 +119,3 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     def check_actions(self) -> None:
         """Raises for an invalid action that `step` has not reported yet, as happens on a GPU."""
-
-    def release(self) -> None:
-        """Closes any of Gymnasium's own envs until they are next needed, so that others can be opened meanwhile."""

@@ -56,7 +56,7 @@ def make_cleanrl_vec(
         raise InputError(f"clip_action needs a Box action space, but the env's is {env.action_space}.")
     limit = limit_for(env, max_episode_steps)
     if isinstance(env, HostEnv):
-        batch: NumpyBatch = HostBatch(env, num_envs, limit)
+        batch: NumpyBatch = HostBatch(env.without_its_mask(), num_envs, limit)
     else:
         batch = JaxBatch(env, num_envs, limit, resolve_device(device))
     return CleanRLEnvs(batch, clip_action, normalize_obs, probability("gamma", gamma) if normalize_reward else None)

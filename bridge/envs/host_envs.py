@@ -1,7 +1,6 @@
 """Gymnasium's own envs, which are Python objects on the host, as a NumPy batch and behind `make_vec`."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
-from tandemrl.bridge.envs.host_instance import HostInstance
 from tandemrl.bridge.envs.numpy_batch import NumpyBatch, NumpyStep
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.spaces import space_structs
@@ -23,7 +21,7 @@ from tandemrl.jaxenvs.spaces import space_structs
 class HostBatch(NumpyBatch):
     """A `NumpyBatch` of Gymnasium envs, which step one after another.
 
-    With `filmed`, the first env is made able to render. After `close`, they open again when they are next used.
+    With `filmed`, the first env is made able to render.
 
     Attributes:
         infos: Each env's info from the latest step. They are not batched, since their keys may come and go.
@@ -35,11 +33,11 @@ class HostBatch(NumpyBatch):
         camera = {"render_mode": "rgb_array"} if filmed else {}
         self.infos: list[dict[str, Any]] = []
         self.first_index = 0
-        self._instances: list[HostInstance] = []
-        create = functools.partial(env.create, max_episode_steps=self.limit or -1)
+        self._instances: list[gymnasium.Env] = []
+        self._obs: list[Any] = [None] * self.num_envs
         try:
             for index in range(self.num_envs):
-                self._instances.append(HostInstance(functools.partial(create, **camera) if index == 0 else create))
+                self._instances.append(env.create(max_episode_steps=self.limit or -1, **({} if index else camera)))
         except BaseException:
             self.close()
             raise
@@ -47,28 +45,31 @@ class HostBatch(NumpyBatch):
         self._lengths = np.zeros(self.num_envs, np.int32)
 
     def render(self, indices: Iterable[int]) -> tuple[np.ndarray, ...]:
-        return tuple(_frame(self._instances[index].env) for index in indices)
+        return tuple(_frame(self._instances[index]) for index in indices)
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # One that fails to close does not keep the others open.
-            for instance in self._instances:
-                closing.callback(instance.close)
+            while self._instances:
+                closing.callback(self._instances.pop().close)
 
     def _reset(self, stream: np.ndarray | None, mask: np.ndarray | None) -> Any:
+        self._check_open()
         count = self.first_index + self.num_envs
         seeds = None if stream is None else np.random.SeedSequence(stream.tolist()).generate_state(count)
         for index in range(self.num_envs) if mask is None else np.flatnonzero(mask):
-            self._instances[index].reset(None if seeds is None else int(seeds[self.first_index + index]))
+            seed = None if seeds is None else int(seeds[self.first_index + index])
+            self._obs[index], _ = self._instances[index].reset(seed=seed)
             self._returns[index] = self._lengths[index] = 0
         return self._stacked_obs()
 
     def _step(self, actions: np.ndarray) -> NumpyStep:
+        self._check_open()
         reward = np.zeros(self.num_envs)
         terminated, truncated = np.zeros((2, self.num_envs), bool)
         actions = actions.astype(self.env.action_space.dtype)
         self.infos = []
         for index, instance in enumerate(self._instances):
-            _, reward[index], terminated[index], truncated[index], info = instance.step(actions[index])
+            self._obs[index], reward[index], terminated[index], truncated[index], info = instance.step(actions[index])
             self.infos.append(dict(info))  # The env may clear its own dict when it resets.
         self._returns += reward
         self._lengths += 1
@@ -82,10 +83,14 @@ class HostBatch(NumpyBatch):
             info={},
         )
 
+    def _check_open(self) -> None:
+        if not self._instances:
+            raise InputError("These envs have been closed.")
+
     def _stacked_obs(self) -> Any:
         space = self.env.observation_space
         empty: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, [instance.obs for instance in self._instances], empty)
+        return concatenate(space, self._obs, empty)
 
 
 def _frame(env: gymnasium.Env) -> np.ndarray:
@@ -145,9 +150,6 @@ class HostVectorEnv(VectorEnv):
         self.reset(seed=int(np.random.SeedSequence(counts.tolist()).generate_state(1)[0]))
         self._episode_counts[:] = counts + 1
 
-    def release(self) -> None:
-        self._batch.close()
-
     def __del__(self) -> None:
         """Leaves the batch open, since it may have other users. Gymnasium 1.1 would close it here."""
 
@@ -165,4 +167,11 @@ class HostVectorEnv(VectorEnv):
         return torch.tensor(self._episode_counts, device=self.device)
 
     def _tensors(self, obs: Any) -> Any:
-        return jax.tree.map(lambda x, like: torch.from_numpy(x.astype(like.dtype)).to(self.device), obs, self._structs)
+        return jax.tree.map(lambda x, like: torch.from_numpy(_narrowed(x, like)).to(self.device), obs, self._structs)
+
+
+def _narrowed(obs: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    narrow = obs.astype(like.dtype)
+    if obs.dtype.kind in "iu" and obs.dtype != narrow.dtype and (wrapped := narrow != obs).any():
+        raise InputError(f"The env observes the integer {obs[wrapped][0]}, beyond 32 bits. Observe it as a float.")
+    return narrow

@@ -82,7 +82,8 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         env_id = registry.canonical_id(given["env_id"])
         counts = {name: given[name] for name in ("frame_stack", "action_repeat") if name in given}
         ranges = as_ranges(given.get("randomize", {}))
-        env = build_env(EnvRecipe(env_id, as_saved(given.get("env_kwargs", {})), randomize=ranges, **counts))
+        kwargs = as_saved(given.get("env_kwargs", {}))
+        env = build_env(EnvRecipe(env_id, kwargs, randomize=ranges, shapes_only=bool(model_file), **counts))
         device = resolve_device(given.get("device"))
         if model_file:
             policy = cleanrl_models.read(model_file, args.agent, env).to(device)
@@ -132,3 +133,5 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
         raise InputError(f"--epsilon must be between 0 and 1, not {given['epsilon']}.")
     if args.gif and (args.gif.is_dir() or not args.gif.parent.is_dir()):
         raise InputError(f"--gif needs the name of a file in an existing folder, not {args.gif}.")
+    if args.gif and args.gif.suffix.lower() not in (".gif", ""):
+        raise InputError(f"--gif writes a GIF, so it needs a name that ends in .gif, not {args.gif.name}.")

@@ -22,6 +22,8 @@ def run(parser: Parser, arguments: list[str]) -> None:
     out = args.out or Path(study_folder.REPORT)
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"--out needs the name of a file in an existing folder, not {out}.")
+    if out.suffix.lower() not in (".html", ".htm", ""):
+        raise InputError(f"The report is a web page, so --out needs a name that ends in .html, not {out.name}.")
     if out.name == study_folder.REPORT and (out.parent / study_folder.DEFINITION).exists():
         raise InputError(f"{out} is this study's own report. Choose another file with --out.")
 

@@ -16,13 +16,14 @@ Ranges = dict[str, tuple[float, float]]
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """All that is needed to build an env, as plain data. The last three fields are the options of those names."""
+    """All that is needed to build an env, as plain data. The last four fields are the options of those names."""
 
     env_id: str
     kwargs: dict[str, Any]
     frame_stack: int = 1
     action_repeat: int = 1
     randomize: Ranges = field(default_factory=dict)
+    shapes_only: bool = False
 
     def __post_init__(self) -> None:
         integer("frame_stack", self.frame_stack, minimum=1)

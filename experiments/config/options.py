@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import textwrap
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -53,11 +54,12 @@ class Option:
 
     def convert(self, value: Any) -> Any:
         """`value`, from a flag, a TOML file or Python, in this option's type."""
+        value = as_builtin(value)
         if self.optional and (value is None or (isinstance(value, str) and value.lower() == "none")):
             return None
         if not self.many:
             return self._convert_one(value)
-        items: list[Any] = list(value) if isinstance(value, list | tuple | range) else [value]
+        items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
         if all(isinstance(item, str) for item in items) and self.kind != "str":
             items = " ".join(items).strip("[]() ").replace(",", " ").split()
         if self.optional and [str(item).lower() for item in items] == ["none"]:
@@ -84,6 +86,17 @@ class Option:
             return _as_kind(self.kind, value)
         except (ValueError, InvalidOperation, OverflowError):
             raise InputError(f"{self.name} must be {_EXPECTED[self.kind]}, not {value!r}.") from None
+
+
+def as_builtin(value: Any) -> Any:
+    """`value` with Python's own types for any other mapping, sequence or array in it, such as Hydra's or NumPy's."""
+    if isinstance(value, Mapping):
+        return {key: as_builtin(item) for key, item in value.items()}
+    if isinstance(value, Set | Sequence | ValuesView | Iterator) and not isinstance(value, str | bytes):
+        if hasattr(type(value), "_fields"):
+            return value
+        return (tuple if isinstance(value, tuple) else list)(map(as_builtin, value))
+    return value.tolist() if hasattr(type(value), "tolist") else value
 
 
 def _as_kind(kind: str, value: Any) -> Any:

@@ -14,7 +14,8 @@ class ResumeOptions:
     """What may change when a run is resumed."""
 
     total_timesteps: int | None = None
-    """Extend the run, finished or not, to this many transitions. Its schedules still end where they did."""
+    """Extend the run, finished or not, to this many transitions. Its schedules still end where they did, unless
+    the learning rate would be 0 from there on."""
     schedule_timesteps: int | None = None
     """Move the end of the exploration and learning-rate schedules to this step."""
     checkpoint_every: int | None = None
@@ -50,13 +51,8 @@ class ResumeOptions:
         elif self.schedule_timesteps is not None:
             changes["schedule_timesteps"] = self.schedule_timesteps
         elif total > before:
-            horizon = changes["schedule_timesteps"] = saved.values["schedule_timesteps"] or before
-            if saved.values.get("anneal_lr") and horizon < total:
-                warnings.warn(
-                    f"The learning rate anneals to 0 at step {horizon:,}, so later steps learn nothing. "
-                    f"--schedule-timesteps {total} stretches the schedules instead.",
-                    stacklevel=4,
-                )
+            horizon = saved.values["schedule_timesteps"] or before
+            changes["schedule_timesteps"] = max(horizon, total) if saved.values.get("anneal_lr") else horizon
         return changes
 
 

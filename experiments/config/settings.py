@@ -75,6 +75,9 @@ class RunOptions:
     """With --jit, compile a rollout and its updates as one program (default: on a GPU, or with 1e6 steps or more)."""
     legacy_spaces: bool = False
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
+    shapes_only: bool = False
+    """Read observations by their shapes alone, as a run did whose config.toml lacks this option: guess the axis of
+    stacked frames, and ignore a mask that a Gymnasium env gives beside them. Such a run turns it on."""
 
     def __post_init__(self) -> None:
         for name in ("frame_stack", "action_repeat", "eval_episodes", "eval_every", "checkpoint_every", "threads"):
@@ -101,20 +104,27 @@ class RunOptions:
     @property
     def training_env(self) -> EnvRecipe:
         """The environment that the run trains on."""
-        return EnvRecipe(self.env_id, self.env_kwargs, self.frame_stack, self.action_repeat, self.randomize)
+        wrappers = self.frame_stack, self.action_repeat, self.randomize, self.shapes_only
+        return EnvRecipe(self.env_id, self.env_kwargs, *wrappers)
 
     @property
     def evaluation_env(self) -> EnvRecipe:
         """The environment that the run is scored on."""
         ranges = scored_ranges(self.randomize, self.eval_env_kwargs)
-        return EnvRecipe(self.env_id, self.scored_on, self.frame_stack, self.action_repeat, ranges)
+        return replace(self.training_env, kwargs=self.scored_on, randomize=ranges)
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
-YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "whole_rounds", "legacy_spaces"}
+YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "whole_rounds", "legacy_spaces", "shapes_only"}
 """Run options that are newer than the first release. An agent with an option of such a name keeps it for itself."""
-WHEN_NOT_STORED = {"legacy_spaces": True, "whole_rounds": False, "normalize_obs": False}
-"""Options that the first release did not store for every agent, with the values under which its runs repeat."""
+WHEN_NOT_STORED = {
+    "legacy_spaces": True,
+    "shapes_only": True,
+    "whole_rounds": False,
+    "normalize_obs": False,
+    "random_warmup": True,
+}
+"""Options that an earlier release did not store for every agent, with the values under which its runs repeat."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
 
@@ -127,6 +137,8 @@ class Settings:
     run: RunOptions
     values: dict[str, Any]
     """The values of the agent's own options, which are the fields of its Config."""
+    chosen: frozenset[str] = field(default=frozenset(), compare=False)
+    """The options that the user has set, by a flag or in a config file that is no record of all of a run's."""
 
     @property
     def seed(self) -> int:
@@ -186,6 +198,7 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     """The settings that these flags or keywords ask for. Ranges are checked later, by the agent's Config."""
     options = all_options(agent)
     chosen = convert(given, options)
+    users_own = set(chosen)
     if chosen.get("config"):
         from_file = _read_config(Path(chosen["config"]).expanduser(), agent, options)
         if not from_file:
@@ -193,6 +206,8 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
             if not (chosen.get("env_id") or chosen.get("preset")):
                 raise InputError(f'{problem} It needs at least a line such as env_id = "CartPole-v1".')
             warnings.warn(problem, stacklevel=3)
+        if not _is_record(from_file, agent):
+            users_own |= from_file.keys()
         tables = {"env_kwargs", "randomize"} - agent.options.keys()  # These merge key by key.
         chosen = from_file | chosen | {name: from_file.get(name, {}) | chosen.get(name, {}) for name in tables}
     if not chosen.get("env_id") and chosen.get("preset"):
@@ -207,7 +222,21 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     if preset:
         values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
-    return Settings(agent, _run_options(agent, chosen), values)
+    run = _run_options(agent, chosen)
+    if run.init_from and "init_from" in users_own:
+        values |= {name: value for name, value in _playing_by_the_policy(values).items() if name not in users_own}
+    return Settings(agent, run, values, frozenset(users_own))
+
+
+def _playing_by_the_policy(values: dict[str, Any]) -> dict[str, Any]:
+    """The options with which an agent plays by a trained policy from its first step, and not at random."""
+    changes: dict[str, Any] = {"random_warmup": False} if "random_warmup" in values else {}
+    return changes | ({"start_e": values["end_e"]} if values.keys() >= {"start_e", "end_e"} else {})
+
+
+def _is_record(from_file: dict[str, Any], agent: AgentFile) -> bool:
+    """Whether a config file is one that tandemrl has written, with every option of a run."""
+    return from_file.keys() >= _ALWAYS_STORED | (agent.options.keys() - WHEN_NOT_STORED.keys())
 
 
 def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
@@ -268,7 +297,7 @@ def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> di
         raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
     chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
     if chosen.keys() >= agent.options.keys() - WHEN_NOT_STORED.keys():  # The file pins every value.
-        if chosen.keys() >= _ALWAYS_STORED:
+        if _is_record(chosen, agent):
             chosen = WHEN_NOT_STORED | chosen
         if chosen.get("preset") not in agent.presets:
             chosen["preset"] = None  # It outlives its preset.

@@ -62,8 +62,9 @@ def write_onnx(policy: nn.Module, example: Inputs, metadata: dict[str, Any], pat
     outputs = list(example.outputs_of(policy))
     with _exporting(policy):
         program = _program(policy, example)
-        converted: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+        converted: Any = torch.onnx.export(program, verbose=False)
         model = converted.model
+        _name_values(model.graph, inputs, outputs)
         converted.rename_axes({model.graph.inputs[0].shape[0]: "batch"})
         model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
         for node in model.graph.all_nodes():  # These hold the paths and the lines of the policy's source.
@@ -78,6 +79,18 @@ def write_onnx(policy: nn.Module, example: Inputs, metadata: dict[str, Any], pat
         return dict(zip(outputs, map(torch.from_numpy, arrays), strict=True))
 
     return run
+
+
+def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:
+    """Names an ONNX graph's inputs and outputs. Torch names the other values after ops, as a key may be named too."""
+    named = dict(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
+    values = [*graph.inputs, *graph.initializers.values(), *(x for node in graph.all_nodes() for x in node.outputs)]
+    prefix = "_" * (1 + max(map(len, named.values())))
+    for number, value in enumerate(values):
+        if value.name in named.values():
+            value.name = f"{prefix}{number}"
+    for value, name in named.items():
+        value.name = name
 
 
 def check(run: Runner, policy: nn.Module, played: Inputs) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from tandemrl.agents.observations import PRIVILEGED
 from tandemrl.experiments.deploy.serving import act, named, named_outputs, nested
 from tandemrl.experiments.evaluation.policies import evaluating, initial_carry
 
-_TAKEN = {"action", "carry", "next_carry"}
+_TAKEN = re.compile(r"|action|(next_)?carry(\..*)?")
 _CPU = torch.device("cpu")
 
 
@@ -26,7 +27,7 @@ class Inputs:
     @property
     def obs_name(self) -> str:
         """What the observation's names begin with. The parts of a dict go by their keys alone, unless one is taken."""
-        return "" if isinstance(self.obs, dict) and not _TAKEN & self.obs.keys() else "obs"
+        return "" if isinstance(self.obs, dict) and not any(map(_TAKEN.fullmatch, self.obs)) else "obs"
 
     def named(self) -> dict[str, Tensor]:
         """Each tensor by the name of its input."""

@@ -19,7 +19,10 @@ def named(tree: Any, name: str) -> dict[str, Any]:
     if not (hasattr(tree, "items") or isinstance(tree, tuple | list)):
         return {name: tree}
     parts = tree.items() if hasattr(tree, "items") else enumerate(tree)
-    return {path: leaf for key, part in parts for path, leaf in named(part, _joined(name, key)).items()}
+    leaves = [leaf for key, part in parts for leaf in named(part, _joined(name, key)).items()]
+    if len(dict(leaves)) < len(leaves):
+        raise ValueError(f"Two of the inputs {[path for path, _ in leaves]} have one name. Rename a key with a dot.")
+    return dict(leaves)
 
 
 def nested(like: Any, name: str, leaves: Mapping[str, Any]) -> Any:

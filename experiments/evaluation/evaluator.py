@@ -40,6 +40,7 @@ from tandemrl.experiments.evaluation.policies import (
     without_extras,
 )
 from tandemrl.experiments.evaluation.scoreboard import BYTES_PER_EPISODE, Scoreboard
+from tandemrl.experiments.evaluation.wrapping import wrapped_for
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_data
@@ -119,7 +120,8 @@ def evaluate(
     Args:
         policy: Any callable from a batch of observations to actions, or to a dict with "action". One with memory has
             `initial_carry(num_envs)`, takes the keyword `carry`, and returns the next under "carry".
-        env_id: An id, an `Env` or a `FuncEnv`.
+        env_id: An id, an `Env` or a `FuncEnv`. For a run's policy, an id gets that run's `frame_stack` and
+            `action_repeat`.
         episodes: How many episodes to play.
         seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
         epsilon: The chance of a random action at each step.
@@ -133,6 +135,8 @@ def evaluate(
         hint = f" For a saved run, pass tandemrl.load({str(policy)!r})." if is_path else ""
         raise InputError(f"evaluate takes a policy that can be called, not a {type(policy).__name__}.{hint}")
     env = as_env(env_id, env_kwargs)
+    if isinstance(env_id, str):
+        env = wrapped_for(policy, env)
     if device is None and isinstance(policy, nn.Module):
         device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
     evaluator = Evaluator(
@@ -284,11 +288,12 @@ class Evaluator:
         """Whether the env can be filmed."""
         return self._env.renders if isinstance(self._env, HostEnv) else can_render(self._env)
 
-    def check_rendering(self) -> None:
-        """Draws one frame, so that a missing package shows before a long run."""
-        with self._opened(film=True) as batch:
+    def try_out(self, film: bool = False) -> None:
+        """Opens and resets the envs, and may draw one frame, so that an error in that shows before a long run."""
+        with self._opened(film) as batch:
             self._start(batch, 0, Hooks())
-            self._frame(self._camera(batch)())
+            if film:
+                self._frame(self._camera(batch)())
 
     def write_gif(self, path: Path) -> None:
         """Saves what the last `run` filmed as an animation."""

@@ -105,6 +105,8 @@ def _options_with_effect(saved: dict[str, Any], code: bytes | None) -> dict[str,
     changes_spaces = "frame_stack" in config or (config.get("scale_obs") and config["normalize_obs"])
     if is_builtin(str(config["env_id"])) and not changes_spaces:
         config["legacy_spaces"] = False
+    if "frame_stack" not in config and not str(config["env_id"]).startswith("gymnasium:"):
+        config["shapes_only"] = False
     if code is not None:
         config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()[:8]
     return config

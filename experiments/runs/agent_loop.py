@@ -75,7 +75,7 @@ class AgentLoop(contextlib.ExitStack):
             seed_streams(settings.seed + seed_offset)
             torch.manual_seed(settings.seed)  # Every rank starts with the same weights.
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
-            with legacy_spaces(settings.run.legacy_spaces):
+            with legacy_spaces(settings.run.legacy_spaces, settings.run.shapes_only):
                 self._reports: Iterator[Progress] = iter(settings.agent.module.train(*arguments))
                 self.callback(getattr(self._reports, "close", lambda: None))
                 self.progress = self._first_report(settings, first_step)

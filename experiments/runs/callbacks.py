@@ -89,13 +89,11 @@ class Videos(Callback):
 
     def __init__(self, settings: Settings, envs: VectorEnv, resumed_at: int | None) -> None:
         self._settings = settings
-        self._training_envs = envs
         self._next_video = 0 if resumed_at is None else self._fifths_done(resumed_at) + 1
         self._evaluator = Evaluator(envs.env, 1, envs.device)
         if not self._evaluator.renders:
             raise InputError(f"{settings.run.env_id} cannot render, so --capture-video has nothing to film.")
-        envs.release()
-        self._evaluator.check_rendering()
+        self._evaluator.try_out(film=True)
 
     def on_open(self, folder: Path) -> None:
         self._folder = folder / run_folder.VIDEOS
@@ -108,7 +106,7 @@ class Videos(Callback):
         if fifths >= self._next_video:
             self._next_video = fifths + 1
             self._folder.mkdir(exist_ok=True)
-            with aside(progress.policy, self._training_envs):
+            with aside(progress.policy):
                 self._evaluator.run(progress.policy, self._settings.seed, film=True)
             self._evaluator.write_gif(self._folder / f"step-{progress.step}.gif")
 

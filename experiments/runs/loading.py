@@ -15,6 +15,7 @@ from tandemrl.bridge.vector import make_vec
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.evaluation.policies import GENERATORS
+from tandemrl.experiments.evaluation.wrapping import note_wrappers
 from tandemrl.experiments.runs.agent_specs import spec_of
 from tandemrl.experiments.runs.envs import build_env
 from tandemrl.experiments.runs.result import Result
@@ -45,7 +46,7 @@ def load(
     """Loads the policy from a run's latest checkpoint.
 
     If the run's env was registered under an id, register it again first. If the run had `frame_stack` or
-    `action_repeat`, play the policy on an env inside the same `FrameStack` or `ActionRepeat`.
+    `action_repeat`, play the policy inside the same `FrameStack` or `ActionRepeat`. `evaluate` sees to that for an id.
 
     Args:
         run_dir: The run's folder.
@@ -65,11 +66,12 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
     study_folder.refuse_as_run(folder)
     settings = run_folder.read_settings(folder, trust_code)
     checkpoint = read_checkpoint(folder, run_folder.BEST if best else run_folder.CHECKPOINT)
-    env = build_env(settings.run.evaluation_env)
+    options = settings.run
+    env = build_env(options.evaluation_env)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with GENERATORS, torch.random.fork_rng(gpus), legacy_spaces(settings.run.legacy_spaces):
+    with GENERATORS, torch.random.fork_rng(gpus), legacy_spaces(options.legacy_spaces, options.shapes_only):
         policy = _untrained_policy(settings, env, device)
     try:
         policy.load_state_dict(checkpoint["policy"])
@@ -77,6 +79,7 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
         raise InputError(
             f"The weights in {folder} do not fit the network that {run_folder.CONFIG} describes: {error}"
         ) from None
+    note_wrappers(policy, options.evaluation_env)
     return SavedRun(policy.eval(), env, device, settings)
 
 

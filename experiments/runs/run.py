@@ -20,6 +20,7 @@ from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cach
 from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.deploy.mlflow_model import stage_model
 from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.experiments.evaluation.wrapping import note_wrappers
 from tandemrl.experiments.runs import capacity, divergence
 from tandemrl.experiments.runs.agent_loop import AgentLoop
 from tandemrl.experiments.runs.agent_specs import sizes_of
@@ -35,9 +36,9 @@ from tandemrl.experiments.runs.user_callback import UserCallback, asks_to_stop
 from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage import atomic, run_folder, versioned
 from tandemrl.experiments.storage.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
-from tandemrl.experiments.storage.metrics import MetricsLog
+from tandemrl.experiments.storage.metrics import UPDATES, MetricsLog
 from tandemrl.jaxenvs.adapters.host import HostEnv
-from tandemrl.jaxenvs.wrappers.legal import warn_of_a_misnamed_mask
+from tandemrl.jaxenvs.wrappers.legal import refuse_a_misnamed_mask
 
 _WORK_FOR_THREADS = 5_000_000
 """Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
@@ -86,8 +87,7 @@ class Run(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._member = member
-        self._step_before = 0
-        """The step at which the latest block began."""
+        self._cache = cache or EnvCache()
         saved = checkpoint or {}
         self._started = (started or time.perf_counter()) - saved.get("seconds", 0.0)
         self._saved_log = saved.get("log")
@@ -96,6 +96,9 @@ class Run(contextlib.ExitStack):
         self.total_steps = settings.total_steps
         self.saved_step: int | None = saved.get("step")
         """The step of the latest checkpoint."""
+        self._saved_updates: int = saved.get("updates", 0)
+        self.is_saved = bool(saved)
+        """Whether that checkpoint is of the latest report."""
         self.opened = False
         """Whether the run has its folder. Under torchrun, only the first rank ever does."""
         self._user_callback = callback
@@ -104,7 +107,7 @@ class Run(contextlib.ExitStack):
         try:
             self.enter_context(ONE_RUN)
             with capacity.out_of_memory_as(InputError, "Lower the sizes of the networks, the envs or the memory."):
-                self._build(settings, saved, cache or EnvCache())
+                self._build(settings, saved)
         except BaseException:
             self.close()
             raise
@@ -126,8 +129,7 @@ class Run(contextlib.ExitStack):
         return str(plain(network)) if network else describe_encoder(self.progress.policy)
 
     def warn_of_likely_mistakes(self) -> None:
-        """Warns if the run has too few steps to learn anything, or an action mask that it would not see as one."""
-        warn_of_a_misnamed_mask(self._loop.envs.env)
+        """Warns if the run has too few steps to learn anything."""
         capacity.warn_if_short(self._sizes, self.total_steps, self._loop.envs.num_envs)
 
     def create(self, requested: Path | None) -> None:
@@ -147,7 +149,8 @@ class Run(contextlib.ExitStack):
         finished = (folder / run_folder.RESULT).exists()
         self._open(folder)
         self.log.load_state_dict(self._saved_log, finished=finished)
-        if self.progress.step != self.saved_step:
+        self.is_saved = self.progress.step == self.saved_step
+        if not self.is_saved:
             self._unseen = self._record()
         if finished:  # In this order, a kill at any point leaves the run either finished or extended.
             write_checkpoint(folder, read_checkpoint(folder) | {"log": self.log.state_dict()})
@@ -174,7 +177,7 @@ class Run(contextlib.ExitStack):
                     raise Interrupted(signal)
             if until == math.inf:
                 self._loop.audit()
-                if self.saved_step != self.progress.step:
+                if not self.is_saved:
                     self.save()
             if interrupts.pending:
                 raise Interrupted(interrupts.pending)
@@ -201,18 +204,19 @@ class Run(contextlib.ExitStack):
                 contents |= {"log": self.log.state_dict(), "timing": self._loop.timing, "seconds": self.seconds}
                 contents["info"] = self._loop.infos.state_dict()
             write_checkpoint(self.folder, contents | {"policy": progress.policy.state_dict()})
-        self.saved_step = int(progress.step)
+        self.saved_step, self._saved_updates, self.is_saved = int(progress.step), int(progress.updates), True
         now = time.perf_counter()
         self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVE * (now - began))
 
     @_as_run_error()
     def evaluate(self) -> tuple[Scores, Summary]:
         """Scores the policy as it is now. Training goes on afterwards as if this had not happened."""
+        self.prepare_for_scores()
         return self.scoring.score(self.progress)
 
-    def release_envs(self) -> None:
-        """Closes any of Gymnasium's own envs until the run next trains."""
-        self._loop.envs.release()
+    def prepare_for_scores(self) -> None:
+        """Raises unless the policy can be scored while the training envs are open."""
+        self.scoring.evaluator = self._cache.evaluator_beside_training(self.settings, self.device)
 
     @_as_run_error()
     def finish(
@@ -226,7 +230,9 @@ class Run(contextlib.ExitStack):
             on_logged: Is called as soon as metrics.jsonl is complete.
         """
         envs = self._loop.envs
-        self.progress.policy.eval()
+        if isinstance(envs.env, HostEnv):  # A simulator may allow no more instances than training has had.
+            envs.close()
+        note_wrappers(self.progress.policy.eval(), self.settings.run.evaluation_env)
         if model and self.settings.run.track:
             stage_model(self.progress.policy, envs.single_observation_space, self.folder)
         if self.settings.run.eval_every:
@@ -234,7 +240,7 @@ class Run(contextlib.ExitStack):
         best = self.scoring.best(self.progress)
         # Gymnasium's own envs need extra packages to render, so they are filmed only on request.
         wanted = self.settings.run.capture_video or not isinstance(envs.env, HostEnv)
-        film = gif and wanted and self.evaluator.renders
+        film = gif and wanted and self.scoring.evaluator.renders
         scores, summary = self.scoring.score(self.progress, film=film)
         for callback in self._callbacks:
             callback.on_finish(self.progress, scores)
@@ -262,11 +268,12 @@ class Run(contextlib.ExitStack):
         versioned.write_json(self.folder / run_folder.RESULT, result)
         return scores, summary
 
-    def _build(self, settings: Settings, checkpoint: Checkpoint, cache: EnvCache) -> None:
+    def _build(self, settings: Settings, checkpoint: Checkpoint) -> None:
         use_compilation_cache()
+        cache = self._cache
         warm_start = WarmStart(settings) if settings.run.init_from and not checkpoint else None
-        if warm_start and warm_start.legacy_spaces:
-            settings = replace(settings, run=replace(settings.run, legacy_spaces=True))
+        if warm_start:
+            settings = replace(settings, run=warm_start.with_its_rules(settings.run, cache.for_training(settings)))
         options = settings.run
         config = settings.build_config()
         self.device = resolve_device(options.device if options.cuda else "cpu")
@@ -276,9 +283,11 @@ class Run(contextlib.ExitStack):
             options = replace(options, whole_rounds=pays)
             settings = replace(settings, run=options)
         env = cache.for_training(settings)
+        if not options.shapes_only:
+            refuse_a_misnamed_mask(env)
         self._sizes = sizes_of(settings.agent, config)
         capacity.check_memory(self._sizes, config, env, self.device)
-        self.evaluator = cache.evaluator(settings, self.device)
+        self.scoring = Scoring(cache.evaluator(settings, self.device), settings.seed, self._member)
         director = self._member or RunDirector()
         self._loop = self.enter_context(AgentLoop(settings, config, env, self.device, checkpoint, warm_start, director))
         if self._member:
@@ -290,7 +299,8 @@ class Run(contextlib.ExitStack):
         self.enter_context(_torch_threads(threads))
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
         """The settings as config.toml records them, with the device, the threads and `whole_rounds` decided."""
-        self.scoring = Scoring(self.evaluator, self._loop.envs, settings.seed, self._member)
+        if options.eval_every or options.capture_video:
+            self.prepare_for_scores()
         self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)
@@ -306,30 +316,36 @@ class Run(contextlib.ExitStack):
 
     def _next_report(self, until: float) -> bool:
         """Plays a block of rounds. It ends wherever something has to see the agent as it is at that step."""
-        step = self._step_before = self.progress.step
+        self._before = self.progress
+        step = self.progress.step
         options = self.settings.run
         stops = [until, *(callback.next_step() for callback in self._callbacks)]
         stops += [(step // every + 1) * every for every in (options.eval_every, options.checkpoint_every) if every]
         if self._loop.infos.has_entries:  # They are tallied for a whole block.
             stops.append(self.log.due if self.opened else step)
-        return self._loop.advance(step if self._user_callback or ranks.size > 1 else min(stops))
+        goes_on = self._loop.advance(step if self._user_callback or ranks.size > 1 else min(stops))
+        self.is_saved &= not goes_on
+        return goes_on
 
     def _take_report(self, on_progress: Callable[[Progress], None] = lambda _: None) -> bool:
         """Logs, checks and maybe scores the latest `Progress`. Returns whether the user's callback says to stop."""
-        report = self._record()
+        stands_still = self.progress.step == self._before.step  # as in training on a data set
+        count = {UPDATES: self.progress.updates} if stands_still else {}
+        report = self._record(count)
         scores = self._scores_due()
         on_progress(report)
         stopped = self._is_stopped_at(replace(report, metrics=report.metrics | scores))
-        if scores and not stopped and report.step < self.total_steps:  # The last step has the final scores.
-            self.log.write(scores)
+        is_last = stopped or (report.step >= self.total_steps and not stands_still)  # which has the final scores
+        if scores and not is_last:
+            self.log.write(scores | count)
         return stopped
 
-    def _record(self) -> Progress:
-        """Logs and checks the latest `Progress`. Returns it, with the env's info among its metrics."""
+    def _record(self, more: dict[str, int] | None = None) -> Progress:
+        """Logs and checks the latest `Progress`. Returns it, with the env's info and `more` among its metrics."""
         progress = self.progress
         infos = {f"env/{name}": mean for name, mean in self._loop.infos.take().items()}
         infos = {name: mean for name, mean in infos.items() if name not in progress.metrics}
-        metrics = progress.metrics | {name: mean.value for name, mean in infos.items()}
+        metrics = {**(more or {}), **progress.metrics, **{name: mean.value for name, mean in infos.items()}}
         folder = self.folder if self.opened else None
         report = replace(progress, metrics=metrics, seed=self.settings.seed, run_dir=folder)
         rounds = self._loop.rounds(report)
@@ -345,7 +361,7 @@ class Run(contextlib.ExitStack):
     def _scores_due(self) -> dict[str, float]:
         """The greedy policy's scores, if the latest block has passed a multiple of `eval_every`."""
         every = self.settings.run.eval_every
-        if every and self.opened and self.progress.step // every > self._step_before // every:
+        if every and self.opened and self._has_passed(every, self._before.step, self._before.updates):
             return as_metrics(self.scoring.compete(self.progress))
         return {}
 
@@ -366,12 +382,19 @@ class Run(contextlib.ExitStack):
         if not self._resumable:
             return False
         if every := self.settings.run.checkpoint_every:
-            return self.progress.step // every > (self.saved_step or 0) // every
+            return self._has_passed(every, self.saved_step or 0, self._saved_updates)
         return time.perf_counter() >= self._next_save
+
+    def _has_passed(self, every: int, step: int, updates: int) -> bool:
+        """Whether a multiple of `every` steps has gone by since then. While the step stands still, updates count."""
+        now = self.progress
+        return now.step // every > step // every or (
+            now.step == self._before.step and now.updates // every > updates // every
+        )
 
     def _save_gif(self) -> None:
         try:
-            self.evaluator.write_gif(self.folder / run_folder.GIF)
+            self.scoring.evaluator.write_gif(self.folder / run_folder.GIF)
         except Exception as error:  # A fault in an env's drawing must not fail a finished run.
             warnings.warn(f"{run_folder.GIF} was not written: {type(error).__name__}: {error}", stacklevel=2)
 

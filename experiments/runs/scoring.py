@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from tandemrl.agents.progress import Progress
-from tandemrl.bridge.envs.base import VectorEnv
 from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
 from tandemrl.experiments.runs import divergence
 from tandemrl.experiments.runs.member import Exam, Member
@@ -38,13 +37,12 @@ def as_metrics(summary: Summary) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def aside(policy: nn.Module, training_envs: VectorEnv) -> Iterator[None]:
+def aside(policy: nn.Module) -> Iterator[None]:
     """A context for playing the policy, after which training goes on as if that had not happened.
 
     An `Evaluator` itself puts back the policy's mode and torch's generators. The user's code may also draw from
     Python's and NumPy's, or update a buffer whenever it is called.
     """
-    training_envs.release()
     generators = random.getstate(), np.random.get_state()
     buffers = [(buffer, buffer.clone()) for buffer in policy.buffers()]
     try:
@@ -63,15 +61,14 @@ class Scoring:
     All that compete play the same episodes, so that they are compared fairly. The final evaluation plays others.
     """
 
-    def __init__(self, evaluator: Evaluator, training_envs: VectorEnv, seed: int, member: Member | None = None) -> None:
+    def __init__(self, evaluator: Evaluator, seed: int, member: Member | None = None) -> None:
         self._member = member
         self.latest: Summary | None = None
         """The figures of the latest policy that has competed."""
-        self._evaluator = evaluator
-        self._envs = training_envs
+        self.evaluator = evaluator
         self._final_seed = evaluation_seed(seed)
         self._selection_seed = evaluation_seed(seed, "selection")
-        self._latest_step: int | None = None
+        self._competed: Progress | None = None
         self._best: Checkpoint | None = None
 
     def open(self, folder: Path, *, from_the_start: bool) -> None:
@@ -88,11 +85,11 @@ class Scoring:
 
     def compete(self, progress: Progress) -> Summary:
         """Scores the policy, and keeps it unless an earlier one was better."""
-        if self.latest is not None and self._latest_step == progress.step:
+        if self.latest is not None and self._competed is progress:
             return self.latest
         _, summary = self._score(progress, self._selection_seed)
         self.latest = summary
-        self._latest_step = progress.step
+        self._competed = progress
         if math.isfinite(summary["mean"]) and (self._best is None or summary["mean"] >= self._best["eval"]["mean"]):
             weights = copy.deepcopy(progress.policy.state_dict())
             self._best = {"step": int(progress.step), "updates": int(progress.updates), "policy": weights}
@@ -115,9 +112,9 @@ class Scoring:
 
     def _score(self, progress: Progress, seed: int, film: bool = False) -> tuple[Scores, Summary]:
         divergence.check_weights(progress.step, progress.policy)
-        with aside(progress.policy, self._envs):
+        with aside(progress.policy):
             scores = (
-                self._member.score(Exam(self._evaluator, progress.policy, seed)) if self._member and not film else None
+                self._member.score(Exam(self.evaluator, progress.policy, seed)) if self._member and not film else None
             )
-            scores = scores or self._evaluator.run(progress.policy, seed, film=film)
-        return scores, self._evaluator.summarize(scores, seed)
+            scores = scores or self.evaluator.run(progress.policy, seed, film=film)
+        return scores, self.evaluator.summarize(scores, seed)

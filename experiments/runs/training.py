@@ -44,7 +44,7 @@ def headline(run: Run, resumed: bool) -> str:
 def train_with_progress_bar(run: Run) -> None:
     """Trains to the end of the agent's loop, while on a CPU another thread compiles the final evaluation."""
     bar = ProgressBar(run.total_steps, run.progress.step)
-    compiler = threading.Thread(target=_compile_quietly, args=(run.evaluator,))
+    compiler = threading.Thread(target=_compile_quietly, args=(run.scoring.evaluator,))
 
     def on_progress(progress: Progress) -> None:
         greedy = run.scoring.latest["mean"] if run.scoring.latest else None

@@ -1,22 +1,30 @@
 """`--init-from`: putting another run's networks and normalisers into a new agent's state."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.settings import Settings
+from tandemrl.agents.action_ranges import RESCALES, real_bounds
+from tandemrl.experiments.config.settings import WHEN_NOT_STORED, RunOptions, Settings
 from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
+from tandemrl.jaxenvs.adapters.host import HostEnv
+from tandemrl.jaxenvs.core import Env
 
 _OF_THE_ENV = {"centre", "radius", "low", "high", "action_scale", "action_bias", "discounted"}
 """Buffers that the new run keeps: its env's action bounds, under our names and CleanRL's, and its episodes' returns."""
 
 Weights = Mapping[str, Tensor]
 """A module's state dict."""
+_Range = tuple[Tensor, Tensor]
+"""A centre and a radius."""
 
 
 class WarmStart:
@@ -34,16 +42,24 @@ class WarmStart:
         self._checkpoint = read_checkpoint(folder, name)
         self._env_id = config.get("env_id")
         self._advice = f"To take that run's options too, add --config {folder / run_folder.CONFIG}."
-        self.legacy_spaces = bool(config.get("legacy_spaces", True))
-        """Whether its networks follow the rules of older runs, as the new ones then must."""
+        self._config = WHEN_NOT_STORED | config
         theirs = config.get("activation")
         ours = settings.values.get("activation")
         if theirs and ours and theirs != ours:  # The weights would fit, and compute something else.
             raise InputError(f"{path} was trained with --activation {theirs}, not {ours}. {self._advice}")
 
+    def with_its_rules(self, options: RunOptions, env: Env) -> RunOptions:
+        """The new run's options, with any older rules by which the saved networks were built. No mask is ignored."""
+        has_mask = isinstance(env, HostEnv) and env.mask_space is not None
+        return replace(
+            options,
+            legacy_spaces=options.legacy_spaces or bool(self._config["legacy_spaces"]),
+            shapes_only=options.shapes_only or (bool(self._config["shapes_only"]) and not has_mask),
+        )
+
     def policy(self, untrained: Weights) -> Weights:
         """The saved policy's state dict, for the policy that has `untrained`."""
-        return self._fitted(untrained, self._checkpoint["policy"], "policy")
+        return self._fitted(untrained, self._checkpoint["policy"], "policy", untrained)
 
     def state(self, untrained: dict[str, Any], untrained_policy: Weights) -> dict[str, Any] | None:
         """A new agent's state with the saved networks in it, or None if there are none to put there.
@@ -56,14 +72,14 @@ class WarmStart:
         changed = False
         for path, network in _networks(untrained):
             if path in saved:
-                weights = self._fitted(network, saved[path], path)
+                weights = self._fitted(network, saved[path], path, untrained_policy)
             else:
                 weights = {name: policy[twin] for name, twin in _twins(network, untrained_policy).items()}
             network.update(weights)
             changed |= bool(weights)
         return untrained if changed else None
 
-    def _fitted(self, untrained: Weights, saved: Weights, owner: str) -> Weights:
+    def _fitted(self, untrained: Weights, saved: Weights, owner: str, untrained_policy: Weights) -> Weights:
         own = {name: value for name, value in untrained.items() if name.rpartition(".")[2] in _OF_THE_ENV}
         for name in (*untrained, *saved):
             if name.rpartition(".")[2] in _OF_THE_ENV:
@@ -74,7 +90,43 @@ class WarmStart:
                     f"The networks in {self._path} do not fit this run's: {owner}.{name} {theirs} there, and {ours} "
                     f"here. The spaces must be those of {self._env_id}, and the networks' options alike. {self._advice}"
                 )
-        return {name: own[name] if name in own else saved[name] for name in untrained}
+        fitted = {name: own[name] if name in own else saved[name] for name in untrained}
+        old, new = map(_bounds, (self._checkpoint["policy"], untrained_policy))
+        for path, notes in getattr(untrained, "_metadata", {}).items():
+            if old and new and notes.get(RESCALES):
+                names = [f"{path}.range.{name}".lstrip(".") for name in ("centre", "radius")]
+                moved = _moved(saved.get(names[0], 0), saved.get(names[1], 1), old, new)
+                if names[0] in untrained or (moved[0] != 0).any() or (moved[1] != 1).any():
+                    fitted |= zip(names, moved, strict=True)
+        return fitted
+
+
+def _bounds(policy: Weights) -> _Range | None:
+    """The range of the actions that a policy plays, if they are continuous."""
+    buffers = {name.rpartition(".")[2]: value for name, value in policy.items()}
+    if buffers.keys() >= {"low", "high"}:
+        low, high = (buffers[name].cpu().double() for name in ("low", "high"))
+        return (high + low) / 2, (high - low) / 2
+    if buffers.keys() >= {"centre", "radius"}:
+        return buffers["centre"].cpu().double(), buffers["radius"].cpu().double()
+    return None
+
+
+def _moved(centre: Any, radius: Any, old: _Range, new: _Range) -> _Range:
+    """An `ActionRange` that gives the same share of the new bounds as the given one did of the old ones.
+
+    An action that lacks a bound in either env stays as it was.
+    """
+    bounded = torch.from_numpy(np.asarray(_is_bounded(*old) & _is_bounded(*new)))
+    gain = torch.where(bounded, new[1] / old[1], 1)
+    shift = torch.where(bounded, new[0] - gain * old[0], 0)
+    return (shift + gain * centre).float(), (gain * radius).float()
+
+
+def _is_bounded(centre: Tensor, radius: Tensor) -> np.ndarray:
+    centre, radius = centre.nan_to_num(0, 0, 0), radius.nan_to_num(0, 0, 0)
+    low, high = real_bounds(Box(np.asarray(centre - radius), np.asarray(centre + radius), dtype=np.float64))
+    return np.isfinite(high - low) & (high > low)
 
 
 def _described(weights: Weights, name: str) -> str:

@@ -15,6 +15,7 @@ EPISODES = "charts/episodes"
 RETURN = "charts/episodic_return"
 LENGTH = "charts/episodic_length"
 SPEED = "charts/SPS"
+UPDATES = "charts/updates"
 
 _LINES = 200
 
@@ -65,7 +66,11 @@ class MetricsLog:
         """Takes one report, and writes a line if one is due.
 
         Returns and lengths are weighted by their episodes, and a metric that is in `counts` by its entry there.
+        A report at the same step as the one before it has a line of its own.
         """
+        stands_still = step == self._step and bool(metrics)
+        if stands_still:
+            self.flush()
         self._step = step
         self._now = now or time.perf_counter()
         weights = dict.fromkeys((RETURN, LENGTH), metrics.get(EPISODES, 1)) | dict(counts or {})
@@ -73,18 +78,17 @@ class MetricsLog:
             weight = weights.get(name, 1)
             self._sums[name] += float(value) * weight
             self._weights[name] += weight
-        # The last line waits for the evaluation's scores.
-        if self.due <= step < self._total_steps:
+        if stands_still or self.due <= step < self._total_steps:  # The last line waits for the evaluation's scores.
             self.due = (step // self._interval + 1) * self._interval
             self.flush()
 
     def flush(self, extra: dict[str, float] | None = None) -> None:
         """Writes a line of what has been added since the previous one, and of the metrics in `extra`."""
-        if self._step == self._written_step and not extra:
+        if self._step == self._written_step and not (extra or self._sums):
             return
         row = {name: total / self._weights[name] for name, total in self._sums.items() if self._weights[name]}
-        if EPISODES in row:
-            row[EPISODES] = round(self._sums[EPISODES])
+        for count in row.keys() & {EPISODES, UPDATES}:
+            row[count] = round(self._sums[count] if count == EPISODES else row[count])
         row[SPEED] = round(self._step / max(self._now - self._start, 1e-9))
         self.latest_return = row.get(RETURN, self.latest_return)
         self.write(row | (extra or {}))

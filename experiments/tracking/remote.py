@@ -5,12 +5,14 @@ import itertools
 import math
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import mlflow
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 from mlflow.models import Model
 
 from tandemrl.experiments.storage import run_folder
@@ -63,7 +65,8 @@ class RemoteRun:
         self._tags = dict(run.data.tags)
         self._unread = set(run.data.metrics)
         """Metrics that the run had already, and whose steps are not yet in `_sent`."""
-        self._sent: set[tuple[str, int]] = set()
+        self._sent: Counter[tuple[str, int]] = Counter()
+        """How many points it has, by name and step. Reports on a data set may share a step."""
 
     def set_labels(self, params: dict[str, Any], tags: dict[str, Any]) -> None:
         """Sets parameters and tags. MLflow never changes a parameter, so a new value becomes the tag `now.NAME`."""
@@ -78,21 +81,25 @@ class RemoteRun:
             self._tags |= labels
 
     def log_metrics(self, points: Iterable[Point]) -> None:
-        """Sends the points that the run does not yet have under that name and step."""
+        """Sends the points of each name and step, beyond as many as the run has already."""
         for key in sorted(self._unread):
-            self._sent |= {(key, metric.step) for metric in self._client.get_metric_history(self.run_id, key)}
+            self._sent.update((key, metric.step) for metric in self._client.get_metric_history(self.run_id, key))
         self._unread.clear()
         points = sorted(points, key=lambda point: (point[2], point[0] != _cleaned(point[0])))
         keys = _keys(name for name, *_ in points)
-        # The time follows from the point, so MLflow also drops the repeat of a call that it had not yet answered.
-        new = {
-            (key, step): Metric(key, math.nan if value is None else value, self._time(seconds), step)
-            for name, value, step, seconds in points
-            if (key := keys[name], step) not in self._sent
-        }
+        seen: Counter[tuple[str, int]] = Counter()
+        new = []
+        for name, value, step, seconds in points:
+            earlier = seen[place := (keys[name], step)]
+            seen[place] += 1
+            if earlier >= self._sent[place]:
+                # The time follows from the point, so MLflow also drops the repeat of a call that it had not answered.
+                new.append(
+                    Metric(keys[name], math.nan if value is None else value, self._time(seconds) + earlier, step)
+                )
         if new:
-            self._client.log_batch(self.run_id, metrics=list(new.values()))
-            self._sent |= new.keys()
+            self._client.log_batch(self.run_id, metrics=new)
+            self._sent |= seen
 
     def log_files(self, paths: Iterable[Path], place: str | None = None) -> None:
         """Uploads those of the files that exist, into the artifact folder `place`."""
@@ -105,12 +112,15 @@ class RemoteRun:
         pickled = folder / run_folder.MODEL
         if self._tags.get(_MODEL) == version or not pickled.is_file() or pickled.is_symlink():
             return
-        model_id = self._client.create_logged_model(self._experiment, "model", source_run_id=self.run_id).model_id
         with tempfile.TemporaryDirectory(prefix="tandemrl-") as scratch:
-            write_model(Path(scratch), folder, Model(run_id=self.run_id, model_id=model_id))
-            self._client.log_model_artifacts(model_id, scratch)
-        self._client.finalize_logged_model(model_id, "READY")
-        self._client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
+            if model_id := self._new_model():
+                write_model(Path(scratch), folder, Model(run_id=self.run_id, model_id=model_id))
+                self._client.log_model_artifacts(model_id, scratch)
+                self._client.finalize_logged_model(model_id, "READY")
+                self._client.log_outputs(self.run_id, [LoggedModelOutput(model_id, step)])
+            else:
+                write_model(Path(scratch), folder, Model("model", run_id=self.run_id))
+                self._client.log_artifacts(self.run_id, scratch, "model")
         self.set_labels({}, {_MODEL: version})
 
     def set_status(self, status: str) -> None:
@@ -124,6 +134,15 @@ class RemoteRun:
         else:
             self._client.set_terminated(self.run_id, status)
         self.status = status
+
+    def _new_model(self) -> str | None:
+        """The id of a new logged model. A server of MLflow 2 has none, and keeps a model among the run's files."""
+        try:
+            return self._client.create_logged_model(self._experiment, "model", source_run_id=self.run_id).model_id
+        except MlflowException as error:
+            if error.error_code != "ENDPOINT_NOT_FOUND":
+                raise
+            return None
 
     def _time(self, seconds: float) -> int:
         return int(1000 * (self._started + seconds))

@@ -126,13 +126,14 @@ class Gymnax(Env):
         return state, obs
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
-        obs, after, reward, done, info = self.env.step_env(key, state, action, self.params)
+        params = _with_sums(self.env, self.params)
+        obs, after, reward, done, info = self.env.step_env(key, state, action, params)
         if self.finite_horizon:
             terminated = jnp.logical_or(done, _is_truncated(self.env, after, self.params))
             truncated: Any = False
         else:
             # `done` may include the limit. Some observations depend on that, so it is lifted for the flags alone.
-            env, params = _without_limit(self.env, self.params)
+            env, params = _without_limit(self.env, params)
             if _is_craftax(env):  # Its `done` is just this, and a second step would take long to compile.
                 terminated = env.is_terminal(after, params)
             else:
@@ -180,6 +181,18 @@ def _replace(params: Any, changes: dict[str, Any]) -> Any:
     if not changes:
         return params
     return params._replace(**changes) if hasattr(params, "_replace") else dataclasses.replace(params, **changes)
+
+
+def _with_sums(env: Any, params: Any) -> Any:
+    """CartPole's params hold a sum and a product of its others. Each follows those, unless it has been set itself."""
+    if not {"total_mass", "polemass_length", "masscart", "masspole", "length"} <= set(_fields(params)):
+        return params
+
+    def is_usual(name: str) -> bool:
+        return isinstance(value := getattr(params, name), float) and value == getattr(env.default_params, name)
+
+    following = {"total_mass": params.masscart + params.masspole, "polemass_length": params.masspole * params.length}
+    return _replace(params, {name: value for name, value in following.items() if is_usual(name)})
 
 
 def _time_limit(env: Any, params: Any) -> int | None:

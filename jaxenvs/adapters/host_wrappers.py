@@ -20,6 +20,7 @@ class WrappedHostEnv(HostEnv):
         self._frames = frames
         self.name = env.name
         self.renders = env.renders
+        self.mask_space = env.mask_space
         self.observation_space = stacked_space(env.observation_space, frames) if frames > 1 else env.observation_space
         self.action_space = env.action_space
         self.max_episode_steps = repeated_limit(env, repeats)

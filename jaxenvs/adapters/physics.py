@@ -4,9 +4,11 @@ Their own auto-reset goes back to the same first state and loses the last observ
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import io
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +36,7 @@ def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwa
     version = importlib.metadata.version("mujoco")
     if int(version.split(".")[0]) >= 4:
         raise InputError(f"Brax's physics needs mujoco below 4, not {version}. Run: {install_command('brax')}")
+    _mend_fluids()
     known = envs._envs  # noqa: SLF001  # Brax has no public list of its envs.
     if name.lower() not in known:
         raise unknown("Brax environment", name, known)
@@ -45,6 +48,15 @@ def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwa
     if model is None:
         return Physics(env, episode_length, action_repeat)
     return DrawnPhysics(env, episode_length, action_repeat, model)
+
+
+def _mend_fluids() -> None:
+    """Brax's fluid forces, which its swimmer needs, call `clip` with a keyword that JAX no longer has."""
+
+    def clip(x: Any, a_min: Any = None, **bounds: Any) -> jax.Array:
+        return jnp.clip(x, **{"min": a_min} | bounds)
+
+    vars(require("brax.fluid", "brax"))["jp"] = types.SimpleNamespace(**vars(jnp) | {"clip": clip})
 
 
 def playground(name: str, /, domain_randomization: bool | Callable = False, **kwargs: Any) -> "Physics":
@@ -68,11 +80,12 @@ def playground(name: str, /, domain_randomization: bool | Callable = False, **kw
         config.update_from_flattened_dict(({"impl": impl} if "impl" in config else {}) | kwargs)
         env = registry.load(name, config)
     model = env.mj_model
+    kind = ClockedPhysics if name == "AlohaHandOver" else DrawnPhysics
     if randomizer is not None:
         env = mjx.Randomized(env, randomizer)
     if impl == "warp":
         env = mjx.Warp(env)
-    return DrawnPhysics(env, config.episode_length, config.action_repeat, model)
+    return kind(env, config.episode_length, config.action_repeat, model)
 
 
 def _randomizer(registry: Any, name: str, wanted: bool | Callable) -> Callable | None:
@@ -136,6 +149,14 @@ class DrawnPhysics(Physics):
             return pictures.draw(self.model, state.pipeline_state.q)
         data = state.data
         return pictures.draw(self.model, data.qpos, mocap_pos=data.mocap_pos, mocap_quat=data.mocap_quat)
+
+
+class ClockedPhysics(DrawnPhysics):
+    """A task that observes its clock, and sets that to 0 at the time limit. So the limit is a true end."""
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
+        step = super().step(key, state, action)
+        return dataclasses.replace(step, terminated=step.terminated | (step.state.info["_steps"] == 0))
 
 
 def _finite(tree: Any) -> jax.Array:

@@ -16,6 +16,8 @@ from tandemrl.jaxenvs.spaces import conform, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import MASK
 
+_FRAME_AXES = "frame_axes"
+
 
 class StackState(NamedTuple):
     """The wrapped env's state, and the latest stacked observation."""
@@ -85,12 +87,30 @@ def stacked_space(space: gymnasium.Space, frames: int) -> gymnasium.Space:
     return _stacked(space, frames)
 
 
+def frame_axes(space: gymnasium.Space) -> int:
+    """How many of a space's leading axes are known to count stacked frames."""
+    return getattr(space, _FRAME_AXES, 0)
+
+
+def note_frames(space: gymnasium.Space, axes: int) -> None:
+    """Notes `frame_axes` on a space, or on each part of a `Dict`."""
+    setattr(space, _FRAME_AXES, axes)
+    for part in space.values() if isinstance(space, spaces.Dict) else ():
+        note_frames(part, axes)
+
+
 def _stacked(space: Any, frames: int) -> gymnasium.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _stacked(part, frames)) for name, part in space.items()])
+    stack = _copies_of(space, frames)
+    note_frames(stack, 1 + frame_axes(space))
+    return stack
+
+
+def _copies_of(space: Any, frames: int) -> gymnasium.Space:
     def copies(value: Any) -> np.ndarray:
         return np.stack([value] * frames)
 
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(name, _stacked(part, frames)) for name, part in space.items()])
     if isinstance(space, spaces.Box):
         return spaces.Box(copies(space.low), copies(space.high), dtype=space.low.dtype.type)
     if isinstance(space, spaces.MultiBinary):

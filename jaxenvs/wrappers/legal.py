@@ -1,7 +1,5 @@
 """Reads an env's action mask, for code that plays actions which no agent chose in that state."""
 
-import contextlib
-import warnings
 from typing import Any
 
 import gymnasium
@@ -19,6 +17,7 @@ _OTHER_NAMES = "action_masks", "mask", "legal_actions", "legal_action_mask", "av
 """What other libraries call the action mask."""
 CHOICE_SPACES = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 """The action spaces whose actions are made of parts with a few choices each. A `Discrete` action is one part."""
+AS_ONES_AND_ZEROS = "Make it 1 for each legal choice, and 0 for the others."
 NOTHING_LEGAL_ADVICE = (
     "Terminate the episode there, or always allow something, such as waiting. A time limit does not terminate it."
 )
@@ -48,8 +47,7 @@ class LegalActions:
             )
         if space_bounds(mask_space)[1].max() <= 0:
             raise InputError(
-                f'The env\'s "{MASK}" is {mask_space}, as if it were to be added to the logits. '
-                "Make it 1 for each legal choice, and 0 for the others."
+                f'The env\'s "{MASK}" is {mask_space}, as if it were to be added to the logits. {AS_ONES_AND_ZEROS}'
             )
 
     def table(self, obs: Any) -> Any:
@@ -77,15 +75,17 @@ def legal_actions(env: Env) -> LegalActions | None:
     return None
 
 
-def warn_of_a_misnamed_mask(env: Env) -> None:
-    """Warns if the env has no mask, but a key that is named and shaped like one. Agents would play illegal actions."""
+def refuse_a_misnamed_mask(env: Env) -> None:
+    """Raises if the env has no mask, but a key that is named and shaped like one. Agents would play illegal actions."""
     space = env.observation_space
     if not isinstance(env.action_space, CHOICE_SPACES) or not isinstance(space, spaces.Dict) or MASK in space.spaces:
         return
-    for key in space.spaces.keys() & _OTHER_NAMES:
-        with contextlib.suppress(InputError):
+    for key in sorted(space.spaces.keys() & _OTHER_NAMES):
+        try:
             LegalActions(space[key], env.action_space)
-            message = (
-                f'"{key}" is read as an ordinary observation. If it says which actions are legal, name it "{MASK}".'
-            )
-            warnings.warn(message, stacklevel=3)
+        except InputError:
+            continue
+        raise InputError(
+            f'The observation\'s "{key}" looks like an action mask. If it says which actions are legal, name it '
+            f'"{MASK}". Otherwise give it another name.'
+        )
