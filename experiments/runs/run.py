@@ -8,9 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from torch import nn
-
 from tandemrl._errors import InputError, LateInputError, RunError
 from tandemrl._version import __version__
 from tandemrl.agents import ranks
@@ -20,6 +17,7 @@ from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cach
 from tandemrl.experiments.config.settings import Settings, plain
 from tandemrl.experiments.deploy.mlflow_model import stage_model
 from tandemrl.experiments.evaluation.evaluator import Scores
+from tandemrl.experiments.evaluation.policies import evaluating
 from tandemrl.experiments.evaluation.wrapping import note_wrappers
 from tandemrl.experiments.runs import capacity, divergence
 from tandemrl.experiments.runs.agent_loop import AgentLoop
@@ -31,7 +29,8 @@ from tandemrl.experiments.runs.interrupts import Interrupted, Interrupts
 from tandemrl.experiments.runs.isolation import streams_as_text
 from tandemrl.experiments.runs.member import Member
 from tandemrl.experiments.runs.pacing import RunDirector
-from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics
+from tandemrl.experiments.runs.scoring import Scoring, Summary, as_metrics, aside
+from tandemrl.experiments.runs.torch_settings import default_threads, deterministic_cudnn, torch_threads
 from tandemrl.experiments.runs.user_callback import UserCallback, asks_to_stop
 from tandemrl.experiments.runs.warm_start import WarmStart
 from tandemrl.experiments.storage import atomic, run_folder, versioned
@@ -40,8 +39,6 @@ from tandemrl.experiments.storage.metrics import UPDATES, MetricsLog
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.wrappers.legal import refuse_a_misnamed_mask
 
-_WORK_FOR_THREADS = 5_000_000
-"""Policy weights times batch size. Below this, waking a second thread costs more than it saves."""
 _STEPS_FOR_WHOLE_ROUNDS = 1_000_000
 """On a CPU, a shorter run seldom earns back the seconds by which a whole round compiles longer than its parts."""
 _SECONDS_BETWEEN_CHECKPOINTS = 120.0
@@ -216,7 +213,8 @@ class Run(contextlib.ExitStack):
 
     def prepare_for_scores(self) -> None:
         """Raises unless the policy can be scored while the training envs are open."""
-        self.scoring.evaluator = self._cache.evaluator_beside_training(self.settings, self.device)
+        with self._undisturbed():
+            self.scoring.evaluator = self._cache.evaluator_beside_training(self.settings, self.device)
 
     @_as_run_error()
     def finish(
@@ -277,7 +275,7 @@ class Run(contextlib.ExitStack):
         options = settings.run
         config = settings.build_config()
         self.device = resolve_device(options.device if options.cuda else "cpu")
-        self.enter_context(_deterministic_cudnn(options.torch_deterministic))  # XLA's programs follow it
+        self.enter_context(deterministic_cudnn(options.torch_deterministic))
         if options.whole_rounds is None:
             pays = self.device.type != "cpu" or settings.total_steps >= _STEPS_FOR_WHOLE_ROUNDS
             options = replace(options, whole_rounds=pays)
@@ -295,15 +293,22 @@ class Run(contextlib.ExitStack):
         if not checkpoint:  # A restored replay memory has taken its room by now, and would count twice.
             capacity.check_memory(self._sizes, config, env, self.device, self.progress.policy)
         ranks.largest(0)  # A barrier: no file changes before every rank has read it.
-        threads = options.threads or _default_threads(settings, self.device, self.progress.policy, self._sizes.batch)
-        self.enter_context(_torch_threads(threads))
+        threads = options.threads or default_threads(settings.jit, self.device, self.progress.policy, self._sizes.batch)
+        self.enter_context(torch_threads(threads))
         self.settings = replace(settings, run=replace(options, device=str(self.device), threads=threads))
         """The settings as config.toml records them, with the device, the threads and `whole_rounds` decided."""
         if options.eval_every or options.capture_video:
             self.prepare_for_scores()
-        self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
+        with self._undisturbed() if options.capture_video else contextlib.nullcontext():
+            self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """A context for trying other instances of the env, which may draw from the run's global random streams."""
+        with aside(self.progress.policy), evaluating(self.progress.policy, 0, self.device):
+            yield
 
     def _open(self, folder: Path) -> None:
         self.folder = folder
@@ -397,30 +402,3 @@ class Run(contextlib.ExitStack):
             self.scoring.evaluator.write_gif(self.folder / run_folder.GIF)
         except Exception as error:  # A fault in an env's drawing must not fail a finished run.
             warnings.warn(f"{run_folder.GIF} was not written: {type(error).__name__}: {error}", stacklevel=2)
-
-
-def _default_threads(settings: Settings, device: torch.device, policy: nn.Module, batch: int) -> int:
-    """One thread where torch has little to do on the CPU, and otherwise as many as torch has now."""
-    work = sum(weight.numel() for weight in policy.parameters()) * batch
-    little = settings.jit or work < _WORK_FOR_THREADS
-    return 1 if little and device.type == "cpu" else torch.get_num_threads()
-
-
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    previous = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(previous)
-
-
-@contextlib.contextmanager
-def _deterministic_cudnn(enabled: bool) -> Iterator[None]:
-    previous = torch.backends.cudnn.deterministic
-    torch.backends.cudnn.deterministic = enabled
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.deterministic = previous

@@ -27,7 +27,9 @@ class Worker(ABC):
     inline = False
     """Whether it trains in the thread that calls it."""
 
-    def check(self, base: Settings, variants: dict[str, Settings], members: int | None, watched: bool) -> None:
+    def check(
+        self, base: Settings, variants: dict[str, Settings], members: int | None = None, watched: bool = False
+    ) -> None:
         """Builds a run of `base`, and the Config and envs of each variant, to find bad options. It writes nothing.
 
         Args:

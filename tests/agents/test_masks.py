@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -139,6 +140,13 @@ def test_so_it_is_in_an_evaluation():
 def test_a_mask_that_does_not_fit_the_actions_is_refused_before_the_first_step(agent, action_space, message):
     with pytest.raises(ValueError, match=message):
         next(loop(agent, Sampled(spaces.Dict(action_mask=spaces.MultiBinary(3)), action_space)))
+
+
+def test_a_mask_that_is_meant_for_the_logits_is_an_error():
+    space = spaces.Dict(action_mask=spaces.Box(-9, 1, (2,)))
+    env = tandemrl.TransformObservation(Sampled(space, TWO), lambda _: {"action_mask": jnp.array([0.0, -9.0])}, space)
+    with pytest.raises(ValueError, match='"action_mask" holds -'):
+        finished("ppo", env, total_timesteps=32)
 
 
 def test_evaluate_leaves_such_a_mask_to_the_policy_unless_it_needs_random_actions():

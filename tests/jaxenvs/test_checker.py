@@ -148,7 +148,7 @@ def test_a_mask_of_one_array_for_each_part_is_named():
         check_env(Fenced(lambda x: (jnp.ones(1), jnp.ones(2)), size=3))
 
 
-def test_a_mask_that_agents_would_not_honour_gets_a_warning():
+def test_a_mask_that_agents_would_not_honour_is_pointed_out():
     class Standing(Env):
         def __init__(self, key, action_space):
             self.obs = {key: jnp.ones(2, bool)}
@@ -161,7 +161,7 @@ def test_a_mask_that_agents_would_not_honour_gets_a_warning():
         def step(self, key, state, action):
             return Step(state, self.obs, 0.0, False)
 
-    with pytest.warns(UserWarning, match='"action_masks" is read as an ordinary observation'):
+    with pytest.raises(ValueError, match='"action_masks" looks like an action mask'):
         check_env(Standing("action_masks", spaces.Discrete(2)))
     with pytest.warns(UserWarning, match="No built-in agent takes"):
         check_env(Standing("action_mask", spaces.Box(-1, 1, (2,))))

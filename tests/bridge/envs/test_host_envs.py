@@ -94,3 +94,10 @@ def test_mujoco_steps_as_gymnasium_does():
         if terminated:
             oracle.reset()
     assert batch["terminated"].any()
+
+
+def test_an_integer_beyond_32_bits_is_an_error(monkeypatch):
+    monkeypatch.setattr(Counting, "observation_space", spaces.Box(0, 2**40, (2,), np.int64))
+    monkeypatch.setattr(Counting, "reset", lambda self, **_: (np.array([1, 2**35]), {}))
+    with pytest.raises(ValueError, match=f"{2**35}, beyond 32 bits"):
+        tandemrl.make_vec("gymnasium:Counting-v0", 2, device="cpu").reset(seed=0)

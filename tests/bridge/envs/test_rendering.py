@@ -39,7 +39,7 @@ def after_a_reset(envs):
 
 def film(env, path):
     evaluator = Evaluator(env, 2, torch.device("cpu"))
-    evaluator.check_rendering()
+    evaluator.try_out(film=True)
     evaluator.play_randomly(0, film=True)
     evaluator.write_gif(path)
 

@@ -219,3 +219,10 @@ def test_a_run_on_the_cpu_hides_the_gpus_from_both_libraries(flags, tmp_path, mo
     cli.main(["train", "dqn", "--env-id", "CartPole-v1", *flags])
     note()
     assert seen == [("", "cpu") if flags else ("3", None), ("3", None)]
+
+
+@pytest.mark.parametrize("command", ["report . --out figure.pdf", "eval --random --env-id CartPole-v1 --gif film.mp4"])
+def test_no_file_gets_another_format_than_its_suffix_says(command, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(command.split())
+    assert "a name that ends in" in capsys.readouterr().err and not list(tmp_path.iterdir())

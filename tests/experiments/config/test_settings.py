@@ -1,6 +1,10 @@
+import collections
 import tomllib
+import types
 
+import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 from tandemrl._errors import InputError
 from tandemrl.experiments import api
@@ -135,3 +139,17 @@ def test_built_in_options_read_from_source_are_the_real_ones_and_presets_fit_the
     assert ("cleanrl" in agent.presets) == (name != "ppo_rnn")  # CleanRL's recurrent PPO is for Atari alone.
     for preset in agent.presets:
         agent.module.Config(**resolve(agent, {"env_id": "CartPole-v1", "preset": preset}).values)
+
+
+def test_an_option_takes_any_sequence_or_mapping():
+    plain = {"hidden_sizes": [8, 4], "env_kwargs": {"doors": [0, 4]}, "randomize": {"g": [8.0, 12.0]}}
+    others = {
+        "hidden_sizes": np.array([8, 4]),
+        "env_kwargs": types.MappingProxyType({"doors": range(0, 5, 4)}),
+        "randomize": collections.UserDict(g=collections.deque([8.0, 12.0])),
+    }
+    expected, *found = (
+        resolve(find_agent("ppo"), {"env_id": "Doors-v0", **given}).to_toml()
+        for given in (plain, others, OmegaConf.create(plain))
+    )
+    assert found == [expected] * 2

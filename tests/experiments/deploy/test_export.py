@@ -8,6 +8,8 @@ import onnxruntime
 import pytest
 import torch
 from deployables import OWN_AGENT, Everything, flat, observations, without_tandemrl
+from gymnasium import spaces
+from probes import Sampled
 from short_runs import RUN, short
 
 import tandemrl
@@ -63,6 +65,23 @@ def test_onnx_acts_as_the_best_policy_does(agent, env_id, options, monkeypatch):
     [action] = session.run(["action"], {name: part.numpy() for name, part in named.items()})
     np.testing.assert_allclose(action, tandemrl.load(folder, best=True, trust_code=True)(obs).detach(), atol=1e-5)
     assert session.get_inputs()[0].shape[0] == "batch"
+
+
+class Named(Sampled):
+    def __init__(self, keys):
+        super().__init__(spaces.Dict({key: spaces.Box(0, 1, (2, 2)) for key in keys}), spaces.Box(-1, 1, (1,)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "prefix"), [(["view", "linear", "cat", "val_0", "a b/ü", "class", "1"], ""), (["", "action"], "obs.")]
+)
+def test_any_key_of_a_dict_exports(keys, prefix):
+    result = short("ppo", f"{__name__}:Named", env_kwargs={"keys": keys})
+    session = onnxruntime.InferenceSession(tandemrl.export(result.run_dir, "policy.onnx", trust_code=True))
+    obs = {key: torch.rand(3, 2, 2) for key in keys}
+    [action] = session.run(["action"], {prefix + key: part.numpy() for key, part in obs.items()})
+    np.testing.assert_allclose(action, result.policy(obs).detach(), atol=1e-6)
 
 
 def own(**options):

@@ -10,9 +10,11 @@ import urllib.request
 import zipfile
 from pathlib import Path
 
+import mlflow
 import pytest
 import torch
 from deployables import HIDING, OWN_AGENT, Everything, flat, observations, without_tandemrl
+from mlflow.protos.databricks_pb2 import ENDPOINT_NOT_FOUND
 from short_runs import RUN, short, stored
 from studies import started, wait_for
 from training import AGENTS, actions_for, configured, greedy
@@ -20,6 +22,7 @@ from training import AGENTS, actions_for, configured, greedy
 import tandemrl
 from tandemrl.agents.spec import EnvSpaces
 from tandemrl.experiments.deploy.mlflow_model import stage_model
+from tandemrl.experiments.tracking.sync import sync
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_pictures")
 
@@ -109,3 +112,23 @@ def test_a_policy_that_acts_with_tandemrl_is_staged_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="will need tandemrl"):
         stage_model(policy, tandemrl.make("CartPole-v1").observation_space, tmp_path)
     assert (tmp_path / ".model.pth").exists() and not (tmp_path / ".model.zip").exists()
+
+
+@pytest.mark.slow
+def test_a_server_of_mlflow_2_gets_the_metrics_and_the_model(monkeypatch):
+    """Such a server has no endpoints for logged models."""
+
+    def not_found(*_, **__):
+        raise mlflow.exceptions.MlflowException("404", error_code=ENDPOINT_NOT_FOUND)
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(mlflow.MlflowClient, "create_logged_model", not_found)
+    result = short()
+    stage_model(result.policy, tandemrl.make("CartPole-v1").observation_space, result.run_dir)
+    sync(result.run_dir)
+    client = mlflow.MlflowClient("sqlite:///mlflow.db")
+    run = client.get_run(stored(result.run_dir)["mlflow_run_id"])
+    assert (run.info.status, run.data.metrics["eval/mean"]) == ("FINISHED", result.eval.mean)
+    obs = torch.randn(9, 4)
+    model = mlflow.pyfunc.load_model(client.download_artifacts(run.info.run_id, "model"))
+    assert model.predict(obs.numpy()).tolist() == result.policy(obs).tolist()

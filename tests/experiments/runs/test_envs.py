@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
+from short_runs import short
 from studies import QUICK, TOY
 
 import tandemrl
@@ -138,7 +139,7 @@ def test_a_released_study_goes_on_with_its_old_spaces_and_no_wrappers(from_file)
     [added] = folder.glob("trials/0003/*/config.toml")
     for config in ({"config": added}, {"config": folder / "best.toml"}, study.best_config):
         settings = resolve(find_agent("dqn"), config)
-        assert settings.run.training_env == EnvRecipe("CartPole-v1", {})
+        assert settings.run.training_env == EnvRecipe("CartPole-v1", {}, shapes_only=True)
         assert settings.run.legacy_spaces and not settings.values["normalize_obs"]
 
 
@@ -194,3 +195,12 @@ def test_a_host_env_is_wrapped_as_gymnasium_would():
         np.testing.assert_array_equal(obs, [previous, previous := steps[-1][0]])
         assert (reward, truncated) == (pytest.approx(sum(step[1] for step in steps)), repeats == 1)
     assert tandemrl.evaluate(lambda obs: obs[:, 0, :1], env, episodes=2).lengths.tolist() == [3, 3]
+
+
+def test_evaluate_wraps_an_id_as_the_policys_run_did():
+    result = short("ppo", "Pendulum-v1", action_repeat=4, frame_stack=2)
+    env = tandemrl.FrameStack(tandemrl.ActionRepeat(tandemrl.make("Pendulum-v1"), 4), 2)
+    expected = tandemrl.evaluate(result.policy, env, episodes=4)
+    assert expected.lengths.tolist() == [50] * 4
+    for policy in (result.policy, tandemrl.load(result.run_dir)):
+        assert tandemrl.evaluate(policy, "Pendulum-v1", episodes=4).returns.tolist() == expected.returns.tolist()

@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from short_runs import short
 from studies import SUPPORT, TOY, command, started, wait_for
 
 import tandemrl
@@ -214,3 +215,10 @@ def test_a_killed_run_continues_its_mlflow_run_with_each_metric_once(tmp_path, m
         assert list(store.execute("select run_uuid, status from runs")) == [(result["mlflow_run_id"], "FINISHED")]
         steps = [step for (step,) in store.execute("select step from metrics where key = 'charts/SPS' order by step")]
     assert steps == list(range(10, 2001, 10)) and not os.listdir()
+
+
+def test_an_extended_run_does_not_stay_at_a_learning_rate_of_0():
+    first = short("ppo", anneal_lr=True)
+    longer = tandemrl.resume(first.run_dir, total_timesteps=320)
+    assert tomllib.loads((first.run_dir / "config.toml").read_text())["schedule_timesteps"] == 320
+    assert not torch.equal(next(first.policy.parameters()), next(longer.policy.parameters()))

@@ -1,14 +1,17 @@
 """`init_from`."""
 
+import tomllib
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 from gymnasium import spaces
-from short_runs import same_weights, short, state, stored
+from short_runs import lines, same_weights, short, state, stored
 
 import tandemrl
 from tandemrl._errors import InputError
+from tandemrl.agents import ddpg
 from tandemrl.jaxenvs.classic.pendulum import Pendulum
 
 pytestmark = pytest.mark.usefixtures("inline_workers", "no_pictures")
@@ -61,17 +64,60 @@ def test_a_policy_alone_fills_its_target_network_too():
     assert all(map(torch.equal, state(warm.run_dir)["target"].values(), best.state_dict().values()))
 
 
-class Stronger(Pendulum):
-    def __init__(self):
+class Bounded(Pendulum):
+    def __init__(self, low, high):
         super().__init__()
-        self.action_space = spaces.Box(-6.0, 6.0, (1,))
+        self.action_space = spaces.Box(low, high, (1,))
 
 
-def test_a_changed_env_keeps_its_own_action_range():
-    source = short("ddpg", "Pendulum-v1")
-    warm = at_the_start("ddpg", f"{__name__}:Stronger", init_from=source.run_dir)
+def on_bounds(agent, low, high, train=at_the_start, **options):
+    return train(agent, f"{__name__}:Bounded", env_kwargs={"low": low, "high": high}, **options)
+
+
+@pytest.mark.parametrize("agent", ["ppo", "ddpg"])
+@pytest.mark.parametrize("first", [(-2.0, 2.0), (10.0, 30.0)])
+def test_an_action_keeps_its_share_of_a_changed_range(agent, first):
+    source = on_bounds(agent, *first, train=short)
     obs = torch.randn(5, 3)
-    torch.testing.assert_close(warm.policy(obs), 3 * source.policy(obs))
+    share = (source.policy(obs) - first[0]) / (first[1] - first[0])
+    for low, high in [(-1.0, 1.0), (-6.0, 6.0), (0.0, 1.0)]:
+        warm = on_bounds(agent, low, high, init_from=source.run_dir)
+        for policy in (warm.policy, tandemrl.load(warm.run_dir, trust_code=True)):
+            torch.testing.assert_close(policy(obs), low + share * (high - low))
+
+
+def test_a_critic_values_the_same_share_alike():
+    source = on_bounds("ddpg", -2.0, 2.0, train=short).run_dir
+    warm = on_bounds("ddpg", 0.0, 1.0, init_from=source).run_dir
+    obs, share = torch.randn(5, 3), torch.rand(5, 1)
+    values = []
+    for folder, low, high in [(source, -2.0, 2.0), (warm, 0.0, 1.0)]:
+        envs = tandemrl.make_vec(Bounded(low, high), 1, device="cpu")
+        critic = ddpg.build(ddpg.Config(hidden_sizes=(8,)), envs).parts["critic"]
+        critic.load_state_dict(state(folder)["critic"])
+        values.append(critic(obs, low + share * (high - low)))
+    torch.testing.assert_close(*values)
+
+
+@pytest.mark.parametrize("agent", ["td3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddpg", "sac"))])
+def test_the_loaded_policy_fills_the_replay_memory(agent):
+    """On this env the reward is the action, so an episode earns up to 200."""
+    rates = {"policy_lr": 0.05, "q_lr": 0.05, "autotune": False, "alpha": 0.01} if agent == "sac" else {}
+    options = {"train_frequency": 1, "gamma": 0.0} | (rates or {"learning_rate": 0.02})
+    source = short(agent, "probes:Payer", **options).run_dir
+
+    def early_return(**more):
+        folder = short(agent, "probes:Payer", init_from=source, learning_starts=128, **more).run_dir
+        return fmean(line["charts/episodic_return"] for line in lines(folder, "charts/episodes") if line["step"] <= 128)
+
+    assert early_return() > 150 and abs(early_return(random_warmup=True)) < 50
+
+
+def test_dqn_explores_as_at_the_end_unless_it_is_told_otherwise():
+    source = short().run_dir
+    for options, epsilon in [({}, 0.05), ({"start_e": 0.5}, 0.5), ({"config": source}, 0.05)]:
+        folder = at_the_start(init_from=source, **options).run_dir
+        assert tomllib.loads((folder / "config.toml").read_text())["start_e"] == epsilon
 
 
 def test_a_mismatch_is_named_before_anything_is_written(tmp_path):

@@ -44,6 +44,46 @@ def test_a_default_study_closes_in(sampler, seeds):
     assert statistics.median(x for seed in range(seeds) for x in late_distances(sampler, seed)) < 0.4
 
 
+def played(sampler, seed, objective, trials, batch):
+    """The points of a study that asks for `batch` trials at a time. A trial whose objective is None diverges."""
+    options = TuneOptions(sampler=sampler, trials=trials, vmap=batch if batch > 1 else None)
+    study = optuna.create_study(direction="maximize", sampler=algorithms.make_sampler(options, None, seed, 0))
+    for _ in range(trials // batch):
+        asked = [study.ask() for _ in range(batch)]
+        for trial, value in [(t, objective(t.suggest_float("x", 0, 1), t.suggest_float("y", 0, 1))) for t in asked]:
+            study.tell(trial, value, state=optuna.trial.TrialState.FAIL if value is None else None)
+    return [trial.params for trial in study.trials]
+
+
+LEARNERS = [("tpe", 4), ("cmaes", 4), ("nsga2", 4), pytest.param("gp", 1, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize(("sampler", "seeds"), LEARNERS)
+def test_a_sampler_leaves_the_region_where_trials_diverge(sampler, seeds):
+    """Random search sends 40% there."""
+
+    def cliff(x, y):
+        return None if x > 0.6 else -((x - 0.4) ** 2) - (y - 0.5) ** 2
+
+    late = [point["x"] > 0.6 for seed in range(seeds) for point in played(sampler, seed, cliff, 36, 1)[18:]]
+    assert statistics.fmean(late) < 0.3
+
+
+@pytest.mark.parametrize(("sampler", "seeds"), LEARNERS)
+def test_a_second_batch_learns_from_the_first_and_is_varied(sampler, seeds):
+    def second_batches(sign):
+        studies = [played(sampler, seed, lambda x, y: sign * (x + y), 24, 12)[12:] for seed in range(seeds)]
+        assert all(len({(point["x"], point["y"]) for point in points}) > 6 for points in studies)
+        return statistics.fmean(point["x"] + point["y"] for points in studies for point in points)
+
+    assert second_batches(1) > second_batches(-1) + 0.15
+
+
+def test_a_sampler_that_cannot_learn_from_a_batch_is_refused():
+    with pytest.raises(InputError, match="use cmaes"):
+        algorithms.make_sampler(TuneOptions(sampler="optuna.samplers:CmaEsSampler", vmap=8), None, 1, 0)
+
+
 def test_a_pruned_trial_is_ranked_by_how_it_stood_when_it_stopped():
     study = optuna.create_study(direction="maximize")
     for early, final in [(1.0, 10.0), (3.0, 30.0), (2.0, None), (0.0, None)]:

@@ -10,6 +10,7 @@ from statistics import fmean
 import optuna
 import pytest
 import sqlalchemy
+import tomli_w
 from studies import QUICK, TOY, X, trial_records
 from toy_agent import quality
 
@@ -142,6 +143,18 @@ def test_a_study_closes_its_database_once_it_is_dropped(no_page):
     finally:
         for event, listener in listeners.items():
             sqlalchemy.event.remove(sqlalchemy.Pool, event, listener)
+
+
+def test_every_option_in_a_config_file_reaches_the_trials(no_page, tmp_path):
+    """The first two would otherwise be in the default space."""
+    given = {"learning_rate": 0.01, "ent_coef": 0.5, "whole_rounds": True, "frame_stack": 2, "eval_episodes": 2}
+    sizes = {"total_timesteps": 32, "num_envs": 2, "num_steps": 8, "num_minibatches": 1, "update_epochs": 1}
+    (tmp_path / "base.toml").write_text(tomli_w.dumps(given | sizes | {"env_id": "probes:Payer"}))
+    options = {"trials": 1, "evaluations": 1, "finalists": 1, "test_seeds": 1, "track": False, "device": "cpu"}
+    with pytest.warns(UserWarning, match="too few"):
+        study = tandemrl.tune("ppo", config="base.toml", **options)
+    for path in [study.study_dir / "best.toml", *study.study_dir.glob("*/*/*/config.toml")]:
+        assert tomllib.loads(path.read_text()).items() >= (given | sizes).items()
 
 
 def test_a_trial_that_diverges_fails_alone(no_page):

@@ -70,3 +70,15 @@ def test_a_subclass_is_named_by_its_module_and_drawn():
     env = tandemrl.make("gymnax.environments.classic_control:CartPole", gravity=20.0)
     assert env.params.gravity == 20 and env.max_episode_steps == 500
     assert env.render(jax.device_get(env.reset(jax.random.key(0))[0])).shape == (240, 320, 3)
+
+
+def test_a_changed_cartpole_moves_as_ours_does():
+    """Its params hold a sum and a product of these, which have to follow."""
+    changes = {"masspole": 0.5, "length": 1.0}
+    theirs, ours = (tandemrl.make(name, **changes) for name in ("gymnax:CartPole-v1", "CartPole-v1"))
+    key = jax.random.key(0)
+    pushes = []
+    for env in (theirs, ours):
+        state = jax.tree.map(jnp.zeros_like, env.reset(key)[0])
+        pushes.append(env.step(key, state, jnp.int32(1)).obs)
+    np.testing.assert_allclose(*pushes, rtol=1e-5)

@@ -113,3 +113,16 @@ def test_playground_refuses_bad_input(kwargs, message):
     pytest.importorskip("mujoco_playground")
     with pytest.raises(ValueError, match=message):
         tandemrl.make("playground:CartpoleBalance", **kwargs)
+
+
+def test_brax_swimmer_moves_through_its_fluid():
+    pytest.importorskip("brax")
+    env = tandemrl.make("brax:swimmer")
+    step, (state, _) = jax.jit(env.step), jax.jit(env.reset)(jax.random.key(0))
+    speeds = []
+    for time in range(40):
+        result = step(jax.random.key(0), state, jnp.sin(jnp.array([0.0, 1.5]) + time / 3))
+        assert not result.terminated
+        state = result.state
+        speeds.append(float(result.info["x_velocity"]))
+    assert np.isfinite(speeds).all() and np.std(speeds) > 0.01

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from tandemrl.jaxenvs.adapters import mjx
 from tandemrl.jaxenvs.adapters.jumanji import Jumanji
 from tandemrl.jaxenvs.adapters.pgx import AgainstRandom
-from tandemrl.jaxenvs.adapters.physics import Physics
+from tandemrl.jaxenvs.adapters.physics import ClockedPhysics, Physics
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.wrappers.batched import Batched
 
@@ -157,6 +157,15 @@ def test_nan_physics_ends_the_episode_and_reaches_nothing(repeat):
     assert rows.info["nan_physics"][:, 0].tolist() == [False, True, False, False]
     assert rows.final_obs["privileged_state"].ravel().tolist() == [-repeat, -repeat, -repeat, -repeat - 100]
     assert rows.reward[1] == 0
+
+
+def test_a_task_that_rewinds_its_own_clock_ends_there():
+    class Clocked(Slider):
+        def _body(self, x):
+            return super()._body(x).replace(info={"_steps": x[0].astype(int) % 3})
+
+    rows = play(ClockedPhysics(Clocked(), 3, 1, None), np.ones((6, 1), np.float32))
+    assert rows.terminated[:, 0].tolist() == [False, False, True] * 2
 
 
 def test_a_randomiser_draws_a_model_for_each_episode():
