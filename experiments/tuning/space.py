@@ -139,7 +139,8 @@ def read_space(agent: AgentFile, table: Mapping[str, Any], source: str) -> Space
     """The space in a space file's `table`. Errors begin with `source`."""
     dimensions = {}
     try:
-        for name, entry in _flat(as_builtin(table)).items():
+        # Draws follow this order, and a resumed study's file has another than the user's.
+        for name, entry in sorted(_flat(as_builtin(table)).items()):
             option = _option(agent, name)
             try:
                 dimensions[name] = _dimension(option, entry)

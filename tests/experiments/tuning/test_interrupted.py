@@ -20,7 +20,7 @@ def no_page(monkeypatch):
     monkeypatch.setattr("tandemrl.experiments.tuning.study_page.write_study_page", lambda *_: None)
 
 
-TOYS = {"agent": TOY, "space": X, "luck": 0.2, "diverges_above": 0.8}
+TOYS = {"agent": TOY, "space": X | {"count": [1, 2]}, "luck": 0.2, "diverges_above": 0.8}
 BATCHES = SMALL | {"agent": "ppo", "vmap": 4, "total_timesteps": 192, "num_minibatches": 1, "update_epochs": 1}
 
 
@@ -38,7 +38,7 @@ def outcome(folder, **options):
         (TOYS, [1, 11, 22]),
         pytest.param(TOYS | {"sampler": "grid", "space": {"x": [-1, 0, 0.5, 1]}}, [6, 11], marks=pytest.mark.slow),
         pytest.param(BATCHES | {"pruner": "halving"}, [22], marks=pytest.mark.slow),
-        pytest.param(BATCHES | {"sampler": "cmaes"}, [3, 11, 15, 22, 33], marks=pytest.mark.long),
+        pytest.param(BATCHES | {"sampler": "cmaes"}, [3, 11, 15, 22, 28], marks=pytest.mark.long),
     ],
 )
 def test_it_ends_with_the_same_trials_and_winner(options, moments, monkeypatch):

@@ -91,15 +91,15 @@ def test_a_population_copies_the_better_and_mutates_in_range(capsys):
     assert len({schedule[0]["values"]["x"] for schedule in members}) < 4
     assert study.score > 0.8
 
-    printed = set(re.findall(r"Generation (\d+), member (\d): (\S+)  x=(\S+)", capsys.readouterr().out))
+    printed = set(re.findall(r"Generation (\d+), member (\d): (\S+)  count=\d x=(\S+)", capsys.readouterr().out))
     first = [(float(score), float(x)) for generation, _, score, x in printed if generation == "1"]
     assert len(printed) == 4 * generations and len(first) == 4
     assert [score for score, _ in first] == pytest.approx([quality(x) / generations for _, x in first], abs=1e-3)
 
 
 def test_members_that_fail_are_replaced(capsys):
-    evolve("s", 2, diverges_above=-0.7)  # Of the first four, only one is below that.
-    assert len(re.findall(r"Generation 1, member \d: failed: The run diverged", capsys.readouterr().out)) == 3
+    evolve("s", 2, diverges_above=-0.7)  # Of the first four, only two are below that.
+    assert len(re.findall(r"Generation 1, member \d: failed: The run diverged", capsys.readouterr().out)) == 2
     assert all("eval" in schedule[0] and schedule[0]["values"]["x"] < -0.7 for schedule in schedules("s"))
     with pytest.raises(RunError, match=r"No trial ran to its end.*diverged"):
         evolve("hopeless", 2, diverges_above=-2)
