@@ -17,6 +17,8 @@ from tandemrl.agents.sums import discounted_sums
 
 _CLIP = 10.0
 _EPSILON = 1e-8
+_MOST_COUNTED = 2_000_000_000
+"""A compiled program counts in 32 bits. Beyond this, the oldest values slowly lose their weight."""
 
 
 class Moments(nn.Module):
@@ -36,7 +38,7 @@ class Moments(nn.Module):
         """Takes in values of shape [..., *shape] from every rank, by the rule of Chan, Golub and LeVeque (1979)."""
         values = ranks.joined(values.reshape(-1, *self.mean.shape).float())
         var, mean = torch.var_mean(values, 0, correction=0)
-        self.count.add_(len(values))
+        self.count.clamp_(max=_MOST_COUNTED).add_(len(values))
         share = len(values) / self.count
         shift = mean - self.mean
         self.var.lerp_(var, share).add_(share * (1 - share) * shift.square())

@@ -6,8 +6,10 @@ from probes import Sampled
 from torch import nn
 from training import actions_for, finished
 
+import tandemrl
 from tandemrl.agents.encoders import describe_encoder
 from tandemrl.agents.networks import ActionRange, encoder
+from tandemrl.agents.normalizers import Moments
 
 IMAGE = spaces.Box(0, 1, (10, 10, 4), bool)
 GRID = spaces.MultiDiscrete([3, 3])
@@ -115,3 +117,10 @@ def test_an_agent_trains_every_weight_of_the_encoder_compiled(agent, space, netw
 def test_what_does_not_fit_is_named(space, network, message):
     with pytest.raises(ValueError, match=message):
         encoder(space, network)
+
+
+def test_a_normaliser_goes_on_after_two_billion_steps():
+    moments = Moments()
+    moments.count.fill_(2**31 - 5)
+    tandemrl.jit(moments.observe).scan(torch.ones(3, 1000))
+    assert moments.mean.item() == pytest.approx(3000 / 2e9, rel=1e-3)
