@@ -38,7 +38,9 @@ class HostBatch(NumpyBatch):
         try:
             for index in range(self.num_envs):
                 self._instances.append(env.create(max_episode_steps=self.limit or -1, **({} if index else camera)))
-        except BaseException:
+        except BaseException as error:
+            if opened := len(self._instances):
+                error.add_note(f"That was instance {opened + 1}. If the env allows no more, lower num_envs.")
             self.close()
             raise
         self._returns = np.zeros(self.num_envs)

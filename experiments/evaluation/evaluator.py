@@ -220,13 +220,13 @@ class Evaluator:
         """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
-        act = without_extras(policy)
-        if epsilon:
-            act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
         board = Scoreboard(self._episodes, self._lanes)
-        infos = InfoTally(self._num_envs)
         self._snapshots = []
         with self._opened(film) as batch, evaluating(policy, seed, self.device):
+            act = without_extras(policy)
+            if epsilon:
+                act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
+            infos = InfoTally(self._num_envs)
             player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self.device)
             fuses = may_compile(policy, self._compiles_users_code)
             for first_lane in range(0, self._lanes, self._num_envs):
@@ -281,6 +281,8 @@ class Evaluator:
 
     def play_randomly(self, seed: int, *, film: bool = False) -> Scores:
         """Scores uniformly random actions, among those that any action mask allows."""
+        if isinstance(self._env, HostEnv):
+            self.try_out()  # It settles how many envs the actions are for.
         return self.run(self._random_actions(seed), seed, film=film)
 
     @property
@@ -344,11 +346,18 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _opened(self, film: bool) -> Iterator[HostBatch | None]:
-        """Gymnasium's own envs, for the length of one evaluation. A JAX env needs no opening."""
+        """Gymnasium's own envs, for one evaluation: a single one, if a simulator refuses more. A JAX env needs none."""
         if not isinstance(self._env, HostEnv):
             yield None
             return
-        with contextlib.closing(HostBatch(self._env, self._num_envs, self._limit, filmed=film)) as batch:
+        try:
+            batch = HostBatch(self._env, self._num_envs, self._limit, filmed=film)
+        except Exception:
+            if self._num_envs == 1:
+                raise
+            self._num_envs, self._actions = 1, Actions(self._env.action_space, 1)
+            batch = HostBatch(self._env, 1, self._limit, filmed=film)
+        with contextlib.closing(batch):
             yield batch
 
     def _start(self, batch: HostBatch | None, seed: int, hooks: Hooks, first_lane: int = 0) -> VectorEnv:

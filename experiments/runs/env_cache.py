@@ -40,39 +40,32 @@ class EnvCache:
                 )
         return env
 
-    def evaluator(self, settings: Settings, device: torch.device, most_open: int | None = None) -> Evaluator:
-        """The evaluator that scores the run. Of Gymnasium's own envs it opens `most_open`, or else `num_envs`."""
+    def evaluator(self, settings: Settings, device: torch.device) -> Evaluator:
+        """The evaluator that scores the run."""
         options = settings.run
         env = self._env(options.evaluation_env)
-        most_open = (most_open or settings.num_envs) if isinstance(env, HostEnv) else None
+        most_open = settings.num_envs if isinstance(env, HostEnv) else None
         key = options.evaluation_env, options.eval_episodes, device, most_open
         return self._once(key, lambda: Evaluator(env, options.eval_episodes, device, most_open=most_open))
 
-    def evaluator_beside_training(self, settings: Settings, device: torch.device) -> Evaluator:
-        """One that can play while the run's own envs are open. A simulator may allow only a few instances."""
+    def check_scoring_beside_training(self, settings: Settings, device: torch.device) -> None:
+        """Raises unless the evaluator can play while the run's own envs are open. A simulator may allow only a few."""
+        evaluator = self.evaluator(settings, device)
 
-        def that_opens() -> Evaluator:
-            evaluator = self.evaluator(settings, device)
+        def tried() -> Evaluator:
             try:
                 evaluator.try_out()
-            except Exception:
-                evaluator = self.evaluator(settings, device, most_open=1)
-                try:
-                    evaluator.try_out()
-                except Exception as error:
-                    raise InputError(
-                        f"Scoring or filming in mid-run needs an instance of {settings.run.env_id} beside the "
-                        f"{settings.num_envs} that training keeps open, and opening it raised {type(error).__name__}: "
-                        f"{str(error).rstrip('.')}. Lower --num-envs. Or score only at the end: leave out "
-                        "--eval-every and --capture-video, and give a study --evaluations 1."
-                    ) from error
+            except Exception as error:
+                raise InputError(
+                    f"Scoring or filming in mid-run needs an instance of {settings.run.env_id} beside the "
+                    f"{settings.num_envs} that training keeps open, and opening it raised {type(error).__name__}: "
+                    f"{str(error).rstrip('.')}. Lower --num-envs. Or score only at the end: leave out "
+                    "--eval-every and --capture-video, and give a study --evaluations 1."
+                ) from error
             return evaluator
 
-        if not isinstance(self._env(settings.run.evaluation_env), HostEnv):
-            return self.evaluator(settings, device)
-        return self._once(
-            ("beside", settings.run.evaluation_env, settings.run.eval_episodes, settings.num_envs), that_opens
-        )
+        if isinstance(self._env(settings.run.evaluation_env), HostEnv):
+            self._once(("beside training", id(evaluator)), tried)
 
     def _env(self, recipe: EnvRecipe) -> Env:
         return self._once(recipe, lambda: build_env(recipe))

@@ -111,6 +111,15 @@ def _enough_values(x: Tensor, mask: Tensor, source: Tensor, **_: Any) -> None:
     require(picked <= source.numel(), "A mask picks more elements than there are values for")
 
 
+def _fits(x: Tensor, value: Any) -> None:
+    """Torch reads a tensor to fill with as a number, which has to fit a narrow dtype."""
+    if isinstance(value, Tensor) and value.dtype != x.dtype and x.dtype.itemsize < 4 and x.dtype is not torch.bool:
+        limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
+        number = value.float()
+        fits = (number >= min(limits.min, -limits.max)) & (number <= limits.max)
+        require(fits | ~number.isfinite() if x.is_floating_point() else fits, f"A value does not fit in {x.dtype}")
+
+
 def _unpooled(x: Tensor, indices: Tensor, size: list[int], *_: Any, **__: Any) -> None:
     require_index(indices, math.prod(size))
 
@@ -135,6 +144,8 @@ _PRECONDITIONS: dict[str, Callable[..., None]] = {
     "normal": _deviation,
     "histc": _histogram,
     "searchsorted": _sorter,
+    "masked_fill": lambda x, mask, value, **_: _fits(x, value),
+    "index_fill": lambda x, dim, index, value, **_: _fits(x, value),
     "masked_scatter": _enough_values,
 }
 """By the name of the ATen op. Each takes that op's arguments, and serves its in-place form too."""

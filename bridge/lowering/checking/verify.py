@@ -30,6 +30,7 @@ _SMALLEST_STATE = 1e-30  # XLA flushes denormal numbers to zero
 _ERROR_SIZES = (8, 8, 16, 16, 32, 32, 64, 64, 64, 64, 64, 64)  # in roundings, for each pair of runs
 _LARGEST_ERROR = 0.03
 _MARGIN = 4  # how much further than those runs a value may be off
+_NOT_FINITE = "plain torch gives infinities or NaN, and "
 
 
 def verify(
@@ -66,6 +67,11 @@ def verify(
         if any(tensor.is_floating_point() and tensor.isnan().any() for tensor in state):
             return False
         raise explain_failure(name, error.cause, "in plain torch") from error.cause
+    if fault and fault.startswith(_NOT_FINITE):
+        raise LoweringError(
+            f"Cannot check {name}: {fault}. That happens when training diverges at once, so try a lower learning rate. "
+            "TANDEMRL_JIT=0 runs the function in plain torch."
+        )
     if fault:
         raise LoweringError(
             f"Cannot lower {name}: {fault}. It may depend on 64-bit precision, or on tensors that share memory. "
@@ -224,11 +230,12 @@ class _Suspects:
     def describe(self) -> str:
         """The difference, for an error message."""
         worst = _distance(self._ours, self._theirs).argmax()
-        return (
+        difference = (
             f"{self.expected.label} differs between torch and JAX on the same input, by more than rounding explains, "
             f"in {len(self._indices)} of {self.expected.after.numel()} values (torch has "
             f"{float(self._theirs[worst]):.7g} where JAX has {float(self._ours[worst]):.7g})"
         )
+        return difference if self._theirs[worst].isfinite() else _NOT_FINITE + difference
 
     def _keep(self, mask: Tensor) -> None:
         self._indices = self._indices[mask]

@@ -24,7 +24,11 @@ BAD_INDEX = "An index is out of range"
 NO_FACTORS = "A matrix is singular, is not positive definite, or is not finite"
 _BEYOND_32_BITS = "A compiled program holds integers in 32 bits, up to 2,147,483,647"
 _OVERFLOW = f"An integer overflows{{line}}. {_BEYOND_32_BITS}. Divide sooner, or compute with floats."
-_NO_INTEGER = f"A float that is turned into an integer is too large or is NaN{{line}}. {_BEYOND_32_BITS}."
+_NO_INTEGER = (
+    "A float that is turned into an integer is NaN or is beyond ±{limit:,}{{line}}. "
+    "A compiled program computes in 32 bits. Use clamp or nan_to_num first."
+)
+_EXACT_IN_FLOAT32 = 2**24  # A program computes float64 in 32 bits, which hold every integer below this.
 
 _ALONG_AN_AXIS = {"gather", "index_select", "index_reduce", "scatter", "scatter_add", "scatter_reduce"}
 _SUBSCRIPTS = {"index", "_unsafe_index", "index_put", "_unsafe_index_put"}
@@ -156,7 +160,8 @@ class _Writer:
     def _no_overflow(self, node: Node, out: Ref) -> Iterator[Node]:
         x = node.args[0]
         if node.op in _TAKE_A_DTYPE and isinstance(x, Ref) and x.dtype.is_floating_point:
-            yield self._assertion(node, BadValueError, _NO_INTEGER, "assert_convertible", x)
+            limit = _EXACT_IN_FLOAT32 if x.dtype is torch.float64 else 2**31
+            yield self._assertion(node, BadValueError, _NO_INTEGER.format(limit=limit), "assert_convertible", x, limit)
         if node.op in ("assign", "_to_copy") and (not isinstance(x, Ref) or x.dtype.is_floating_point):
             return
         if out.buffer not in self._needed_whole:

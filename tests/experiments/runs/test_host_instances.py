@@ -75,6 +75,9 @@ def test_a_simulator_with_one_instance_trains_and_gets_its_final_score():
     alone, plain = (short("dqn", env_id, num_envs=1, eval_episodes=13) for env_id in (RIG, "gymnasium:CartPole-v1"))
     assert alone.eval.returns.tolist() == plain.eval.returns.tolist()
     assert tandemrl.resume(alone.run_dir).eval.returns.tolist() == plain.eval.returns.tolist()
+    scores = [tandemrl.evaluate(alone.policy, name, episodes=4).lengths for name in (RIG, "gymnasium:CartPole-v1")]
+    assert scores[0].tolist() == scores[1].tolist()
+    assert len(tandemrl.evaluate(alone.policy, RIG, episodes=4, epsilon=0.5).lengths) == 4
     assert tune(evaluations=1).score > 0
 
 

@@ -33,9 +33,9 @@ def _assert_within(out: Out, note: Array, number: int, index: Array, low: int, h
 
 
 @rule("assert_convertible")
-def _assert_convertible(out: Out, note: Array, number: int, x: Array) -> Array:
+def _assert_convertible(out: Out, note: Array, number: int, x: Array, limit: int) -> Array:
     x = jnp.asarray(x, jnp.float32)
-    return _noted(note, number, ~((x >= -_LIMIT) & (x < _LIMIT)).all())
+    return _noted(note, number, ~((x >= -float(limit)) & (x < float(limit))).all())
 
 
 @rule("assert_exact")

@@ -20,6 +20,7 @@ from tandemrl.bridge.lowering.emit.ranges import Ranges
 
 HERE = r"test_assertions.py:\d+"
 ROW, ONE, EYE = torch.arange(4.0), torch.ones(1), torch.eye(2)
+BYTES = torch.zeros(4, dtype=torch.uint8)
 NAN = float("nan")
 
 
@@ -62,6 +63,7 @@ OTHER_VALUES = {
     "deviation": (lambda x: torch.normal(ONE, x), [0.0], [-1.0]),
     "weights": (lambda x: torch.multinomial(x, 1), [0.0, 2.0], [0.0, 0.0], [-1.0, 2.0], [NAN, 1.0]),
     "too few values": (lambda x: ROW.masked_scatter(x < ROW, ONE), [2.5], [0.5]),
+    "fill": (lambda i: BYTES.masked_fill(ROW > 1, i[0]), [255], [256], [-256]),
     "assertion": (lambda x: (torch._assert_async(x[0] > 0, "It is too low."), x)[1], [1.0], [0.0]),
     "scale": (lambda x: Normal(ONE, x).log_prob(ONE), [1.0], [0.0], [NAN]),
     "support": (lambda x: Categorical(logits=ROW).log_prob(x), [1.0], [1.5]),
@@ -122,6 +124,14 @@ def test_an_int64_result_is_torchs_or_the_call_raises():
     for name, (function, _, too_large) in INTEGERS.items():
         with pytest.raises(RunError, match=rf"test_assertions.py:{function.__code__.co_firstlineno} .*32 bits"):
             fast(right | {name: tensor([too_large])})
+
+
+@pytest.mark.filterwarnings("ignore:.*64")
+def test_so_is_one_that_comes_from_a_float64():
+    fast = jit(lambda i: i.double().long())
+    assert fast(tensor(2**24 - 1)) == 2**24 - 1
+    with pytest.raises(RunError, match="beyond ±16,777,216"):
+        fast(tensor(2**24 + 1))
 
 
 def test_a_hash_of_which_only_the_low_bits_are_kept_may_overflow():
