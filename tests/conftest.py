@@ -11,7 +11,10 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 # The GPU's path changes only how data is handed over, so repeating these on it costs much and tells little.
-LONG_ON_THE_GPUS_PATH = {f"test_{name}.py" for name in ("learning", "rules", "rl_idioms", "masks", "ppo_rnn", "loops")}
+LONG_ON_THE_GPUS_PATH = {
+    f"test_{name}.py"
+    for name in ("learning", "rules", "rl_idioms", "masks", "ppo", "ppo_rnn", "pqn", "loops", "optimizers")
+}
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -24,6 +27,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.name in LONG_ON_THE_GPUS_PATH and "as-on-a-gpu" in item.name:
             item.add_marker(pytest.mark.long)
+        for marker in item.iter_markers("long_for"):
+            if any(isinstance(value, str) and value in marker.args for value in item.callspec.params.values()):
+                item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

@@ -42,6 +42,7 @@ def draw_as_eager_torch_does(monkeypatch):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.long_for("ddpg")
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(monkeypatch, device, agent, options):
     if devices.is_asynchronous(torch.device(device)):
         draw_as_eager_torch_does(monkeypatch)
@@ -77,6 +78,7 @@ def test_the_env_count_changes_no_schedule(monkeypatch, num_envs, agent, options
 
 @pytest.mark.parametrize("agent", REPLAY_AGENTS)
 @pytest.mark.slow
+@pytest.mark.long_for("ddpg", "td3")
 def test_a_saved_state_continues_a_compiled_run_exactly(agent):
     options = {"total_timesteps": 192, "learning_starts": 40, "anneal_lr": True, "n_step": 2, "jit": True}
     saved = io.BytesIO()

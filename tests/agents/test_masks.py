@@ -67,6 +67,7 @@ def test_a_target_takes_the_best_legal_action(agent, options):
     ],
     ids=str,
 )
+@pytest.mark.long_for("ppo_rnn")
 def test_ppo_learns_the_best_legal_choice_of_each_part(agent, space, rows, jit):
     env = Gated(space, rows)
     scores = tandemrl.evaluate(trained(agent, env, jit=jit).policy, env, episodes=1000)

@@ -99,6 +99,7 @@ def test_scaling_maps_the_bounds_and_leaves_unbounded_values():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.long_for("sac")
 def test_an_agent_trains_every_weight_of_the_encoder_compiled(agent, space, network):
     env, options = Sampled(space, actions_for(agent)), {"network": network, "learning_starts": 32, "jit": True}
     before, after = (finished(agent, env, total_timesteps=steps, **options).policy for steps in (32, 64))

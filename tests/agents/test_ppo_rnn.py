@@ -73,6 +73,7 @@ def test_a_minibatch_holds_whole_sequences_and_each_pass_every_env():
         pytest.param("lstm", True, True, marks=slow),
     ],
 )
+@pytest.mark.long_for("lstm")
 def test_it_recalls_a_cue_and_keeps_to_a_mask(cell, masked, jit):
     env = Recall(length=3, masked=masked)
     policy = finished("ppo_rnn", env, cell=cell, jit=jit, **LEARNING).policy
@@ -100,6 +101,7 @@ def test_the_critic_bootstraps_through_a_cut_off_with_its_memory(cell):
 
 @pytest.mark.parametrize(("cell", "env_id"), [("gru", "CartPoleNoVel-v1"), ("lstm", "PendulumNoVel-v1")])
 @slow
+@pytest.mark.long_for("gru")
 def test_fifty_lowered_updates_agree_with_fifty_eager_ones(device, cell, env_id):
     options = {"cell": cell, "total_timesteps": 160, "clip_vloss": True, "ent_coef": 0.01}
     eager, lowered = (

@@ -76,6 +76,7 @@ def test_a_users_agent_with_memory_is_scored_loaded_pickled_and_resumed(inline_w
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_study_scores_its_trials_with_memory(inline_workers):
     options = {"env_kwargs": {"length": 3}, "track": False, "trials": 1, "pruner": "none", "finalists": 1} | LEARNING
     study = tandemrl.tune("ppo_rnn", "probes:Recall", space={"gamma": [0.95, 0.99]}, **options)

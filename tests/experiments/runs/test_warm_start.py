@@ -38,6 +38,7 @@ def networks(folder):
         pytest.param("pqn", "gymnasium:CartPole-v1", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long_for("td3", "ddpg", "ppo_rnn")
 def test_every_network_and_normaliser_is_taken_and_nothing_else(agent, env_id):
     source = short(agent, env_id, normalize_obs=True).run_dir
     cold, warm = (at_the_start(agent, env_id, normalize_obs=True, num_envs=4, init_from=x) for x in (None, source))
@@ -100,6 +101,7 @@ def test_a_critic_values_the_same_share_alike():
 
 
 @pytest.mark.parametrize("agent", ["td3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddpg", "sac"))])
+@pytest.mark.long_for("ddpg")
 def test_the_loaded_policy_fills_the_replay_memory(agent):
     """On this env the reward is the action, so an episode earns up to 200."""
     rates = {"policy_lr": 0.05, "q_lr": 0.05, "autotune": False, "alpha": 0.01} if agent == "sac" else {}

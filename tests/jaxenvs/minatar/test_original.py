@@ -96,6 +96,7 @@ def test_the_first_steps_of_breakout_equal_the_originals():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.long_for("Seaquest", "Asterix", "Freeway")
 def test_a_hundred_thousand_steps_equal_the_originals(name):
     reached = assert_equal_play(name, ENVS, STEPS)
     assert reached == LATE_STATES[name].keys()

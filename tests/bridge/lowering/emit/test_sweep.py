@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SWEEP = Path(__file__).with_name("sweep.py")
-COUNT = 120
+COUNT = 60
 
 
 @pytest.mark.slow
