@@ -84,7 +84,7 @@ class Config:
     learning_starts: int = 5_000
     """The number of transitions to collect before the first update."""
     random_warmup: bool = True
-    """Collect those transitions at random, and not by the policy. --init-from turns it off."""
+    """Play at random before the first update, and not by the policy. --init-from turns it off."""
     train_frequency: int = 1
     """The number of transitions between one round of updates and the next."""
     gradient_steps: int = 1

@@ -76,8 +76,8 @@ class RunOptions:
     legacy_spaces: bool = False
     """Choose encoders and action ranges as a run did whose config.toml lacks this option. Such a run turns it on."""
     shapes_only: bool = False
-    """Read observations by their shapes alone, as a run did whose config.toml lacks this option: guess the axis of
-    stacked frames, and ignore a mask that a Gymnasium env gives beside them. Such a run turns it on."""
+    """Guess the axis of stacked frames from the shape, and ignore a Gymnasium env's mask in info or action_masks().
+    A stored run whose config.toml lacks this option was made that way, and turns it on."""
 
     def __post_init__(self) -> None:
         for name in ("frame_stack", "action_repeat", "eval_episodes", "eval_every", "checkpoint_every", "threads"):

@@ -49,7 +49,7 @@ class EnvCache:
         return self._once(key, lambda: Evaluator(env, options.eval_episodes, device, most_open=most_open))
 
     def check_scoring_beside_training(self, settings: Settings, device: torch.device) -> None:
-        """Raises unless the evaluator can play while the run's own envs are open. A simulator may allow only a few."""
+        """Raises unless the evaluator can open a Gymnasium env beside the run's. A simulator may allow only a few."""
         evaluator = self.evaluator(settings, device)
 
         def tried() -> Evaluator:
@@ -64,8 +64,7 @@ class EnvCache:
                 ) from error
             return evaluator
 
-        if isinstance(self._env(settings.run.evaluation_env), HostEnv):
-            self._once(("beside training", id(evaluator)), tried)
+        self._once(("beside training", id(evaluator)), tried)
 
     def _env(self, recipe: EnvRecipe) -> Env:
         return self._once(recipe, lambda: build_env(recipe))

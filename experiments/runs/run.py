@@ -213,8 +213,9 @@ class Run(contextlib.ExitStack):
 
     def prepare_for_scores(self) -> None:
         """Raises unless the policy can be scored while the training envs are open."""
-        with self._undisturbed():
-            self._cache.check_scoring_beside_training(self.settings, self.device)
+        if isinstance(self._loop.envs.env, HostEnv):
+            with self._undisturbed():
+                self._cache.check_scoring_beside_training(self.settings, self.device)
 
     @_as_run_error()
     def finish(
