@@ -115,18 +115,18 @@ def test_a_policy_that_acts_with_tandemrl_is_staged_with_a_warning(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_server_of_mlflow_2_gets_the_metrics_and_the_model(monkeypatch):
+def test_a_server_of_mlflow_2_gets_the_metrics_and_the_model(monkeypatch, tmp_path):
     """Such a server has no endpoints for logged models."""
 
     def not_found(*_, **__):
         raise mlflow.exceptions.MlflowException("404", error_code=ENDPOINT_NOT_FOUND)
 
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(os, "environ", dict(os.environ, MLFLOW_TRACKING_URI=f"sqlite:///{tmp_path}/mlflow.db"))
     monkeypatch.setattr(mlflow.MlflowClient, "create_logged_model", not_found)
     result = short()
     stage_model(result.policy, tandemrl.make("CartPole-v1").observation_space, result.run_dir)
     sync(result.run_dir)
-    client = mlflow.MlflowClient("sqlite:///mlflow.db")
+    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     run = client.get_run(stored(result.run_dir)["mlflow_run_id"])
     assert (run.info.status, run.data.metrics["eval/mean"]) == ("FINISHED", result.eval.mean)
     obs = torch.randn(9, 4)

@@ -44,8 +44,8 @@ def offline(**options):
     return tandemrl.train("mine.py", "probes:Payer", **RUN | {"eval_every": 30} | options).run_dir
 
 
-def test_each_is_logged_and_tracked_and_may_be_the_best(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+def test_each_is_logged_and_tracked_and_may_be_the_best(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", dict(os.environ, MLFLOW_TRACKING_URI=f"sqlite:///{tmp_path}/mlflow.db"))
     folder = offline()
     losses = [(0, updates, 1000 - updates) for updates in range(10, 101, 10)] + [(10, None, 890), (20, None, 880)]
     assert [(x["step"], x.get("charts/updates"), x["losses/loss"]) for x in lines(folder, "losses/loss")] == losses
