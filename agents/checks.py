@@ -14,6 +14,8 @@ _RANGES = {
     "positive": (lambda value: value > 0, "above 0"),
     "non_negative": (lambda value: value >= 0, "0 or more"),
     "fraction": (lambda value: 0 <= value <= 1, "between 0 and 1"),
+    "two_or_more": (lambda value: value >= 2, "2 or more"),
+    "finite": (math.isfinite, "a finite number"),
 }
 
 
@@ -33,8 +35,8 @@ def check_options(config: object, **ranges: str) -> None:
 
     Args:
         config: An agent's `Config`.
-        **ranges: For `positive`, `non_negative` or `fraction`, the names of the options in that range, separated by
-            spaces. Every number in a tuple is checked, and `None` always passes.
+        **ranges: For `positive`, `non_negative`, `fraction`, `two_or_more` or `finite`, the names of the options in
+            that range, separated by spaces. Each number of a tuple is checked, and `None` always passes.
     """
     for kind, names in ranges.items():
         in_range, wording = _RANGES[kind]
@@ -48,6 +50,14 @@ def check_options(config: object, **ranges: str) -> None:
     for name, hint in get_type_hints(type(config)).items():
         if get_origin(hint) is Literal and getattr(config, name) not in get_args(hint):
             raise unknown(_flag(name), getattr(config, name), get_args(hint))
+
+
+def check_order(config: object, lower: str, upper: str, *, may_be_equal: bool) -> None:
+    """Raises `InputError` unless the option named `lower` is less than the one named `upper`."""
+    low, high = getattr(config, lower), getattr(config, upper)
+    if low > high or (low == high and not may_be_equal):
+        relation = "at most" if may_be_equal else "below"
+        raise InputError(f"{_flag(lower)} must be {relation} {_flag(upper)}, but they are {low} and {high}.")
 
 
 def check_minibatches(config: _MinibatchOptions, smallest: int = 1) -> None:

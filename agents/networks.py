@@ -84,6 +84,9 @@ class Critic(Rescaling):
         action_size: The number of values in one action.
         normalize: Whether it standardises observations, as `encoder` describes.
         actions: The action space. If it is given, actions in awkward units are rescaled to [-1, 1].
+        hidden_sizes: Takes the place of the config's.
+        layer_norm: Whether a LayerNorm comes before each activation.
+        outputs: With more than one, the result has the shape [batch, outputs].
     """
 
     def __init__(
@@ -94,11 +97,15 @@ class Critic(Rescaling):
         *,
         normalize: bool = False,
         actions: gymnasium.Space | None = None,
+        hidden_sizes: Sequence[int] | None = None,
+        layer_norm: bool = False,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         self.range = rescaling(actions) if isinstance(actions, gymnasium.spaces.Box) else None
         self.encoder, features = encoder(space, config.network, config.scale_obs, normalize=normalize)
-        self.head = mlp(features + action_size, config.hidden_sizes, 1, config.activation)
+        widths = config.hidden_sizes if hidden_sizes is None else hidden_sizes
+        self.head = mlp(features + action_size, widths, outputs, config.activation, layer_norm)
 
     def forward(self, obs: Observation, action: Tensor) -> Tensor:
         if units := getattr(self, "range", None):  # a pickle of format version 1 has none

@@ -60,13 +60,19 @@ class Config:
     network: str | None = None
     """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (64, 64)
-    """The widths of the hidden layers, in both the actor and the critic."""
+    """The widths of the actor's hidden layers."""
+    critic_hidden_sizes: tuple[int, ...] | None = None
+    """The widths of the critic's hidden layers (default: hidden_sizes)."""
     activation: Literal["relu", "tanh", "silu"] = "tanh"
     """The activation function of the hidden layers."""
+    squash_actions: bool = False
+    """Bring continuous actions into their bounds by tanh, and not by clipping them."""
     normalize_obs: bool = True
     """Standardise float observations by running statistics, which are saved with the policy."""
     normalize_reward: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
+    reward_scale: float = 1.0
+    """Then multiply the rewards by this. Reported returns stay the env's."""
     gamma: float = 0.99
     """The discount factor."""
     gae_lambda: float = 0.95
@@ -97,8 +103,8 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes learning_rate "
-            "num_minibatches update_epochs clip_coef target_kl",
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes critic_hidden_sizes "
+            "reward_scale learning_rate num_minibatches update_epochs clip_coef target_kl",
             non_negative="seed max_grad_norm ent_coef vf_coef",
             fraction="gamma gae_lambda",
         )
@@ -116,7 +122,8 @@ def network(
         for_policy=for_policy,
         masked=True,
     )
-    head = mlp(features, config.hidden_sizes, outputs, config.activation)
+    widths = config.hidden_sizes if for_policy or config.critic_hidden_sizes is None else config.critic_hidden_sizes
+    head = mlp(features, widths, outputs, config.activation)
     for layer in head:
         if isinstance(layer, nn.Linear):
             nn.init.orthogonal_(layer.weight, last_gain if layer is head[-1] else math.sqrt(2))
@@ -128,7 +135,7 @@ class Actor(StochasticActor):
     """The policy π: softmaxes over the legal choices, or a Gaussian. Calling it gives the most likely action."""
 
     def __init__(self, config: Config, envs: EnvSpaces | VectorEnv) -> None:
-        super().__init__("PPO", envs)
+        super().__init__("PPO", envs, config.squash_actions)
         self.normalizer = ObservationNormalizer(envs.single_observation_space, config.normalize_obs)
         self.network = network(config, envs, self.size, last_gain=0.01, for_policy=True)
 
@@ -274,6 +281,7 @@ def play_round(config: Config, agent: PPO, learn: Callable[..., Metrics]) -> Met
     if config.normalize_reward:
         agent.scaler.observe(rollout["reward"], rollout["terminated"] | rollout["truncated"])
         rollout["reward"] = agent.scaler(rollout["reward"])
+    rollout["reward"] = config.reward_scale * rollout["reward"]
     with torch.no_grad():
         next_obs = agent.policy.normalizer(rollout["next_obs"].flatten(0, 1))
         next_value = agent.critic(next_obs).view(rollout.shape)

@@ -58,13 +58,19 @@ class Config:
     network: str | None = None
     """Your own observation encoder, as "module:Class". It is built as Class(observation_space)."""
     hidden_sizes: tuple[int, ...] = (256, 256)
-    """The widths of the hidden layers, in the actor and in each critic."""
+    """The widths of the actor's hidden layers."""
+    critic_hidden_sizes: tuple[int, ...] | None = None
+    """The widths of each critic's hidden layers (default: hidden_sizes)."""
+    critic_layer_norm: bool = False
+    """Put a LayerNorm before each activation of the critics."""
     activation: Literal["relu", "tanh", "silu"] = "relu"
     """The activation function of the hidden layers."""
     scale_obs: bool = False
     """Map each value of a vector observation that has finite bounds to [-1, 1]."""
     normalize_obs: bool = False
     """Standardise float observations by running statistics, which are saved with the policy."""
+    reward_scale: float = 1.0
+    """Multiply the rewards that the agent learns from by this. Reported returns stay the env's."""
     n_step: int = 1
     """The number of rewards that a TD target sums before it bootstraps."""
     gamma: float = 0.99
@@ -105,8 +111,9 @@ class Config:
     def __post_init__(self) -> None:
         check_options(
             self,
-            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes n_step tau policy_lr q_lr "
-            "buffer_size batch_size train_frequency gradient_steps policy_frequency target_network_frequency",
+            positive="total_timesteps schedule_timesteps num_envs num_steps hidden_sizes critic_hidden_sizes n_step "
+            "reward_scale tau policy_lr q_lr buffer_size batch_size train_frequency gradient_steps policy_frequency "
+            "target_network_frequency",
             non_negative="seed max_grad_norm learning_starts alpha",
             fraction="gamma tau warmup_repeat",
         )
@@ -188,6 +195,8 @@ def build(config: Config, envs: VectorEnv) -> SAC:
         actor.range.size,
         normalize=config.normalize_obs,
         actions=envs.single_action_space,
+        hidden_sizes=config.critic_hidden_sizes,
+        layer_norm=config.critic_layer_norm,
     ).to(envs.device)
     targets = learning.Target(critics)
     entropy = nn.ParameterDict({"log_alpha": torch.zeros((), device=envs.device)})  # a module, so that it is saved
@@ -289,6 +298,7 @@ def play_round(
         update_numbers = updates + 1 + torch.arange(batches.numel(), device=rollout.device).view(batches.shape)
         target_due = update_numbers % config.target_network_frequency == 0
         batches["tau"] = config.tau * target_due
+        batches["reward"] = config.reward_scale * batches["reward"]
         metrics |= learn(batches, groups)
     return metrics
 

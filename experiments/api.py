@@ -12,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.agent_files import find_agent
 from tandemrl.experiments.config.resume_options import RESUME_OPTIONS, ResumeOptions
 from tandemrl.experiments.config.settings import Settings, convert, resolve
-from tandemrl.experiments.runs import gpus, torchrun
+from tandemrl.experiments.runs import torchrun
 from tandemrl.experiments.runs.console import describe_result
 from tandemrl.experiments.runs.exclusive import ONE_RUN
-from tandemrl.experiments.runs.output import quietly, say
+from tandemrl.experiments.runs.output import quietly, say, say_compiling
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.user_callback import UserCallback, check_callback
 from tandemrl.experiments.storage import run_folder, versioned
@@ -109,12 +110,14 @@ def _run_here(
         started = time.perf_counter()
         with Sidecar(track=settings.run.track) as sidecar, contextlib.ExitStack() as surroundings:
             with _garbage_collector_paused(freeze=own_process):
+                from tandemrl.bridge.interop import clock
                 from tandemrl.experiments.runs import training
                 from tandemrl.experiments.runs.isolation import Isolation
                 from tandemrl.experiments.runs.run import Run
                 from tandemrl.experiments.storage.checkpoints import checkpoint_if_any
 
                 surroundings.enter_context(Isolation())
+                surroundings.enter_context(clock.telling(say_compiling))
                 run = Run(settings, checkpoint=checkpoint_if_any(resumed), callback=callback, started=started)
             with run, training.advice_on_stopping(run):
                 if resumed:

@@ -39,8 +39,10 @@ class Hints:
 
     Attributes:
         key_impl: The generator of its random keys; see `keys.py`.
-        costly_reset: Whether a reset costs more than asking if any env needs one. Otherwise auto-reset computes a
-            fresh start on every step.
+        costly_reset: Whether a reset costs so much that the starts of episodes are made ahead, as many as are used.
+            Otherwise auto-reset computes a fresh start for every env on every step.
+        scratch: Takes the path of a leaf of the state, and says whether `render` can do without it. Such a leaf is
+            kept only if a later step depends on it.
         observe: The observation as a function of the state, for an env whose state is much the smaller of the two.
             Auto-reset then chooses between two states, and observes only the one that it keeps.
         film_every_step: Whether things move so far in a step that an animation which skips steps cannot be followed.
@@ -48,6 +50,7 @@ class Hints:
 
     key_impl: str = DEFAULT_IMPL
     costly_reset: bool = False
+    scratch: Callable[[tuple[Any, ...]], bool] | None = None
     observe: Callable[[Any], Any] | None = None
     film_every_step: bool = False
 

@@ -6,6 +6,7 @@ at a hash of the seed, and handing out keys costs an addition each, where `jax.r
 """
 
 import secrets
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,12 +32,17 @@ def seed_data(seed: int) -> np.ndarray:
 
 def take_keys(stream: jax.Array, count: int, impl: str) -> tuple[jax.Array, jax.Array]:
     """Returns the advanced stream, and the next `count` typed keys of the generator `impl`."""
-    counts = _add(stream, jnp.arange(count, dtype=jnp.uint32))
-    return _add(stream, np.uint32(count)), jax.random.wrap_key_data(counts, impl=impl)
+    counts = advanced(stream, jnp.arange(count, dtype=jnp.uint32))
+    return advanced(stream, np.uint32(count)), jax.random.wrap_key_data(counts, impl=impl)
 
 
-def _add(stream: jax.Array, offset: jax.Array | np.uint32) -> jax.Array:
-    """Adds in 64 bits, by carrying from the low half to the high one."""
+def far_from(stream: Any) -> Any:
+    """A second stream, half of all counts away."""
+    return stream ^ np.array([1 << 31, 0], np.uint32)
+
+
+def advanced(stream: jax.Array, offset: jax.Array | np.uint32) -> jax.Array:
+    """The stream after each of these numbers of keys. It adds in 64 bits, by carrying from the low half."""
     low = stream[1] + offset
     high = stream[0] + (low < offset).astype(jnp.uint32)
     return jnp.stack([high, low], axis=-1)

@@ -10,19 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandemrl._errors import InputError
+from tandemrl._errors import counted
 from tandemrl.bridge.envs.actions import StagedActions, as_tensor
 from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
 from tandemrl.bridge.envs.lent_state import LentState
 from tandemrl.bridge.envs.program import EnvProgram, ProgramState
-from tandemrl.bridge.interop import clock, devices, reads
-from tandemrl.bridge.interop.dlpack import export_tree, jax_dtype, to_jax
+from tandemrl.bridge.envs.saved_state import restored
+from tandemrl.bridge.interop import clock, devices, reads, stock
+from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for
 from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
+_GPU_STEPS_AHEAD = 2
+"""The count of starts that a step reads is that of so many steps before, which a GPU has finished by then."""
 
 Packed = Sequence[jax.Array]
 
@@ -50,6 +53,7 @@ class JaxVectorEnv(VectorEnv):
         self._steps: dict[bool, _Step] = {}  # for integer actions, and for any others
         self._asynchronous = devices.is_asynchronous(device)
         self._unchecked_steps = 0
+        self._starts_taken: list[Any] = []  # `BatchedState.starts` after each of the last few steps
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Starts a new episode in every env. Without a seed, the random stream goes on, or starts at random."""
@@ -65,7 +69,7 @@ class JaxVectorEnv(VectorEnv):
             counts.copy_(self._tensors().episode_counts)
         else:
             counts.zero_()
-        packed, obs = program(staging.send())
+        packed, obs, _ = program(staging.send())
         self._move_to(packed)
         if self.hooks.infos:
             self.hooks.infos.restart()
@@ -77,7 +81,8 @@ class JaxVectorEnv(VectorEnv):
         actions = as_tensor(actions)
         self.actions.check_shape(actions.shape)
         step = self._step_for(self.actions.discrete and not actions.is_floating_point())
-        state, carriers = step.program(state, step.actions.send(actions))
+        taken = self._provide_starts()
+        state, carriers, starts = step.program(state, step.actions.send(actions), self._stock.arrays() if taken else ())
         results = step.results.export_tree(carriers, self.device)
         obs, final_obs, reward, returns, lengths, terminated, truncated, ended, invalid, info = results
         if self._asynchronous:
@@ -87,6 +92,8 @@ class JaxVectorEnv(VectorEnv):
         else:
             self._report(invalid.item())
         self._move_to(state)
+        if taken:
+            self._starts_taken = [*taken, starts][-_GPU_STEPS_AHEAD if self._asynchronous else -1 :]
         if info and self.hooks.infos:
             self.hooks.infos.observe(info, ended)
         episode = {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
@@ -111,11 +118,7 @@ class JaxVectorEnv(VectorEnv):
         if not state["arrays"]:
             self._move_to(None)
             return
-        expected, structure = jax.tree.flatten(self.program.state_structs)
-        if [(x.shape, jax_dtype(x.dtype)) for x in state["arrays"]] != [(x.shape, x.dtype) for x in expected]:
-            raise InputError(f"This state was not saved from {self.num_envs} envs of {type(self.env).__name__}.")
-        arrays = [np.asarray(to_jax(tensor.cpu(), copy=True)) for tensor in state["arrays"]]
-        self._upload(jax.tree.unflatten(structure, arrays))
+        self._upload(restored(self.program, state["arrays"]))
 
     def close_extras(self, **kwargs: Any) -> None:
         self.check_actions()
@@ -142,6 +145,19 @@ class JaxVectorEnv(VectorEnv):
             self._lent.fill(self._tensors())
         return self._lent
 
+    @functools.cached_property
+    def starts(self) -> stock.Source | None:
+        """If resets are costly, what makes the starts of episodes ahead. It uses the program of `reset`."""
+
+        def make(first: int) -> list[Tensor]:
+            program, staging = self._reset
+            staging.tensors["start"][0].copy_(torch.from_numpy(stock.as_words(first)))
+            return list(map(export_array, program(staging.send())[2]))
+
+        if not self.program.batched.hints.costly_reset:
+            return None
+        return stock.Source(self.program.start_packing.carriers, self.num_envs, make)
+
     def __tandemrl_parts__(self) -> tuple[Any, ...]:
         """What a recording has of them, besides `lend_state`."""
         return self.program, self.device, self.hooks.checks_rollouts, bool(self.hooks.infos)
@@ -162,8 +178,22 @@ class JaxVectorEnv(VectorEnv):
 
     def _move_to(self, state: Packed | None) -> None:
         self._packed = state
+        self._starts_taken = []
         if self._lent is not None:
             self._lent.is_current = self._lent.is_ahead = False
+
+    @functools.cached_property
+    def _stock(self) -> stock.Stock:
+        assert self.starts is not None
+        return stock.Stock([self.starts], _GPU_STEPS_AHEAD * self.num_envs, self.device)
+
+    def _provide_starts(self) -> list[Any]:
+        """If resets are costly, makes enough starts for every env to end in each step since the earliest count."""
+        if self.starts is None:
+            return []
+        taken = self._starts_taken or [self._arrays().batched.starts]
+        self._stock.provide(0, stock.as_number(np.asarray(taken[0])), len(taken) * self.num_envs)
+        return taken
 
     def _check(self, invalid_action: Tensor) -> None:
         self._unchecked_steps = 0
@@ -194,9 +224,10 @@ class JaxVectorEnv(VectorEnv):
         start = [Slot((2,), torch.uint32, on_host=True), Slot((self.num_envs,), torch.int32)]
         staging = Staging(self.device, start=start)
 
-        def reset(sent: Packed) -> tuple[Packed, Any]:
+        def reset(sent: Packed) -> tuple[Packed, Any, Packed]:
             state = self.program.reset(*staging.read(sent, "start"))
-            return self.program.packing.pack_tree(state), state.obs  # a buffer of its own, which can be handed out
+            starts = self.program.as_starts(state) if self.starts else []
+            return self.program.packing.pack_tree(state), state.obs, starts  # Each has memory of its own.
 
         return self._compile("reset", reset, staging.structs), staging
 
@@ -210,21 +241,27 @@ class JaxVectorEnv(VectorEnv):
         actions = StagedActions(self.actions.shape, whole_actions, self.device)
 
         @functools.partial(jax.jit, inline=True)  # traced once, for its shapes and for the program
-        def step(packed: Packed, sent: Packed) -> tuple[Packed, tuple[Any, ...]]:
-            state, new = self.program.step(packing.unpack_tree(packed), actions.read(sent))
+        def step(packed: Packed, sent: Packed, spares: Packed) -> tuple[Packed, tuple[Any, ...], Any]:
+            state, new = self.program.step(
+                packing.unpack_tree(packed), actions.read(sent), (spares, 0) if spares else None
+            )
             numbers = new.reward, new.episode_return, new.episode_length
             flags = new.terminated, new.truncated, new.ended
-            return packing.pack_tree(state), (new.obs, new.final_obs, *numbers, *flags, state.invalid_action, new.info)
+            results = new.obs, new.final_obs, *numbers, *flags, state.invalid_action, new.info
+            return packing.pack_tree(state), results, state.batched.starts
 
+        arguments = packing.carriers, actions.structs, self._stock.structs if self.starts else ()
         with clock.section("compile"):
-            results = TreePacking(step.eval_shape(packing.carriers, actions.structs)[1], aligned=True)
+            results = TreePacking(step.eval_shape(*arguments)[1], aligned=True)
 
-        def packed_step(packed: Packed, sent: Packed) -> tuple[Packed, Packed]:
-            packed, tree = step(packed, sent)
-            return packed, results.pack_tree(tree)
+        def packed_step(*given: Packed) -> tuple[Packed, Packed, Any]:
+            packed, tree, starts = step(*given)
+            return packed, results.pack_tree(tree), starts
 
-        program = self._compile(("step", whole_actions), packed_step, packing.carriers, actions.structs)
+        program = self._compile("step", packed_step, *arguments, variant=whole_actions)
         return _Step(program, actions, results)
 
-    def _compile(self, name: object, function: Program, *args: Any) -> Program:
-        return compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=(self.program.identity, name))
+    def _compile(self, name: str, function: Program, *args: Any, variant: object = None) -> Program:
+        work = self.program.identity, name, variant
+        with clock.waiting_for(f"the {name} of {counted(self.num_envs, 'env')}"):
+            return compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=work)

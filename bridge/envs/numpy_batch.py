@@ -155,7 +155,8 @@ class JaxBatch(NumpyBatch):
 
     def _restart(self, packed: Packed, mask: jax.Array, stream: jax.Array, reseed: jax.Array) -> tuple[Packed, Any]:
         state, obs = self._packing.unpack_tree(packed)
-        state = state._replace(stream=jnp.where(reseed, stream, state.stream))
+        reseeded = self._batched.reseeded(state, stream)
+        state = jax.tree.map(lambda new, old: old if new is old else jnp.where(reseed, new, old), reseeded, state)
         state, obs = self._batched.restart(state, obs, mask)
         return self._packing.pack_tree((state, obs)), obs
 

@@ -1,7 +1,11 @@
-"""Where this process's time goes: compiling, or collecting."""
+"""Where this process's time goes: compiling, or collecting. It also says what a long wait is for."""
 
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_SECONDS_BEFORE_TELLING = 2.0
 
 
 class _Ledger(threading.local):
@@ -9,6 +13,8 @@ class _Ledger(threading.local):
 
     def __init__(self) -> None:
         self.seconds = {"compile": 0.0, "collect": 0.0}
+        self.listener: Callable[[str], None] | None = None
+        self.subject = "a program"
 
 
 _ledger = _Ledger()
@@ -31,3 +37,37 @@ class section:
 def totals() -> dict[str, float]:
     """The seconds that the calling thread has booked so far, by section."""
     return dict(_ledger.seconds)
+
+
+@contextmanager
+def telling(listener: Callable[[str], None]) -> Iterator[None]:
+    """A context in which `listener` is told, from another thread, what this one has been compiling for a while."""
+    before, _ledger.listener = _ledger.listener, listener
+    try:
+        yield
+    finally:
+        _ledger.listener = before
+
+
+@contextmanager
+def waiting_for(subject: str) -> Iterator[None]:
+    """A context that gives the words for what is compiled in it."""
+    before, _ledger.subject = _ledger.subject, subject
+    try:
+        yield
+    finally:
+        _ledger.subject = before
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """A context for XLA's own work. Loading a program from the cache is over before any listener is told."""
+    timer = threading.Timer(_SECONDS_BEFORE_TELLING, _ledger.listener or str, [_ledger.subject])
+    if _ledger.listener:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if _ledger.listener:
+            timer.join()  # A check is less strict beside another thread.

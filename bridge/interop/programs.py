@@ -133,7 +133,8 @@ def _compile(device: torch.device, function: Program, args: tuple[Any, ...], opt
         lowered = jax.jit(function, keep_unused=True, in_shardings=sharding, out_shardings=sharding).lower(*args)
         _forget_lowerings()
         try:
-            return lowered.compile(options)
+            with clock.compiling():
+                return lowered.compile(options)
         except jax.errors.JaxRuntimeError:
             accepted = {name: value for name, value in options.items() if _accepts(target, name, value)}
             if accepted == options:

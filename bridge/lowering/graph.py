@@ -77,6 +77,8 @@ class Foreign:
 
     The function itself is not lowered, and may round differently in each program that it is compiled into.
     """
+    takes: int = 0
+    """The most items that a call takes from a stock, which it then gets as `shelf`. An operand counts them."""
 
 
 @dataclass(frozen=True)

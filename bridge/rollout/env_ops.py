@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.lent_state import LentState, as_lent, as_state
-from tandemrl.bridge.envs.program import EnvProgram
+from tandemrl.bridge.envs.program import EnvProgram, Shelf
 from tandemrl.bridge.interop.dlpack import fresh
 from tandemrl.bridge.interop.packing import torch_dtype
+from tandemrl.bridge.interop.stock import Source
 from tandemrl.bridge.lowering.capture.counterparts import Counterparts
 from tandemrl.bridge.lowering.capture.nesting import Nest, Proxy, untraced
 from tandemrl.bridge.lowering.graph import Foreign
@@ -33,6 +34,9 @@ class EnvProxy(Proxy):
 
     def store(self) -> None:
         self.state.is_ahead = True
+
+    def supplied(self) -> list[tuple[Tensor, Source]]:
+        return [(self.state.tree.batched.starts, self._envs.starts)] if self._envs.starts else []
 
     def moved(self, other: Counterparts) -> "EnvProxy":
         moved = EnvProxy(other.of(self._envs))
@@ -87,8 +91,9 @@ def call(
             target.copy_(results.pop(0))
         return jax.tree.unflatten(jax.tree.structure(structs), results)
     tree = untraced(placeholders)
-    costly = untraced(lambda: envs.env.__tandemrl_hints__().costly_reset)
-    foreign = Foreign(op.name, function, envs.program.identity, costly, envs.program, stand_in)
+    costly = envs.program.batched.hints.costly_reset
+    takes = envs.num_envs if costly and op is STEP else 0
+    foreign = Foreign(op.name, function, envs.program.identity, costly, envs.program, stand_in, takes)
     nest.recorder.add_foreign(foreign, lent.tensors, inputs, jax.tree.leaves(tree))
     return tree
 
@@ -104,9 +109,9 @@ def _as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(torch_dtype(array.dtype)).view(array.shape)
 
 
-def _step(program: EnvProgram, *arrays: jax.Array) -> list[jax.Array]:
+def _step(program: EnvProgram, *arrays: jax.Array, shelf: Shelf | None = None) -> list[jax.Array]:
     *lent, actions = arrays
-    state, transition = program.step_untallied(as_state(program, lent), actions)
+    state, transition = program.step_untallied(as_state(program, lent), actions, shelf)
     return [*as_lent(state), *jax.tree.leaves(transition._replace(obs=None))]
 
 

@@ -13,8 +13,8 @@ from tandemrl._errors import InputError, LoweringError, RunError, unknown, witho
 from tandemrl._version import __version__
 from tandemrl.experiments.cli import bench, doctor, envs, evaluate, export, report, resume, sync, train, tune, ui
 from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.user_modules import allow_imports_from, users_traceback
-from tandemrl.experiments.runs import gpus
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], None]] = {
     "train": train.run,

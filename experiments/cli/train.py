@@ -5,8 +5,9 @@ import shlex
 from tandemrl.experiments import api
 from tandemrl.experiments.cli.agent_flags import RUN_FLAGS, read_with_agent
 from tandemrl.experiments.cli.parser import Parser
+from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.settings import resolve
-from tandemrl.experiments.runs import gpus, torchrun
+from tandemrl.experiments.runs import torchrun
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.workers import seeds
 

@@ -12,6 +12,7 @@ import tomli_w
 from gymnasium.spaces import Box
 
 from tandemrl._errors import InputError, unknown
+from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.agent_files import AGENT_COPY, AgentFile
 from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, EnvRecipe, as_ranges, scored_ranges
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
@@ -117,12 +118,19 @@ class RunOptions:
 RUN_OPTIONS = options_in_class(RunOptions)
 YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "whole_rounds", "legacy_spaces", "shapes_only"}
 """Run options that are newer than the first release. An agent with an option of such a name keeps it for itself."""
+AGENT_OPTIONS_NOT_STORED = {
+    "critic_hidden_sizes": None,
+    "critic_layer_norm": False,
+    "reward_scale": 1.0,
+    "squash_actions": False,
+}
 WHEN_NOT_STORED = {
     "legacy_spaces": True,
     "shapes_only": True,
     "whole_rounds": False,
     "normalize_obs": False,
     "random_warmup": True,
+    **AGENT_OPTIONS_NOT_STORED,
 }
 """Options that an earlier release did not store for every agent, with the values under which its runs repeat."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
@@ -219,10 +227,10 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     preset = chosen["preset"] = _preset_name(agent, chosen)
 
     values = {name: option.default for name, option in agent.options.items()}
-    if preset:
-        values |= convert(_preset_values(agent.presets[preset], chosen), agent.options, source=f"Preset {preset}")
-    values |= {name: value for name, value in chosen.items() if name in agent.options}
     run = _run_options(agent, chosen)
+    if preset:
+        values |= convert(_preset_values(agent, preset, run), agent.options, source=f"Preset {preset}")
+    values |= {name: value for name, value in chosen.items() if name in agent.options}
     if run.init_from and "init_from" in users_own:
         values |= {name: value for name, value in _playing_by_the_policy(values).items() if name not in users_own}
     return Settings(agent, run, values, frozenset(users_own))
@@ -325,12 +333,27 @@ def _preset_name(agent: AgentFile, chosen: dict[str, Any]) -> str | None:
     raise unknown("preset", chosen["preset"], [*agent.presets, "none"])
 
 
-def _preset_values(preset: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-    """The preset's options, with those in its table `continuous` if the env has a Box action space."""
-    values = {name: value for name, value in preset.items() if name not in ("env_id", "continuous")}
-    kwargs = as_saved(chosen["env_kwargs"])
-    if "continuous" in preset and isinstance(make(chosen["env_id"], **kwargs).action_space, Box):
-        values |= preset["continuous"]
+def _preset_values(agent: AgentFile, name: str, run: RunOptions) -> dict[str, Any]:
+    """A preset's options, over those of any that it `extends`.
+
+    Its table `continuous` applies if the env has a Box action space, and then its table `cuda` on a GPU.
+    """
+    chain = [agent.presets[name]]
+    while (base := chain[0].get("extends")) is not None:
+        if not isinstance(base, str) or base not in agent.presets or len(chain) > len(agent.presets):
+            raise InputError(f"Preset {name} must extend another preset of its file, with no circle, and not {base!r}.")
+        chain.insert(0, agent.presets[base])
+    applies = {
+        "continuous": lambda: isinstance(make(run.env_id, **run.env_kwargs).action_space, Box),
+        "cuda": lambda: not run.on_the_cpu and (run.device is not None or gpus.can_use_one()),
+    }
+    values = {key: value for own in chain for key, value in own.items() if key not in ("env_id", "extends", *applies)}
+    for table, test in applies.items():
+        parts = [own[table] for own in chain if table in own]
+        if not all(isinstance(part, dict) for part in parts):
+            raise InputError(f'In preset {name}, {table} must be a table of options, as in ["{name}".{table}].')
+        if parts and test():
+            values |= {key: value for part in parts for key, value in part.items()}
     return values
 
 

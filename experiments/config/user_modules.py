@@ -10,7 +10,7 @@ from typing import Any
 import tandemrl.agents
 from tandemrl.jaxenvs.registry import is_builtin, names_code
 
-BUILTIN_AGENTS = "dqn", "pqn", "ppo", "ppo_rnn", "ddpg", "td3", "sac"
+BUILTIN_AGENTS = "dqn", "pqn", "ppo", "ppo_rnn", "ddpg", "td3", "sac", "fast_td3"
 """Any other agent is a file of the user's."""
 _OUR_FOLDERS = "jaxenvs", "bridge", "agents", "experiments"
 

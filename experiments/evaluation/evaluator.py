@@ -204,6 +204,8 @@ class Evaluator:
             self._choices = masked_choices(env, device)
         self._snapshots: list[Any] = []
         self._compiling = threading.Lock()
+        self.is_costly = env.__tandemrl_hints__().costly_reset
+        """Whether the env is one like a physics engine, whose own step takes most of the time, and compiles slowly."""
         self.library = Library()
         """For the evaluations of a population."""
 
@@ -220,6 +222,15 @@ class Evaluator:
         """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
+        return Scores.of(*self._run(policy, seed, epsilon, film, to_the_end=True))
+
+    def film(self, policy: Callable[..., Any], seed: int) -> None:
+        """Plays only as much of an evaluation as `write_gif` shows."""
+        self._run(policy, seed, 0.0, film=True, to_the_end=False)
+
+    def _run(
+        self, policy: Callable[..., Any], seed: int, epsilon: float, film: bool, to_the_end: bool
+    ) -> tuple[Scoreboard, InfoTally]:
         board = Scoreboard(self._episodes, self._lanes)
         self._snapshots = []
         with self._opened(film) as batch, evaluating(policy, seed, self.device):
@@ -232,12 +243,12 @@ class Evaluator:
             for first_lane in range(0, self._lanes, self._num_envs):
                 infos.restart(quotas=board.begin(first_lane, self._num_envs))
                 envs = self._start(batch, seed, Hooks(infos=infos), first_lane)
-                self._play(envs, player, board, fuses, self._camera(batch) if film else None)
-        return Scores.of(board, infos)
+                self._play(envs, player, board, fuses, self._camera(batch) if film else None, to_the_end)
+        return board, infos
 
     def pays_to_fuse(self, policies: int) -> bool:
         """Whether one program for so many policies may take less time to compile than it saves."""
-        has_slow_steps = self._env.__tandemrl_hints__().costly_reset and self.device.type == "cpu"
+        has_slow_steps = self.is_costly and self.device.type == "cpu"
         return policies >= _FEWEST_TOGETHER and policies * self._limit >= _STEPS_TOGETHER and not has_slow_steps
 
     def begin_fused(self, policy: Callable[..., Any], seed: int) -> tuple[Scoreboard, InfoTally, FusedRollouts]:
@@ -304,7 +315,13 @@ class Evaluator:
         media.write_gif(path, map(self._frame, self._snapshots[::stride]))
 
     def _play(
-        self, envs: VectorEnv, player: Policy, board: Scoreboard, fuses: bool, camera: Callable[[], Any] | None
+        self,
+        envs: VectorEnv,
+        player: Policy,
+        board: Scoreboard,
+        fuses: bool,
+        camera: Callable[[], Any] | None,
+        to_the_end: bool,
     ) -> None:
         """Plays the episodes that the envs owe to `board`."""
         first_carry = [tensor.clone() for tensor in player.initial_carry]  # the policy may write into its carry
@@ -313,6 +330,8 @@ class Evaluator:
         while board.remaining:
             if camera and board.playing[0] == 0 and taken < _GIF_STEPS:
                 self._snapshots.append(camera())
+            elif not to_the_end:
+                break
             row, carry = next(steps)
             self.enter(row, board)
             taken += 1
@@ -324,9 +343,7 @@ class Evaluator:
     def _finish_fused(self, player: Policy, carry: list[Tensor], board: Scoreboard) -> list[Tensor]:
         """Plays the remaining episodes in fused rollouts, unless that cannot pay or be done. Returns the carry."""
         most_steps = self._limit * math.ceil(self._episodes / self._num_envs)
-        # An env with a costly reset is a physics engine, whose own step takes most of the time, and compiles slowly.
-        costly = self._env.__tandemrl_hints__().costly_reset
-        if self._jax_envs is None or costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
+        if self._jax_envs is None or self.is_costly or not board.remaining or most_steps < 2 * _STEPS_BEFORE_FUSING:
             return carry
         memory = Memory(carry, self._jax_envs.episode_counts())
         rollouts = self._fused(self._jax_envs, player, memory)

@@ -44,13 +44,13 @@ class Callback:
         """The run is over, finished or not."""
 
 
-def callbacks_for(settings: Settings, envs: VectorEnv, resumed_at: int | None) -> list[Callback]:
+def callbacks_for(settings: Settings, envs: VectorEnv, evaluator: Evaluator, resumed_at: int | None) -> list[Callback]:
     """The callbacks that the run's flags ask for. `resumed_at` is the step that a resumed run starts from."""
     callbacks: list[Callback] = []
     if settings.run.tensorboard:
         callbacks.append(TensorBoard(settings, resumed_at))
     if settings.run.capture_video:
-        callbacks.append(Videos(settings, envs, resumed_at))
+        callbacks.append(Videos(settings, envs, evaluator, resumed_at))
     if settings.run.save_model:
         callbacks.append(CleanRLModel(settings, envs.single_observation_space))
     return callbacks
@@ -87,10 +87,11 @@ class TensorBoard(Callback):
 class Videos(Callback):
     """`--capture-video`: films one greedy episode at the start, and at each fifth of the run."""
 
-    def __init__(self, settings: Settings, envs: VectorEnv, resumed_at: int | None) -> None:
+    def __init__(self, settings: Settings, envs: VectorEnv, evaluator: Evaluator, resumed_at: int | None) -> None:
         self._settings = settings
         self._next_video = 0 if resumed_at is None else self._fifths_done(resumed_at) + 1
-        self._evaluator = Evaluator(envs.env, 1, envs.device)
+        # An evaluator of its own would compile a costly env once more.
+        self._evaluator = evaluator if evaluator.is_costly else Evaluator(envs.env, 1, envs.device)
         if not self._evaluator.renders:
             raise InputError(f"{settings.run.env_id} cannot render, so --capture-video has nothing to film.")
         self._evaluator.try_out(film=True)
@@ -107,7 +108,7 @@ class Videos(Callback):
             self._next_video = fifths + 1
             self._folder.mkdir(exist_ok=True)
             with aside(progress.policy):
-                self._evaluator.run(progress.policy, self._settings.seed, film=True)
+                self._evaluator.film(progress.policy, self._settings.seed)
             self._evaluator.write_gif(self._folder / f"step-{progress.step}.gif")
 
     def _fifths_done(self, step: int) -> int:

@@ -9,12 +9,20 @@ from typing import Any, TextIO
 
 _READER_GONE = errno.EPIPE, errno.EIO  # a closed pipe, and a closed terminal
 _silencers: list[object] = []
+_line_is_open = False
 
 
 def say(text: str, end: str = "\n") -> None:
     """Prints progress or a summary. One write takes all of it, so that the lines of two threads do not mix."""
+    global _line_is_open
     if not _silencers and sys.stdout is not None:
         print(text + end, end="", file=_Forgiving(sys.stdout), flush=True)
+        _line_is_open = not end
+
+
+def say_compiling(subject: str) -> None:
+    """Tells what a run is waiting for, on a line of its own below any progress bar."""
+    say("\n" * _line_is_open + f"Compiling {subject} ...")
 
 
 @contextlib.contextmanager

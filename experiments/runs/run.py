@@ -301,7 +301,7 @@ class Run(contextlib.ExitStack):
         if options.eval_every or options.capture_video:
             self.prepare_for_scores()
         with self._undisturbed() if options.capture_video else contextlib.nullcontext():
-            self._callbacks = callbacks_for(self.settings, self._loop.envs, self.saved_step)
+            self._callbacks = callbacks_for(self.settings, self._loop.envs, self.scoring.evaluator, self.saved_step)
         for callback in self._callbacks:
             self.callback(callback.close)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tandemrl._errors import InputError
+from tandemrl.experiments.config.gpus import visible_gpus
 from tandemrl.experiments.config.settings import Settings
-from tandemrl.experiments.runs.gpus import visible_gpus
 
 
 def rank() -> int:

@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
 from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
-from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
+from tandemrl.experiments.config.settings import (
+    AGENT_OPTIONS_NOT_STORED,
+    Settings,
+    all_options,
+    convert,
+    resolve,
+    restore,
+)
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.storage import study_folder, versioned
@@ -195,6 +202,8 @@ def _added_later(base: Settings) -> set[str]:
         added.add("random_warmup")
     if base.agent.builtin and base.agent.name != "ppo" and not base.values.get("normalize_obs"):
         added.add("normalize_obs")
+    if base.agent.builtin:
+        added |= {name for name, value in AGENT_OPTIONS_NOT_STORED.items() if base.values.get(name) == value}
     return added
 
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 
 from tandemrl._errors import counted
-from tandemrl.experiments.runs.gpus import visible_gpus
+from tandemrl.experiments.config.gpus import visible_gpus
 from tandemrl.experiments.workers.failures import WorkerLostError
 from tandemrl.experiments.workers.remote import RemoteWorker, TrainerServer, thread_limits
 from tandemrl.experiments.workers.user_code import UserCode

@@ -28,6 +28,8 @@ from tandemrl.jaxenvs.spaces import unbounded
 from tandemrl.jaxenvs.wrappers.strict import full_precision
 
 _IMPLS = ("jax", "warp")
+_DRAWN = ("q", "qpos", "mocap_pos", "mocap_quat")
+_DOWNLOAD = 'python -c "from mujoco_playground._src import mjx_env; mjx_env.ensure_menagerie_exists()"'
 
 
 def brax(name: str, /, episode_length: int = 1000, action_repeat: int = 1, **kwargs: Any) -> "Physics":
@@ -67,7 +69,8 @@ def playground(name: str, /, domain_randomization: bool | Callable = False, **kw
         domain_randomization: Whether the task's own randomiser draws a model for each episode, or a randomiser.
         **kwargs: Overrides of its config. `impl` is "jax" unless it is among them.
     """
-    registry = require("mujoco_playground", "playground").registry
+    package = require("mujoco_playground", "playground")
+    registry = package.registry
     name = spelled("Playground environment", name, registry.ALL_ENVS)
     id = f"playground:{name}"
     config = registry.get_default_config(name)
@@ -76,6 +79,12 @@ def playground(name: str, /, domain_randomization: bool | Callable = False, **kw
     if impl not in _IMPLS:
         raise unknown(f"impl of {id}", impl, _IMPLS)
     randomizer = _randomizer(registry, name, domain_randomization)
+    robots = require("mujoco_playground._src.mjx_env", "playground").MENAGERIE_PATH
+    if name not in package.dm_control_suite.ALL_ENVS and not robots.exists():
+        raise InputError(
+            f"{id} needs the robots of MuJoCo Menagerie, which have not been downloaded. With git and a network, run: "
+            f"{_DOWNLOAD}. The DM Control tasks, such as playground:WalkerWalk, need no download."
+        )
     with blaming(id, kwargs):
         config.update_from_flattened_dict(({"impl": impl} if "impl" in config else {}) | kwargs)
         env = registry.load(name, config)
@@ -112,12 +121,13 @@ class Physics(Env):
         self.action_repeat = integer("action_repeat", action_repeat, minimum=1)
         self.max_episode_steps = math.ceil(integer("episode_length", episode_length, minimum=1) / self.action_repeat)
         self.action_space = spaces.Box(-1.0, 1.0, (env.action_size,))
-        self._reset = jax.jit(env.reset, inline=True)  # tracing it takes seconds, so the trace is shared
+        # Tracing these takes seconds, so every program shares one trace of each.
+        self._reset, self._step = jax.jit(env.reset), jax.jit(env.step)
         with full_precision():  # as it will be when stepped, or the trace could not be shared
             self.observation_space = unbounded(self._reset.eval_shape(jax.random.key(0)).obs)
 
     def __tandemrl_hints__(self) -> Hints:
-        return Hints(costly_reset=True)
+        return Hints(costly_reset=True, scratch=_is_scratch)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         state = self._reset(key)
@@ -127,7 +137,7 @@ class Physics(Env):
         reward = jnp.zeros(())
         terminated = failed = jnp.zeros((), bool)
         for _ in range(self.action_repeat):
-            after = self.env.step(jax.tree.map(jnp.asarray, state), action)  # These envs write into the state's dicts.
+            after = self._step(state, action)
             failed |= ~terminated & ~_finite((after.obs, after.reward))
             ignored = terminated | failed
             state = _where(ignored, state, after)
@@ -157,6 +167,12 @@ class ClockedPhysics(DrawnPhysics):
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
         step = super().step(key, state, action)
         return dataclasses.replace(step, terminated=step.terminated | (step.state.info["_steps"] == 0))
+
+
+def _is_scratch(path: tuple[Any, ...]) -> bool:
+    """Whether a leaf belongs to the physics engine, and is not one from which a picture is drawn."""
+    names = [getattr(key, "name", None) for key in path]
+    return not {"data", "pipeline_state"}.isdisjoint(names) and names[-1] not in _DRAWN
 
 
 def _finite(tree: Any) -> jax.Array:

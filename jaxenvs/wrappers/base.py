@@ -105,6 +105,11 @@ def can_render(env: Env) -> bool:
     return overrides(env, Env, "render")
 
 
+def has_own_render(env: Env) -> bool:
+    """Whether a wrapper, or one inside it, draws in its own way, and so may read any part of the state."""
+    return isinstance(env, Wrapper) and (overrides(env, Wrapper, "render") or has_own_render(env.env))
+
+
 def _form(state: Any) -> tuple[object, list[tuple[int, ...]]]:
     """A state's structure, and the shapes of its leaves."""
     leaves, structure = jax.tree.flatten(state)

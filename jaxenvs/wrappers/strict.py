@@ -12,6 +12,8 @@ from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import DEFAULT_IMPL
 from tandemrl.jaxenvs.spaces import conform, space_structs
+from tandemrl.jaxenvs.wrappers.base import has_own_render
+from tandemrl.jaxenvs.wrappers.scratch import needed_leaves
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -27,9 +29,11 @@ class Strict:
 
     Observations take their space's dtype, rewards are float32 and the flags bool. A state leaf takes the dtype that
     holds both what `reset` and what `step` put there, and typed keys in the state are stored as their uint32 data.
+    A scratch leaf that no step needs is stored as None.
 
     Attributes:
         hints: The env's speed hints, as far as they hold.
+        kept: For each leaf of the env's own state, whether it is stored.
     """
 
     def __init__(self, env: Env) -> None:
@@ -49,16 +53,20 @@ class Strict:
                 raise
             self.hints = replace(self.hints, key_impl=DEFAULT_IMPL)
             self._settle_state_types()
+        self.kept = jax.tree.map(lambda _: True, self._state)
+        if self.hints.scratch and not has_own_render(env):
+            self.kept = needed_leaves(self._step, self._key, self._state, self._action, self.hints.scratch)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """The env's `reset`."""
         state, obs = self._reset(key)
-        return jax.tree.map(_store, self._state, state), obs
+        return jax.tree.map(_store, self._state, self.kept, state), obs
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
         """The env's `step`."""
-        step = self._step(key, self.with_typed_keys(state), conform(action, self._action, "One env's action"))
-        return replace(step, state=jax.tree.map(_store, self._state, step.state))
+        whole = self.with_typed_keys(jax.tree.map(_or_zeros, self._state, state))
+        step = self._step(key, whole, conform(action, self._action, "One env's action"))
+        return replace(step, state=jax.tree.map(_store, self._state, self.kept, step.state))
 
     def observe(self, state: Any) -> Any:
         """The observation of `state`, for an env that has the hint `observe`."""
@@ -74,11 +82,11 @@ class Strict:
     def _settle_state_types(self) -> None:
         """Finds the shape and dtype of each leaf of the state."""
         impl = self.hints.key_impl
-        key = jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=impl), np.zeros(2, np.uint32))
-        first, _ = self._reset.eval_shape(key)
+        self._key = jax.eval_shape(lambda data: jax.random.wrap_key_data(data, impl=impl), np.zeros(2, np.uint32))
+        first, _ = self._reset.eval_shape(self._key)
         self._state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
         while True:  # widening one leaf can widen another that is computed from it
-            widened = self._widen(self._step.eval_shape(key, self._state, self._action).state)
+            widened = self._widen(self._step.eval_shape(self._key, self._state, self._action).state)
             if jax.tree.leaves(widened) == jax.tree.leaves(self._state):
                 return
             self._state = widened
@@ -154,9 +162,18 @@ def _is_narrow(leaf: Any) -> bool:
     return not _is_key(leaf) and jax.dtypes.itemsize_bits(leaf.dtype) < 8 and leaf.dtype != np.bool_
 
 
-def _store(struct: Any, leaf: jax.Array) -> jax.Array:
+def _or_zeros(struct: Any, leaf: jax.Array | None) -> jax.Array:
+    if leaf is not None:
+        return leaf
+    stored = jax.eval_shape(jax.random.key_data, struct) if _is_key(struct) else struct
+    return jnp.zeros(stored.shape, stored.dtype)
+
+
+def _store(struct: Any, kept: bool, leaf: jax.Array) -> jax.Array | None:
+    if not kept:
+        return None
     return jax.random.key_data(leaf) if _is_key(struct) else jax.lax.convert_element_type(leaf, struct.dtype)
 
 
-def _restore(struct: Any, leaf: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(leaf, dtype=struct.dtype) if _is_key(struct) else leaf
+def _restore(struct: Any, leaf: jax.Array | None) -> jax.Array | None:
+    return jax.random.wrap_key_data(leaf, dtype=struct.dtype) if leaf is not None and _is_key(struct) else leaf

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tandemrl.bridge.interop import trees
+from tandemrl.bridge.interop.stock import Source
 from tandemrl.bridge.lowering.capture import torch_compat
 from tandemrl.bridge.lowering.capture.counterparts import Counterparts, MismatchError
 from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
@@ -42,6 +43,10 @@ class Proxy:
 
     def filled(self) -> list[Tensor]:
         """The tensors that `store` writes to."""
+        return []
+
+    def supplied(self) -> list[tuple[Tensor, Source]]:
+        """For each kind of item that its foreign functions use up, the tensor that counts them, and their source."""
         return []
 
     def rehouse(self, storage: int, memory: torch.UntypedStorage) -> None:

@@ -1,6 +1,7 @@
 """Runs a recorded graph on JAX arrays."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.emit.rules.table import Rule
 from tandemrl.bridge.lowering.emit.scan import run_scan
-from tandemrl.bridge.lowering.graph import Graph, Node, Ref, Repeat, Varied
+from tandemrl.bridge.lowering.graph import Foreign, Graph, Node, Ref, Repeat, Varied
 
 Arrays = Sequence[jax.Array]
 
@@ -45,12 +46,14 @@ def interpret(
     noise: Arrays,
     *,
     varied: Arrays = (),
+    shelves: Mapping[int, Any] | None = None,
     cut: bool = False,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Computes one call of a recorded function. The arrays stand for the graph's fields of the same names.
 
     Args:
         varied: In a population's graph, the member's value of each `Varied` argument.
+        shelves: The stocks that foreign functions take items from, by the buffer that counts those.
         cut: For a check, each `Repeat` takes only its first rows, and each `Foreign` is left to its stand-in.
 
     Returns:
@@ -70,7 +73,7 @@ def interpret(
                 run_scan(node.args[0], memory, run)
             elif node.op == "foreign":
                 with jax.default_matmul_precision(envs_precision):
-                    _call_foreign(node, memory, varied, cut)
+                    _call_foreign(node, memory, varied, shelves or {}, cut)
             elif node.op == "take_rows":
                 _take_rows(node, memory)
             else:
@@ -96,13 +99,18 @@ def rule_name(node: Node) -> str:
     return "mm_transposed" if transposed else node.op
 
 
-def _call_foreign(node: Node, memory: Memory, varied: Arrays, cut: bool) -> None:
+def _call_foreign(node: Node, memory: Memory, varied: Arrays, shelves: Mapping[int, Any], cut: bool) -> None:
     called, operands = node.args
     arrays = [memory.read(ref) for ref in operands]
+    shelf = next((shelves[ref.buffer] for ref in operands if ref.buffer in shelves), None)
+
+    def function_of(foreign: Foreign) -> Any:
+        return functools.partial(foreign.function, shelf=shelf) if foreign.takes else foreign.function
+
     if isinstance(called, Varied):
-        results = lax.switch(varied[called.number], [choice.function for choice in called.choices], *arrays)
+        results = lax.switch(varied[called.number], list(map(function_of, called.choices)), *arrays)
     else:
-        results = (called.stand_in if cut else called.function)(*arrays)
+        results = (called.stand_in if cut else function_of(called))(*arrays)
     for ref, result in zip(node.outputs, results, strict=True):
         assert ref is not None
         memory.write(ref, _conform(result, ref))

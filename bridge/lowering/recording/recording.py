@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.interop import trees
+from tandemrl.bridge.interop.stock import Source
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.gradients import Gradients, Grads, load_gradients, store_gradients
 from tandemrl.bridge.lowering.capture.nesting import Proxy, Report
@@ -60,6 +61,11 @@ class Recording:
     """For the collectors, envs and replay memories that it uses."""
     reports: list[Report]
     """Their tensors are the graph's outputs between the result's and the written inputs."""
+
+    @property
+    def supplied(self) -> list[tuple[Tensor, Source]]:
+        """See `Proxy.supplied`."""
+        return [pair for proxy in self.proxies.values() for pair in proxy.supplied()]
 
     def outdated_by(self) -> str | None:
         """Which of the Python values that it was made with has changed, if any."""

@@ -1,7 +1,7 @@
 """The JAX function that a runner compiles: a graph, called for each of some rows and for each of some members."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from tandemrl.bridge.lowering.running.state import StateLayout
 
 Results = tuple[Arrays, Arrays]
 """The graph's outputs, and the new state as `StateLayout.join` gives it."""
-_OF_A_MEMBER = "state", "inputs", "keys", "varied", "places"
+_OF_A_MEMBER = "state", "inputs", "keys", "varied", "places", "member"
 
 
 class Form(NamedTuple):
@@ -39,8 +39,16 @@ class Form(NamedTuple):
         return tuple(size for size in (self.members, self.rows) if size is not None)
 
 
-def run(work: Merged, layout: StateLayout, form: Form, staging: Staging, sent: Arrays, shared: Arrays) -> Results:
-    """Inside the program, does all of one run's work on what `staging` has sent."""
+def run(
+    work: Merged,
+    layout: StateLayout,
+    form: Form,
+    staging: Staging,
+    sent: Arrays,
+    shared: Arrays,
+    stocks: Mapping[int, Arrays],
+) -> Results:
+    """Inside the program, does all of one run's work on what `staging` has sent. `stocks` are those of `Supply`."""
     graph = work.graph
     counts = staging.read(sent, "counts")
 
@@ -57,12 +65,15 @@ def run(work: Merged, layout: StateLayout, form: Form, staging: Staging, sent: A
             outputs, mutable = lax.fori_loop(0, rows, turn, (stacks, list(mutable)))
         return outputs, layout.join(graph, mutable)
 
+    def shelves(member: Any = 0) -> dict[int, Any]:
+        return {buffer: (stock, member) for buffer, stock in stocks.items()}
+
     def alone() -> Results:
         fixed, mutable = layout.split(graph, shared, staging.read(sent, "state"))
 
         def call(row: jax.Array | None, state: Arrays) -> Results:
             given = staging.read(sent, "inputs", row), staging.read(sent, "noise", row)
-            return interpret(graph, fixed, state, *given, cut=form.cut)
+            return interpret(graph, fixed, state, *given, shelves=shelves(), cut=form.cut)
 
         return for_rows(call, mutable)
 
@@ -72,7 +83,7 @@ def run(work: Merged, layout: StateLayout, form: Form, staging: Staging, sent: A
         def call(row: jax.Array | None, state: Arrays) -> Results:
             key, *inputs = (x if row is None else _row(x, row) for x in (*own["keys"], *own["inputs"]))
             noise = from_key(work.draws, key, own["varied"])
-            return interpret(graph, fixed, state, inputs, noise, varied=own["varied"])
+            return interpret(graph, fixed, state, inputs, noise, varied=own["varied"], shelves=shelves(*own["member"]))
 
         return for_rows(call, mutable)
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from tandemrl._errors import InputError, LoweringError
-from tandemrl.bridge.interop import devices, reads
+from tandemrl.bridge.interop import clock, devices, reads
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import LARGE_BYTES, Packing
 from tandemrl.bridge.interop.programs import Program, Recent, compile_for, cpu_options_for, quick_to_compile
@@ -32,6 +32,7 @@ from tandemrl.bridge.lowering.running.lowered import Lowered
 from tandemrl.bridge.lowering.running.merge import Merged, merge
 from tandemrl.bridge.lowering.running.program import Form
 from tandemrl.bridge.lowering.running.state import State
+from tandemrl.bridge.lowering.running.supplies import Supply
 
 _MOST_ROWS = 1024
 _STAGING_BYTES = 32 << 20
@@ -78,7 +79,9 @@ class Runner:
         self._state = State(self._recordings, first.device)
 
         noise = () if keyed else first.noise_slots
-        rows = (1 if cut else _room_for_rows(first, noise)) if looped else None
+        self._supplies = [] if cut else [Supply(self._recordings, x) for x in range(len(first.recording.supplied))]
+        rows = (1 if cut else _room_for_rows(first, noise, self._supplies)) if looped else None
+        self._stock_structs = {supply.buffer: supply.open(rows or 1, first.device) for supply in self._supplies}
         self._threads = 1 if self._asynchronous else min(len(members), _cores())
         size = (rows or 1) * _bytes([*first.input_slots, *first.graph.outputs]) + _bytes(self._state.layout.slots)
         groups = self._threads * math.ceil(len(members) * size / self._threads / _GROUP_BYTES)
@@ -95,6 +98,7 @@ class Runner:
             "keys": ahead([_NUMBER._replace(shape=(2,))] * keyed, form.lead),
             "varied": ahead([Slot(values.shape[1:], values.dtype, on_host=True) for values in self._work.varied]),
             "places": ahead([_NUMBER] * len(self._state.places)),
+            "member": ahead([_NUMBER] * (keyed and bool(self._supplies))),
             "counts": [_NUMBER] * len(form.lead),
         }
         self._stagings = [Staging(first.device, **self._sections) for _ in range(self._threads)]
@@ -165,11 +169,16 @@ class Runner:
         load([self._recordings[member] for member in members])
         if form.members is None:
             self._draw(targets["noise"], rows)
-        elif constants := [*self._work.varied, *self._state.places]:
+        elif places := targets["varied"] + targets["places"] + targets["member"]:
             index = torch.tensor(members, device="cpu")
-            copy_in(targets["varied"] + targets["places"], [values[index] for values in constants])
+            constants = [values[index] for values in (*self._work.varied, *self._state.places)]
+            copy_in(places, constants + [index] * len(targets["member"]))
         shared = self._state.load(targets["state"], members)
-        outputs, state = compiled.program(staging.send(), shared)
+        while True:
+            stocks = {supply.buffer: supply.provide(members, rows) for supply in self._supplies}
+            outputs, state = compiled.program(staging.send(), shared, stocks)
+            if all([supply.has_sufficed(self._state, state, members, rows) for supply in self._supplies]):  # noqa: C419
+                break
         tensors = compiled.outputs.export(outputs, self._device)
         tensors = [tensor[tuple(map(slice, used))] for tensor in tensors] if used else tensors
         # In a population or a run a failure is the end of its member, so there it can wait to be read with the results.
@@ -178,7 +187,7 @@ class Runner:
             rows, error = failure
             if rows:  # The rows before it take effect, as in eager torch.
                 staging.tensors["counts"][0].fill_(rows)
-                self._store(self._compiled.program(staging.send(), shared)[1], members, rows)
+                self._store(self._compiled.program(staging.send(), shared, stocks)[1], members, rows)
             raise error
         self._store(state, members, rows)
         return tensors
@@ -224,23 +233,30 @@ class Runner:
         structs = [jax.ShapeDtypeStruct(form.lead + ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs]
         packing = Packing(structs, alone_from=LARGE_BYTES, aligned=bool(graph.foreign))  # a batch may go back to JAX
 
-        def function(sent: Arrays, shared: Arrays) -> tuple[Arrays, Arrays]:
-            outputs, state = program.run(work, layout, form, staging, sent, shared)
+        def function(sent: Arrays, shared: Arrays, stocks: dict[int, Arrays]) -> tuple[Arrays, Arrays]:
+            outputs, state = program.run(work, layout, form, staging, sent, shared, stocks)
             return packing.pack(outputs), state
 
-        arguments = staging.structs, self._state.shared_structs
+        arguments = staging.structs, self._state.shared_structs, self._stock_structs
         options = _cpu_options(graph) | (quick_to_compile() if form.cut else {})
-        sizes = tuple(map(tuple, self._sections.values())), tuple(arguments[1])
+        sizes = tuple(map(tuple, self._sections.values())), tuple(jax.tree.leaves(arguments[1:]))
         key = self._first.settings, graph.signature, work.draws, layout, form, sizes
         make = functools.partial(compile_for, self._device, function, *arguments, cpu_options=options, work=key)
         try:
-            return _Compiled(self._programs.get(key, make), packing)
+            with clock.waiting_for(_in_words(self._first, form)):
+                return _Compiled(self._programs.get(key, make), packing)
         except (LoweringError, InputError):
             raise
         except Exception as error:
             raise LoweringError(
                 f"JAX could not compile the recorded function: {error}. TANDEMRL_JIT=0 runs it in plain torch."
             ) from error
+
+
+def _in_words(lowered: Lowered, form: Form) -> str:
+    if form.cut:
+        return f"a short form of {lowered.name}, to check it against torch"
+    return lowered.name + ", with the envs' step" * bool(lowered.graph.foreign)
 
 
 def _cpu_options(graph: Graph) -> dict[str, Any]:
@@ -251,12 +267,12 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _room_for_rows(lowered: Lowered, noise: Sequence[Slot]) -> int:
+def _room_for_rows(lowered: Lowered, noise: Sequence[Slot], supplies: Sequence[Supply]) -> int:
     slots = [*lowered.input_slots, *noise]
     staged = _STAGING_BYTES // _bytes(slots)
     whole = _WHOLE_BYTES // _bytes([*lowered.graph.outputs, *(slot for slot in slots if slot.on_host)])
     limits = [proxy.most_calls or _MOST_ROWS for proxy in lowered.recording.proxies.values()]
-    return max(1, min(_MOST_ROWS, staged, whole, *limits))
+    return max(1, min(_MOST_ROWS, staged, whole, *limits, *(supply.most_rows for supply in supplies)))
 
 
 def _bytes(tensors: Sequence[Ref | Slot]) -> int:
@@ -268,7 +284,7 @@ def _used_parts(staging: Staging, used: tuple[int, ...], keyed: bool) -> dict[st
     """The first members and rows of the staging's tensors."""
     index = tuple(map(slice, used))
     parts = {name: [x[index] for x in staging.tensors[name]] for name in ("inputs", "noise", "keys")}
-    parts |= {name: [x[index[:keyed]] for x in staging.tensors[name]] for name in ("varied", "places")}
+    parts |= {name: [x[index[:keyed]] for x in staging.tensors[name]] for name in ("varied", "places", "member")}
     return parts | {"state": [x[index[:keyed]].view(-1) for x in staging.tensors["state"]]}
 
 

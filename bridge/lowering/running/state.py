@@ -82,6 +82,7 @@ class State:
     def __init__(self, recordings: Sequence[Recording], device: torch.device) -> None:
         _refuse_common_writes(recordings)
         graph = recordings[0].graph
+        self._fixed = len(graph.fixed)
         self._tensors = [[*recording.fixed, *recording.mutable] for recording in recordings]
         # An optimizer keeps its step counts on the host. Reading them back would wait for the device, so the host
         # counts for itself.
@@ -144,6 +145,13 @@ class State:
         if groups.counters:
             increments = [calls * increment for increment in self._counters.values()]
             torch_compat.foreach_add_(groups.counters, increments * len(members))
+
+    def peek(self, joined: Arrays, index: int) -> Tensor:
+        """The new values of `graph.mutable[index]` in what `layout.join` gave, with a flat row for each member."""
+        index += self._fixed
+        number, group = next((number, group) for number, group in enumerate(self.layout.returned) if index in group)
+        start = sum(len(self._flat[0][other]) for other in group[: group.index(index)])
+        return torch.atleast_2d(export_array(joined[number]))[:, start : start + len(self._flat[0][index])]
 
     def _groups_of(self, members: tuple[int, ...]) -> "_Groups":
         def flat(group: Iterable[int]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The machine's GPUs, found without starting CUDA, so that a process can still be confined to one, or to none."""
 
 import contextlib
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -18,6 +19,14 @@ def visible_gpus() -> list[str]:
         return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
     except (OSError, subprocess.CalledProcessError):
         return []
+
+
+def can_use_one() -> bool:
+    """Whether there is a GPU, and both torch and JAX are builds for it."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not visible_gpus():
+        return False
+    jax_can = any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+    return jax_can and any(file.name == "libtorch_cuda.so" for file in importlib.metadata.files("torch") or ())
 
 
 @contextlib.contextmanager
