@@ -9,6 +9,7 @@ nav:
   - Tutorial: tutorial.md
   - Training:
       - runs.md
+      - robots.md
       - watching.md
       - tracking.md
       - tuning.md
@@ -25,6 +26,7 @@ nav:
       - algorithms/ddpg.md
       - algorithms/td3.md
       - algorithms/sac.md
+      - algorithms/fast_td3.md
       - writing-an-agent.md
   - Your own learner:
       - bridge.md

@@ -18,6 +18,7 @@ from pathlib import Path
 import cases
 import gpu
 import measure
+import physics_speed
 import process
 import summaries
 from cases import SEEDS, Case
@@ -32,7 +33,7 @@ SECONDS_TO_FINISH = 20
 """Kept back for starting up, stopping the last step, and writing the pages."""
 TESTS_SHARE = 0.45
 """The most of the time that the tests get, so that some is always left for the first benchmarks."""
-LONGEST_BENCHMARK = 150
+LONGEST_BENCHMARK = 240
 """In seconds. One that hangs then leaves time for the others."""
 SHORTEST_STEP = 15
 """In seconds. With less time left, a step would get no further than its imports."""
@@ -68,7 +69,8 @@ class Steps:
         first = {name: run for name, run in runs.items() if name.startswith(("cartpole-", "population-"))}
         calls = partial(self._calls, ["collect", "rollout", "step"])
         update = partial(self._calls, ["update"])
-        return {"tests": self._tests, "update": update, **first, "calls": calls, **runs}
+        physics = {f"brax-{task}": partial(self._physics, task) for task in physics_speed.TASKS if peers}
+        return {"tests": self._tests, "update": update, **first, **physics, "calls": calls, **runs}
 
     def _once(self, case: Case) -> Case:
         if self._tiny:
@@ -108,6 +110,12 @@ class Steps:
         flags = ["--only", *works, "--device", self._device, "--out", str(self._results), *size]
         output = self._run(f"calls-{works[0]}", [sys.executable, str(HERE / "calls.py"), *flags], seconds)
         return "".join(f"\n  {line}" for line in output.splitlines() if line.startswith(tuple(works)))
+
+    def _physics(self, task: str, seconds: float) -> str:
+        end = time.monotonic() + seconds
+        self._run("install-playground", [sys.executable, str(HERE / "overlays.py"), "playground"], seconds)
+        records, left = Records(self._results), end - time.monotonic()
+        return physics_speed.compare(task, self._device, records, self._folder / "logs", left, self._tiny)
 
     def _case(self, case: Case, seconds: float) -> str:
         end = time.monotonic() + seconds

@@ -72,6 +72,7 @@ SCORES = [
     Score("td3", "MountainCarContinuous-v0", "return", 90, modes=("jit",)),
     Score("sac", "Pendulum-v1", "return", -170),
     Score("sac", "MountainCarContinuous-v0", "return", 90),
+    Score("fast_td3", "Pendulum-v1", "return", -170, modes=("jit",)),
     Score("ppo", "CartPole-v1", "return", 475, modes=("jit",)),
     Score("ppo", "Pendulum-v1", "return", -200, modes=("jit",)),
     Score("ppo", "pgx:2048", "return", 3000, modes=("jit",)),

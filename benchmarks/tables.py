@@ -6,6 +6,7 @@ from pathlib import Path
 import comparison_tables as comparison
 import guide_tables as guides
 import headline
+import physics_tables as physics
 import plots
 import population_tables as populations
 import recurrence_table
@@ -49,6 +50,11 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             name: getattr(populations, name)(records) for name in ("seeds", "host", "memory", "studies")
         },
         "docs/minatar.md": {part: guides.minatar(records, part) for part in ("pqn", "dqn", "replication")},
+        "docs/robots.md": {
+            "scores": physics.scores(records),
+            "speed": physics.speed(records, "physics-speed"),
+            "gpu-speed": physics.speed(records, "gpu-physics-speed"),
+        },
         "docs/porting.md": {"speed": guides.porting(records), "ported": guides.ported(records), **rung_diffs.regions()},
         "docs/tracking.md": {"watching": guides.watching(records)},
         "docs/tuning.md": {
@@ -79,6 +85,7 @@ def write_pages(records: Records, root: Path = ROOT) -> list[Path]:
 def draw_plots(records: Records, folder: Path) -> None:
     """Draw the plots in `folder`. Learning curves stay as they are if any of their entries holds only a summary."""
     plots.ratios(records, comparison.summary_ratios(records, comparison.CPU_TABLES), folder / "peers.png")
+    physics.curves(records, folder / "physics.png")
     for name in ("throughput", "gpu-throughput"):
         if entries := records.find(name):
             plots.throughput(entries, folder / f"{name}.png")

@@ -43,10 +43,11 @@ class WarmStart:
         self._env_id = config.get("env_id")
         self._advice = f"To take that run's options too, add --config {folder / run_folder.CONFIG}."
         self._config = WHEN_NOT_STORED | config
-        theirs = config.get("activation")
-        ours = settings.values.get("activation")
-        if theirs and ours and theirs != ours:  # The weights would fit, and compute something else.
-            raise InputError(f"{path} was trained with --activation {theirs}, not {ours}. {self._advice}")
+        for name in ("activation", "squash_actions"):  # The weights would fit, and compute something else.
+            theirs, ours = self._config.get(name), settings.values.get(name)
+            if None not in (theirs, ours) and theirs != ours:
+                flag = f"--{name.replace('_', '-')}"
+                raise InputError(f"{path} was trained with {flag} {theirs}, not {ours}. {self._advice}")
 
     def with_its_rules(self, options: RunOptions, env: Env) -> RunOptions:
         """The new run's options, with any older rules by which the saved networks were built. No mask is ignored."""

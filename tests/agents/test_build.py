@@ -79,7 +79,7 @@ def test_an_agent_refuses_just_the_action_spaces_that_it_does_not_declare(agent,
         policy = module.build_policy(config, EnvSpaces(VECTOR, action_space))
         assert greedy(policy, torch.zeros(5, 3)).shape == (5, *action_space.shape)
     else:
-        with pytest.raises(ActionSpaceError, match=f"{agent.upper()} needs"):
+        with pytest.raises(ActionSpaceError, match=f"(?i){agent.replace('_t', 't')} needs"):
             module.build_policy(config, EnvSpaces(VECTOR, action_space))
 
 

@@ -12,6 +12,7 @@ QUICK = {
     "ddpg": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
     "td3": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
     "sac": {"policy_lr": 0.01, "q_lr": 0.01, "tau": 0.2, "autotune": False, "alpha": 0.0},
+    "fast_td3": {"learning_rate": 0.01, "num_atoms": 13, "v_min": 0.0, "v_max": 3.0, "std_max": 0.8},
 }
 
 
@@ -90,6 +91,7 @@ def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
         ("ddpg", "Pendulum-v1", -250),
         ("td3", "Pendulum-v1", -250),
         ("sac", "Pendulum-v1", -250),
+        ("fast_td3", "Pendulum-v1", -250),
         ("ppo", "Pendulum-v1", -250),
         ("pqn", "MinAtar/Breakout-v0", 20),
     ],

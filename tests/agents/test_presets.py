@@ -19,15 +19,15 @@ STAND_INS = {
     "jumanji:Snake-v1": "MinAtar/Breakout-v1",
     "pgx:2048": "CartPole-v1",
     "xminigrid:MiniGrid-DoorKey-5x5": "Doors-v0",
-    "brax:inverted_pendulum": "Pendulum-v1",
 }
+PHYSICS = "brax:", "playground:"
 
 
 def cases():
     for agent in BUILTIN_AGENTS:
         for preset in find_agent(agent).presets:
             if preset != "cleanrl":
-                yield agent, preset, STAND_INS.get(preset, preset)
+                yield agent, preset, "Pendulum-v1" if preset.startswith(PHYSICS) else STAND_INS.get(preset, preset)
     yield from ((agent, "cleanrl", "CartPole-v1") for agent in ("dqn", "pqn", "ppo"))
     yield from ((agent, "cleanrl", "Pendulum-v1") for agent in ("ddpg", "td3", "sac", "ppo"))
 
@@ -41,7 +41,7 @@ def with_marks(cases):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # such as a collector's, when it gives up fusing
 @pytest.mark.parametrize(("name", "preset", "env_id"), list(with_marks(cases())))
-@pytest.mark.long_for("ddpg", "td3", "ppo_rnn", "pqn")
+@pytest.mark.long_for("ddpg", "td3", "ppo_rnn", "pqn", "fast_td3")
 def test_a_preset_raises_no_false_alarm(name, preset, env_id):
     agent = find_agent(name)
     early = {"learning_starts": 512, "buffer_size": 4096} if "learning_starts" in agent.options else {}

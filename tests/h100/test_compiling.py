@@ -51,7 +51,7 @@ def for_an_h100(function, *arguments):
     ("agent", "env_id", "members"),
     [
         *((agent, "CartPole-v1", 1) for agent in ("dqn", "pqn", "ppo", "ppo_rnn")),
-        *((agent, "Pendulum-v1", 1) for agent in ("ddpg", "td3", "sac")),
+        *((agent, "Pendulum-v1", 1) for agent in ("ddpg", "td3", "sac", "fast_td3")),
         ("dqn", "CartPole-v1", 4),
         ("ppo", "Pendulum-v1", 4),
     ],

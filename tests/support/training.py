@@ -14,8 +14,8 @@ from tandemrl.bridge.nested.count import Count
 
 RELEASED_AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
 """Those of which tests/fixtures holds runs."""
-AGENTS = [*RELEASED_AGENTS, "ppo_rnn"]
-REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac"]
+AGENTS = [*RELEASED_AGENTS, "ppo_rnn", "fast_td3"]
+REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac", "fast_td3"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
 ON_POLICY = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
 

@@ -59,7 +59,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("train dqn --env-id CartPole-v1 --config missing.toml", "missing.toml"),
         ("train dqn --env-id Doors-v0 --env-kwargs sise=9", "Did you mean 'size'?"),
         ("train dqn --env-id Doors-v0 --env-kwargs size", "NAME=VALUE"),
-        ("train dqn --env-id Pendulum-v1", "ppo, ppo_rnn, ddpg, td3, sac"),
+        ("train dqn --env-id Pendulum-v1", "ppo, ppo_rnn, ddpg, td3, sac, fast_td3"),
         ("train sac --env-id CartPole-v1", "dqn"),
         ("train dqn CartPole-v1", "write --env-id CartPole-v1"),
         ("tune dqn --seed 1 CartPole-v1 --jit", "write --env-id CartPole-v1"),
@@ -153,7 +153,7 @@ def test_envs_lists_the_agents_that_fit(capsys):
     cli.main(["envs"])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, pqn, ppo, ppo_rnn")
-    assert lines["Pendulum-v1"].endswith("ppo, ppo_rnn, ddpg, td3, sac")
+    assert lines["Pendulum-v1"].endswith("ppo, ppo_rnn, ddpg, td3, sac, fast_td3")
 
 
 def test_random_play_scores_as_on_the_original_breakout(tmp_path, capsys):

@@ -136,9 +136,70 @@ def test_an_inherited_config_has_its_parents_flags(tmp_path):
 def test_built_in_options_read_from_source_are_the_real_ones_and_presets_fit_them(name):
     agent = find_agent(name)
     assert options_in_source(agent.path.read_bytes()) == options_in_class(agent.module.Config)
-    assert ("cleanrl" in agent.presets) == (name != "ppo_rnn")  # CleanRL's recurrent PPO is for Atari alone.
+    assert ("cleanrl" in agent.presets) == (name not in ("ppo_rnn", "fast_td3"))  # CleanRL's LSTM is for Atari alone.
     for preset in agent.presets:
-        agent.module.Config(**resolve(agent, {"env_id": "CartPole-v1", "preset": preset}).values)
+        for device in ("cpu", "cuda"):
+            agent.module.Config(**resolve(agent, {"env_id": "CartPole-v1", "preset": preset, "device": device}).values)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "fast_td3"])
+def test_no_setting_for_a_cpu_gets_into_the_recipe_for_a_gpu(name):
+    agent = find_agent(name)
+    recipes = [
+        resolve(agent, {"env_id": "CartPole-v1", "preset": preset, "device": "cuda"}).values
+        for preset in agent.presets
+        if preset.startswith("playground:")
+    ]
+    assert recipes == recipes[:1] * len(recipes) and recipes[0]["total_timesteps"] >= 10_000_000
+
+
+PRESETS = """
+[base]
+gamma = 0.5
+num_envs = 2
+cuda = { num_envs = 20, num_steps = 30 }
+[own]
+extends = "base"
+num_envs = 3
+num_steps = 4
+cuda = { num_steps = 40 }
+[lost]
+extends = "bass"
+[circle]
+extends = "circle"
+[flag]
+cuda = true
+"""
+
+
+def with_presets(folder, **given):
+    (folder / "presets").mkdir(exist_ok=True)
+    (folder / "presets" / "mine.toml").write_text(PRESETS)
+    (folder / "mine.py").write_bytes(find_agent("ppo").source)
+    return resolve(find_agent(folder / "mine.py"), {"env_id": "CartPole-v1", **given})
+
+
+@pytest.mark.parametrize(
+    ("given", "has_gpu", "expected"),
+    [
+        ({}, False, (3, 4)),
+        ({}, True, (20, 40)),
+        ({"device": "cuda:1"}, False, (20, 40)),
+        ({"device": "cpu"}, True, (3, 4)),
+        ({"cuda": False}, True, (3, 4)),
+        ({"num_envs": 7}, True, (7, 40)),
+    ],
+)
+def test_a_presets_cuda_table_applies_on_a_gpu(given, has_gpu, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("tandemrl.experiments.config.gpus.can_use_one", lambda: has_gpu)
+    values = with_presets(tmp_path, preset="own", **given).values
+    assert (values["num_envs"], values["num_steps"]) == expected and values["gamma"] == 0.5
+
+
+@pytest.mark.parametrize(("preset", "message"), [("lost", "not 'bass'"), ("circle", "no circle"), ("flag", "a table")])
+def test_a_preset_of_the_wrong_form_is_refused(preset, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        with_presets(tmp_path, preset=preset)
 
 
 def test_an_option_takes_any_sequence_or_mapping():

@@ -52,7 +52,10 @@ def test_memory_masks_and_normalisers_run_without_tandemrl(capsys):
         pytest.param("pqn", "MinAtar/Breakout-v0", {"frame_stack": 2}, marks=pytest.mark.slow),
         pytest.param("ppo", "inventory:Shop", {}, marks=pytest.mark.slow),
         pytest.param("sac", "gymnasium:Pendulum-v1", {}, marks=pytest.mark.slow),
-        *(pytest.param(agent, "Pendulum-v1", {}, marks=pytest.mark.long) for agent in ("ppo", "td3", "ddpg")),
+        *(
+            pytest.param(agent, "Pendulum-v1", {}, marks=pytest.mark.long)
+            for agent in ("ppo", "td3", "ddpg", "fast_td3")
+        ),
     ],
 )
 def test_onnx_acts_as_the_best_policy_does(agent, env_id, options, monkeypatch):

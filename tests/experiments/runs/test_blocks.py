@@ -37,7 +37,7 @@ def blocks(monkeypatch):
         pytest.param("ppo", "probes:Payer", marks=long),
         pytest.param("pqn", "probes:Gated", marks=long),
         pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
-        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac")),
+        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac", "fast_td3")),
     ],
 )
 def test_a_run_does_not_depend_on_the_length_of_its_blocks(agent, env_id, blocks):

@@ -52,7 +52,7 @@ def ensembles(monkeypatch):
         pytest.param("ppo", "Pendulum-v1", marks=long),
         pytest.param("pqn", "probes:Gated", marks=long),
         pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
-        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac")),
+        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac", "fast_td3")),
     ],
 )
 def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, env_id, device, ensembles):

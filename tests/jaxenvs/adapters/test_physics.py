@@ -126,3 +126,20 @@ def test_brax_swimmer_moves_through_its_fluid():
         state = result.state
         speeds.append(float(result.info["x_velocity"]))
     assert np.isfinite(speeds).all() and np.std(speeds) > 0.01
+
+
+def test_playground_says_how_to_get_the_robots_that_a_task_needs(monkeypatch, tmp_path):
+    assets = pytest.importorskip("mujoco_playground._src.mjx_env")
+    monkeypatch.setattr(assets, "MENAGERIE_PATH", tmp_path / "absent")
+    monkeypatch.setattr(assets, "ensure_menagerie_exists", pytest.fail)
+    with pytest.raises(ValueError, match=r"not been downloaded.*ensure_menagerie_exists"):
+        tandemrl.make("playground:Go1JoystickFlatTerrain")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:.*too few")
+def test_playground_trains_briefly_in_whole_rounds(tmp_path):
+    pytest.importorskip("mujoco_playground")
+    options = {"jit": True, "whole_rounds": True, "track": False, "device": "cpu", "run_dir": tmp_path}
+    result = tandemrl.train("ppo", "playground:CartpoleBalance", total_timesteps=640_000, eval_episodes=16, **options)
+    assert result.eval.mean > 500  # A pole that falls earns about 300.
+    assert (tmp_path / "policy.gif").exists()

@@ -1,18 +1,14 @@
 """Envs that come from a module of the user's, from a `FuncEnv`, or from a package that is missing."""
 
 import sys
-from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 import torch
-from probes import Counter
 
 import tandemrl
 from tandemrl.jaxenvs import registry
-from tandemrl.jaxenvs.keys import seed_data
-from tandemrl.jaxenvs.wrappers.batched import Batched
 
 
 def test_a_func_env_steps_as_its_own_functions_do():
@@ -65,15 +61,3 @@ def test_a_source_that_cannot_be_had_says_why(env_id, message, monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=message):
         tandemrl.make(env_id)
-
-
-@pytest.mark.parametrize("env", [tandemrl.make("CartPole-v1"), Counter(7)], ids=["apart", "together"])
-def test_skipping_unneeded_resets_changes_no_transition(env, monkeypatch):
-    def play():
-        batched, actions = Batched(env, 3), np.random.default_rng(0).integers(2, size=(60, 3), dtype=np.int32)
-        return jax.lax.scan(batched.step, batched.reset(seed_data(0))[0], actions)[1]
-
-    always = play()
-    hints = replace(env.__tandemrl_hints__(), costly_reset=True)
-    monkeypatch.setattr(env, "__tandemrl_hints__", lambda: hints)
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), play(), always)
