@@ -18,7 +18,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 
-.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-h100 test-newest-jax test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
+.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-h100 test-h100-recipes test-physics test-newest-jax test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -66,7 +66,14 @@ test-services: $(SETUP)
 	$(call with_overlay,services) tests/services
 
 test-h100: $(SETUP)
-	export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 && $(call with_overlay,cuda-compiler) -n $(WORKERS) tests/h100
+	export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 && $(call with_overlay,cuda-compiler) -n $(WORKERS) -m "not long" tests/h100
+
+test-h100-recipes: $(SETUP)
+	export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 PYTHONPATH=$$($(PYTHON) benchmarks/overlays.py playground)$${PYTHONPATH:+:$$PYTHONPATH} && \
+	$(call with_overlay,cuda-compiler) -m long -rP tests/h100
+
+test-physics: $(SETUP)
+	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k "briefly or robots"
 
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu

@@ -1,11 +1,14 @@
 """Envs so small that their trajectories and true values are known in closed form."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
 from tandemrl import Env, Step
+from tandemrl.jaxenvs.core import Hints
 from tandemrl.jaxenvs.spaces import space_bounds
 
 UNIT = spaces.Box(-1, 1, (1,), np.float32)
@@ -243,3 +246,34 @@ class Awkward(Sampled):
 
     def step(self, key, state, action):
         return Step(state, _sample(self.observation_space, key), action[0] / self.action_space.high[0], False)
+
+
+class Engine(NamedTuple):
+    drawn: jax.Array
+    slow: jax.Array
+    slower: jax.Array
+    unread: jax.Array
+
+
+class Lottery(Env):
+    """Shows a number that each episode draws, and ends at a positive action. `slower` takes two steps to show."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = UNIT
+
+    def __init__(self, offset=0.0):
+        self.offset = offset
+
+    def __tandemrl_hints__(self):
+        return Hints(costly_reset=True, scratch=lambda path: path[-1].name != "drawn")
+
+    def reset(self, key):
+        drawn = self.offset + jax.random.uniform(key)
+        return Engine(drawn, drawn + 1, drawn + 2, jnp.ones(5)), jnp.array([drawn, 0.0])
+
+    def step(self, key, state, action):
+        after = Engine(state.drawn, state.slower, state.drawn, state.unread * 2)
+        return Step(after, jnp.array([state.drawn, state.slow]), 1.0, action[0] > 0)
+
+    def render(self, state):
+        return np.full((2, 2, 3), 100 * state.drawn, np.uint8)

@@ -1,14 +1,11 @@
 """An env whose reset is costly has its starts made ahead. They are fresh however fast its episodes end."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
-from probes import UNIT
+from probes import Lottery
 
 import tandemrl
 from tandemrl.bridge.interop import programs, stock
@@ -17,37 +14,6 @@ from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.wrappers.batched import Batched
 
 ENVS = 3
-
-
-class Engine(NamedTuple):
-    drawn: jax.Array
-    slow: jax.Array
-    slower: jax.Array
-    unread: jax.Array
-
-
-class Lottery(tandemrl.Env):
-    """Shows a number that each episode draws, and ends at a positive action. `slower` takes two steps to show."""
-
-    observation_space = spaces.Box(-np.inf, np.inf, (2,))
-    action_space = UNIT
-
-    def __init__(self, offset=0.0):
-        self.offset = offset
-
-    def __tandemrl_hints__(self):
-        return Hints(costly_reset=True, scratch=lambda path: path[-1].name != "drawn")
-
-    def reset(self, key):
-        drawn = self.offset + jax.random.uniform(key)
-        return Engine(drawn, drawn + 1, drawn + 2, jnp.ones(5)), jnp.array([drawn, 0.0])
-
-    def step(self, key, state, action):
-        after = Engine(state.drawn, state.slower, state.drawn, state.unread * 2)
-        return tandemrl.Step(after, jnp.array([state.drawn, state.slow]), 1.0, action[0] > 0)
-
-    def render(self, state):
-        return np.full((2, 2, 3), 100 * state.drawn, np.uint8)
 
 
 def made_on_the_spot(actions, seed=0, env=None):
