@@ -156,12 +156,16 @@ def _first_fault(tensor: Tensor) -> Tensor:
     """
     if not tensor.is_floating_point() or not tensor.numel():
         return torch.zeros(2, device=tensor.device)
-    values = tensor.flatten()
-    last = len(values) - 1
-    first = torch.where(values.isfinite(), last, torch.arange(len(values), device=values.device)).amin()
-    value = values.index_select(0, first[None])[0].float()
-    transition = first // (len(values) // (tensor.shape[0] * tensor.shape[1]))
-    return torch.stack([transition.float(), value]).where(~value.isfinite(), 0)
+    rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
+    transition = _first_false(rows.isfinite().all(1))
+    row = rows.index_select(0, transition)[0]
+    value = row.index_select(0, _first_false(row.isfinite())).float()
+    return torch.cat([transition.float(), value]).where(~value.isfinite(), 0)
+
+
+def _first_false(flags: Tensor) -> Tensor:
+    """Its index, or else the last one, of shape [1]."""
+    return torch.where(flags, len(flags) - 1, torch.arange(len(flags), device=flags.device)).amin()[None]
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

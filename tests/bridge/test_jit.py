@@ -143,3 +143,16 @@ def test_draws_and_results_stay_on_the_devices_that_the_function_names(device):
         return [function(torch.full((3,), value, device=device)) for value in (1.0, 2.0)]
 
     torch.testing.assert_close(results(jit(function)), results(function))
+
+
+def test_a_recording_lets_go_of_what_the_function_has_finished_with():
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from tandemrl.bridge.lowering.capture.dispatch_mode import Recorder
+
+    x = torch.ones(8)
+    with Recorder([x], []) as recorder:
+        first = StorageWeakRef((x + 1).untyped_storage())
+        later = [x + 2 for _ in range(20)]
+        assert first.expired()
+    assert len({node.outputs[0].buffer for node in recorder.graph(later).nodes}) == 21

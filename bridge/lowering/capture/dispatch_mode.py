@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tag, Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.dlpack import fresh
@@ -17,7 +18,7 @@ from tandemrl.bridge.lowering.capture.dynamic_views import DynamicViews
 from tandemrl.bridge.lowering.capture.preconditions import check_values, require_factors
 from tandemrl.bridge.lowering.capture.rebinding import Rebindings
 from tandemrl.bridge.lowering.capture.scopes import Scope, Scopes, Unrolling
-from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_storage
+from tandemrl.bridge.lowering.capture.strides import repeats_elements, tensors_in, whole_shape, whole_storage
 from tandemrl.bridge.lowering.capture.torch_compat import OpOverload, generator_id, storage_id
 from tandemrl.bridge.lowering.emit.ranges import limits
 from tandemrl.bridge.lowering.emit.rules import RULES
@@ -69,9 +70,9 @@ class Recorder(torch_compat.DispatchMode):
         """The last refusal, kept in case the function swallows it."""
         self.dynamic_views = DynamicViews(self.refuse)
         self.scopes = Scopes(unrolling or Unrolling(), self.refuse)
-        self._stacks: dict[int, Ref] = {}  # the buffers that only the graph has
+        self._wholes: dict[int, Ref] = {}
         self._buffers: dict[int, int] = {}  # by storage id
-        self._owners: dict[int, Tensor] = {}  # kept alive, so that no later storage takes the same id
+        self._ids: list[StorageWeakRef] = []  # These let the memory go, but no later storage takes the same id.
         self._sizes: list[int] = []
         self._constant: set[int] = set()  # buffers whose values are the same at every call
         self._generators = {generator_id(generator): (generator, generator.get_state()) for generator in generators}
@@ -128,17 +129,13 @@ class Recorder(torch_compat.DispatchMode):
 
     def whole(self, buffer: int) -> Ref:
         """A contiguous tensor over all of a buffer."""
-        if buffer in self._stacks:
-            return self._stacks[buffer]
-        with torch_compat.without_dispatch_modes():
-            tensor = whole_storage(self._owners[buffer], self._sizes[buffer])
-        return Ref.contiguous(buffer, tuple(tensor.shape), tensor.dtype)
+        return self._wholes[buffer]
 
     def stack_of(self, row: Ref, length: int, owner: Scope | None) -> Ref:
         """A new buffer for so many rows like `row`. No tensor of torch's stands for it."""
         ref = Ref.contiguous(len(self._sizes), (length, *row.shape), row.dtype)
         self._sizes.append(math.prod(ref.shape))
-        self._stacks[ref.buffer] = ref
+        self._wholes[ref.buffer] = ref
         self.scopes.owners[ref.buffer] = owner
         return ref
 
@@ -348,14 +345,15 @@ class Recorder(torch_compat.DispatchMode):
             buffer = self._buffers[storage_id(tensor)] = len(self._sizes)
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._sizes.append(size)
-            self._owners[buffer] = tensor.detach()
+            self._ids.append(StorageWeakRef(tensor.untyped_storage()))
+            self._wholes[buffer] = Ref.contiguous(buffer, whole_shape(tensor, size), tensor.dtype)
             if made_here:
                 self.scopes.owners[buffer] = self.scopes.current
             elif size:
                 self.scopes.check_new(tensor)
                 self.outside[buffer] = whole_storage(tensor, size)
         self.scopes.check_use(buffer)
-        if self._owners[buffer].dtype != tensor.dtype:
+        if self._wholes[buffer].dtype != tensor.dtype:
             self.refuse("Tensor.view(dtype)", "one storage cannot be read as two dtypes.")
         if buffer in self.outside:
             self.rebindings.saw(tensor)

@@ -1,5 +1,6 @@
 """Questions about where tensors lie in memory."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -18,10 +19,16 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 def whole_storage(tensor: Tensor, size: int) -> Tensor:
     """A contiguous tensor over all `size` elements of `tensor`'s storage, in `tensor`'s shape where possible."""
-    dense = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    if dense.is_contiguous() and dense.numel() == size:
-        return as_own(dense)
-    return as_own(dense.as_strided((size,), (1,), 0))
+    shape = whole_shape(tensor, size)
+    return as_own(tensor.detach().as_strided((size,), (1,), 0).view(shape))
+
+
+def whole_shape(tensor: Tensor, size: int) -> tuple[int, ...]:
+    """The shape of `whole_storage`: the axes of `tensor` in the order of its memory, if it fills the storage."""
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    shape = tuple(tensor.shape[axis] for axis in axes)
+    steps = (tensor.stride(axis) == math.prod(shape[at + 1 :]) or shape[at] == 1 for at, axis in enumerate(axes))
+    return shape if math.prod(shape) == size and (all(steps) or not size) else (size,)
 
 
 def as_own(view: Tensor) -> Tensor:
