@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from pages import measured_table, number, numbers, versions_sentence, with_range
+from pages import measured_table, number, numbers, versions_sentence
 from records import Records
 
 
@@ -23,7 +23,7 @@ def speed(records: Records, table: str) -> str:
     rows = []
     for entry in entries:
         figures = entry.figures
-        cells = [with_range(figures["rate"], 0), f"{figures['times']:.2f}×", number(figures["first_round"], 0)]
+        cells = [number(figures["rate"], 0), f"{figures['times']:.2f}×", number(figures["first_round"], 0)]
         rows.append((entry, [*entry.row.values(), *cells]))
     text = measured_table(["Task", "Side", "Steps a second", "Times faster", "Launch to first update, s"], rows)
     return f"{text} {versions_sentence(entries)}" if entries else text

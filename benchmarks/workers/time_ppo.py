@@ -1,38 +1,28 @@
-"""Train tandemrl's PPO or Brax's on a Playground task. Takes the job as JSON, and writes when each round ended."""
+"""Train tandemrl's PPO or Brax's on a Playground task, a round at a time. Takes the job as JSON.
+
+After each round it writes a line to the file descriptor "pipe", and waits for one on its input, or for its end.
+"""
 
 import functools
 import json
+import os
 import sys
-import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 SEQUENCE = 30
 """The steps in each of Brax's sequences, if they divide the rollout."""
 
 
-class Done(Exception):
-    """Ends our run before its evaluation, since Brax's has none."""
-
-
-def ours(task: str, rounds: int, device: str, options: dict[str, Any], ends: list[float]) -> None:
+def ours(task: str, rounds: int, device: str, options: dict[str, Any], pause: Callable[[], None]) -> None:
     """A callback makes the run play one round a call, as Brax does here."""
     import tandemrl
 
-    def note(progress: Any) -> None:
-        if progress.updates:
-            ends.append(time.time())
-        if len(ends) == rounds:
-            raise Done
-
-    try:
-        run = {"device": device, "jit": True, "whole_rounds": True, "track": False, "preset": "none"}
-        tandemrl.train("ppo", f"playground:{task}", callback=note, **options | run)
-    except Done:
-        return
+    run = {"device": device, "jit": True, "whole_rounds": True, "track": False, "preset": "none"}
+    tandemrl.train("ppo", f"playground:{task}", callback=lambda now: pause() if now.updates else None, **options | run)
 
 
-def brax(task: str, rounds: int, device: str, options: dict[str, Any], ends: list[float]) -> None:
+def brax(task: str, rounds: int, device: str, options: dict[str, Any], pause: Callable[[], None]) -> None:
     """Its products are in float32, as ours are and as Playground asks."""
     import jax
 
@@ -68,13 +58,19 @@ def brax(task: str, rounds: int, device: str, options: dict[str, Any], ends: lis
             policy_hidden_layer_sizes=options["hidden_sizes"],
             value_hidden_layer_sizes=options["critic_hidden_sizes"],
         ),
-        policy_params_fn=lambda step, *_: ends.append(time.time()) if step else None,
+        policy_params_fn=lambda step, *_: pause() if step else None,
         seed=options["seed"],
     )
 
 
+def pause_for(pipe: int) -> None:
+    """Says that a round is over, and waits to be asked for the next."""
+    os.write(pipe, b"\n")
+    if not sys.stdin.readline():
+        os._exit(0)
+
+
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    times: list[float] = []
-    {"tandemrl": ours, "Brax": brax}[job.pop("side")](**job, ends=times)
-    Path("outcome.json").write_text(json.dumps(times))
+    side, pause = job.pop("side"), functools.partial(pause_for, job.pop("pipe"))
+    {"tandemrl": ours, "Brax": brax}[side](**job, pause=pause)

@@ -19,7 +19,7 @@ from tandemrl.bridge.envs.saved_state import restored
 from tandemrl.bridge.interop import clock, devices, reads, stock
 from tandemrl.bridge.interop.dlpack import export_array, export_tree
 from tandemrl.bridge.interop.packing import TreePacking
-from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for
+from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for, cpu_options_for_costly_envs
 from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 
@@ -263,5 +263,6 @@ class JaxVectorEnv(VectorEnv):
 
     def _compile(self, name: str, function: Program, *args: Any, variant: object = None) -> Program:
         work = self.program.identity, name, variant
+        options = cpu_options_for_costly_envs() if self.starts else IN_SEQUENCE
         with clock.waiting_for(f"the {name} of {counted(self.num_envs, 'env')}"):
-            return compile_for(self.device, function, *args, cpu_options=IN_SEQUENCE, work=work)
+            return compile_for(self.device, function, *args, cpu_options=options, work=work)

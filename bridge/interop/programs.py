@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import jax
@@ -17,6 +17,8 @@ from tandemrl.bridge.interop.devices import jax_device, wait_for_torch
 
 IN_SEQUENCE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 """XLA's CPU option to run ops on one thread, which reusing buffers forces. For ops too short to wake a thread for."""
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"  # which ops XLA leaves to its library of CPU kernels
+_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _IN_PLACE = {"xla_cpu_copy_insertion_use_region_analysis": True}  # or each turn of a loop first copies its weights
 _ROUND_AS_WRITTEN = {"xla_allow_excess_precision": False}  # or XLA skips the rounding between two 16-bit ops
 _SMALL_TENSOR = 1 << 16  # elements; with none larger, a second thread costs more to wake than it saves
@@ -82,6 +84,15 @@ def cpu_options_for(sizes: Iterable[int]) -> dict[str, Any]:
     return _IN_PLACE | IN_SEQUENCE if max(sizes, default=0) <= _SMALL_TENSOR else _IN_PLACE
 
 
+def cpu_options_for_costly_envs(sizes: Iterable[int] = ()) -> dict[str, Any]:
+    """The same for a program with the thousands of small ops of a physics engine.
+
+    Calling XLA's library for their sums halves their speed, and a second thread slows them too. Large networks gain
+    more than that by its products and by the thread.
+    """
+    return IN_SEQUENCE | {_LIBRARY: ""} if max(sizes, default=0) <= 2 * _SMALL_TENSOR else {_LIBRARY: _PRODUCTS}
+
+
 def quick_to_compile() -> dict[str, Any]:
     """XLA's options on a CPU for a program that runs only once. Its older emitters, where it has them, are quicker."""
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -128,7 +139,9 @@ def _compile(device: torch.device, function: Program, args: tuple[Any, ...], opt
     target = jax_device(device)
     sharding = jax.sharding.make_single_device_sharding(target)
     wait_for_torch(device)  # XLA tries kernels out, in memory that may have held a batch which torch is still reading
-    with clock.section("compile"), jax.default_device(target):
+    # Naming the device that is the default already would make JAX trace again what it has traced for its shapes.
+    is_default = target == (jax.config.values["jax_default_device"] or jax.local_devices()[0])
+    with clock.section("compile"), nullcontext() if is_default else jax.default_device(target):
         # An argument that the program does not read is kept, since waiting for it is what orders the two libraries.
         lowered = jax.jit(function, keep_unused=True, in_shardings=sharding, out_shardings=sharding).lower(*args)
         _forget_lowerings()

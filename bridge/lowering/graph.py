@@ -69,7 +69,7 @@ class Foreign:
     identity: Hashable = field(repr=False)
     """Is equal for two functions of this name that are known to compute the same."""
     costly: bool = field(repr=False)
-    """Whether it has many large ops, which XLA should run side by side."""
+    """Whether it has as many ops as a physics engine, which XLA compiles with other options."""
     owner: object = field(repr=False)
     """Is equal for two functions of this name exactly when they compute the same, which may take time to find out."""
     stand_in: Callable[..., Sequence[Any]] = field(repr=False)

@@ -47,7 +47,7 @@ def test_a_squashed_policy_spans_its_bounds_and_has_the_entropy_of_its_actions()
     gaussian = actor.distribution_from(torch.zeros(200_000, 1), None)
     unit = gaussian.sample().tanh()
     density = torch.histc(unit, 100, -1, 1) / len(unit) * 50
-    assert gaussian.entropy().mean().item() == pytest.approx(-(density * density.log()).sum() / 50, abs=0.02)
+    assert gaussian.entropy().mean().item() == pytest.approx(-(density * density.log()).sum().item() / 50, abs=0.02)
 
 
 @pytest.mark.parametrize("space", [TWO, Box(-math.inf, math.inf, (1,))])

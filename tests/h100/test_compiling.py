@@ -78,6 +78,7 @@ def first_block(monkeypatch):
 )
 def test_a_block_compiles_and_waits_for_the_host_only_between_its_rounds(agent, env_id, members, first_block):
     options = {"seeds": range(members), "vmap": members} if members > 1 else {"jit": True, "whole_rounds": True}
+    options |= {"bfloat16": True} if agent == "fast_td3" else {}
     program = first_block(short, agent, env_id, **options).as_text()
     loops = [line for line in program.splitlines() if " while(" in line]
     assert len(loops) >= 2 and sum("known_trip_count" not in line for line in loops) == 1
@@ -87,10 +88,10 @@ def test_a_block_compiles_and_waits_for_the_host_only_between_its_rounds(agent, 
 @pytest.mark.long
 @pytest.mark.parametrize("agent", ["ppo", "sac", "fast_td3"])
 def test_a_published_recipe_fits_in_24_gb(agent, first_block):
+    """FastTD3 is in float32 here, which needs more: a CPU takes too long to record so large a batch in bfloat16."""
     pytest.importorskip("mujoco_playground")
     env_id = "playground:CheetahRun"
     recipe = resolve(find_agent(agent), {"env_id": env_id, "device": "cuda", "jit": True}).values
-    recipe |= {"bfloat16": True} if "bfloat16" in recipe else {}
     program = first_block(tandemrl.train, agent, env_id, device="cpu", track=False, whole_rounds=True, **recipe)
     memory = program.memory_analysis()
     gigabytes = (memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes) / 1e9

@@ -20,7 +20,14 @@ from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.interop import clock, devices, reads
 from tandemrl.bridge.interop.dlpack import check_fits, jax_dtype
 from tandemrl.bridge.interop.packing import LARGE_BYTES, Packing
-from tandemrl.bridge.interop.programs import Program, Recent, compile_for, cpu_options_for, quick_to_compile
+from tandemrl.bridge.interop.programs import (
+    Program,
+    Recent,
+    compile_for,
+    cpu_options_for,
+    cpu_options_for_costly_envs,
+    quick_to_compile,
+)
 from tandemrl.bridge.interop.transport import Slot, Staging, copy_in
 from tandemrl.bridge.lowering.capture.random_ops import in_eager_order
 from tandemrl.bridge.lowering.emit.assertions import with_assertions
@@ -260,7 +267,8 @@ def _in_words(lowered: Lowered, form: Form) -> str:
 
 
 def _cpu_options(graph: Graph) -> dict[str, Any]:
-    return {} if any(function.costly for function in graph.foreign) else cpu_options_for(graph.busy_sizes)
+    is_costly = any(function.costly for function in graph.foreign)
+    return (cpu_options_for_costly_envs if is_costly else cpu_options_for)(graph.busy_sizes)
 
 
 def _cores() -> int:

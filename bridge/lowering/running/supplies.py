@@ -49,7 +49,7 @@ class Supply:
         counts = torch.stack([self._counts[member] for member in members]).tolist()
         for member, words in zip(members, counts, strict=True):
             self._next[member] = as_number(words)
-            likely = self._sources[member].batch + math.ceil(_MARGIN * self._rates[member] * rows)
+            likely = max(self._sources[member].batch, math.ceil(_MARGIN * self._rates[member] * rows))
             self._stock.provide(member, self._next[member], min(likely, rows * self._most_in_a_row))
         return self._stock.arrays()
 

@@ -153,7 +153,7 @@ def test_no_setting_for_a_cpu_gets_into_the_recipe_for_a_gpu(name):
     assert recipes == recipes[:1] * len(recipes) and recipes[0]["total_timesteps"] >= 10_000_000
 
 
-PRESETS = """
+LAYERED = """
 [base]
 gamma = 0.5
 num_envs = 2
@@ -174,7 +174,7 @@ cuda = true
 
 def with_presets(folder, **given):
     (folder / "presets").mkdir(exist_ok=True)
-    (folder / "presets" / "mine.toml").write_text(PRESETS)
+    (folder / "presets" / "mine.toml").write_text(LAYERED)
     (folder / "mine.py").write_bytes(find_agent("ppo").source)
     return resolve(find_agent(folder / "mine.py"), {"env_id": "CartPole-v1", **given})
 
