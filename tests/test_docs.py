@@ -31,7 +31,7 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 QUICK = "environments", "jit", "other-environments"
 """The other pages train agents or compile much, so they are left to `make test-slow`."""
-SERVICES = r"--ray|--tensorboard|^torchrun|^tandemrl ui"
+SERVICES = r"--ray|--tensorboard|^torchrun|^tandemrl ui|playground:|^tandemrl export runs/walker"
 """Other tests run such commands. Here their flags are only read."""
 
 
@@ -95,7 +95,7 @@ def run_command(line):
         assert re.search(rf"^{words[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
     elif re.search(SERVICES, line):
         only_read(words[words.index("tandemrl") + 1 :] if program == "torchrun" else words)
-    elif program not in ("source", "ray"):
+    elif program not in ("source", "ray", "pip"):
         assert program == "tandemrl"
         cli.dispatch(words)
 

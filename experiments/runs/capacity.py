@@ -25,6 +25,7 @@ _SCALAR_BYTES = 14
 """A transition's reward, its two flags and its episode's two totals."""
 _COPIES_OF_WEIGHTS = 6
 """The weights, their gradients and Adam's two moments, and half as much again for a checkpoint."""
+_WIDTHS = "hidden_sizes", "critic_hidden_sizes"
 _OUT_OF_MEMORY = "can't allocate memory", "out of memory", "RESOURCE_EXHAUSTED", "size calculation overflowed"
 
 
@@ -108,7 +109,8 @@ def _transitions(sizes: Sizes, config: Any, row: int) -> Iterator[_Need]:
     flags = "--num-envs or --num-steps"
     yield _Need(2 * row * sizes.rollout, f"{rollout}, and as much again to be learned from", flags)
 
-    size = sizes.batch * (row + 4 * sum(_widths(config)))  # with each layer's output, kept for the backward pass
+    outputs = max(sum(_widths(config, name)) for name in _WIDTHS)  # Each layer's is kept for the backward pass.
+    size = sizes.batch * (row + 4 * outputs)
     yield _Need(size, f"A batch of {sizes.batch:,} transitions needs {in_words(size)}", "--batch-size")
     if sizes.drawn > sizes.batch:
         size = row * sizes.drawn
@@ -119,17 +121,18 @@ def _transitions(sizes: Sizes, config: Any, row: int) -> Iterator[_Need]:
 def _networks(config: Any, policy: nn.Module | None) -> _Need:
     if policy is None:
         memory = _whole(getattr(config, "memory_size", 0))
-        weights = 3 * memory**2 + sum(a * b for a, b in itertools.pairwise([1, *_widths(config), 1]))
+        layers = (itertools.pairwise([1, *_widths(config, name), 1]) for name in _WIDTHS if getattr(config, name, None))
+        weights = 3 * memory**2 + sum(a * b for a, b in itertools.chain(*layers))
     else:
         weights = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
     size = 4 * _COPIES_OF_WEIGHTS * weights
-    flags = [name for name in ("hidden_sizes", "memory_size") if hasattr(config, name)]
+    flags = [name for name in (*_WIDTHS, "memory_size") if getattr(config, name, None) is not None]
     named = " or ".join(f"--{name.replace('_', '-')}" for name in flags) or "its size"
     return _Need(size, f"A network of {weights:,} weights or more needs {in_words(size)} to be trained", named)
 
 
-def _widths(config: Any) -> list[int]:
-    widths = getattr(config, "hidden_sizes", ())
+def _widths(config: Any, name: str) -> list[int]:
+    widths = getattr(config, name, ())
     return list(map(_whole, widths)) if isinstance(widths, tuple | list) else []
 
 
