@@ -20,14 +20,16 @@ import tandemrl
 from tandemrl.experiments.storage.metrics import RETURN, read_rows
 
 FOLDER = PEERS / "physics-scores"
-SEEDS = 201, 202, 203
 FLOORS = {
     ("sac", "WalkerWalk"): 900,
-    ("sac", "CheetahRun"): 600,
+    ("ppo", "CheetahRun"): 600,
     ("fast_td3", "CartpoleBalance"): 980,
     ("sac", "CartpoleBalance"): 980,
     ("ppo", "CartpoleBalance"): 980,
 }
+SEEDS = dict.fromkeys(FLOORS, (201, 202, 203))
+"""For each preset, seeds that it was not tuned on. One that is changed after its scores were seen takes new ones."""
+SEEDS["sac", "WalkerWalk"] = SEEDS["ppo", "CartpoleBalance"] = 204, 205, 206
 
 
 def train(run: Run) -> Result:
@@ -44,7 +46,7 @@ def train(run: Run) -> Result:
 def runs_of(agent: str, task: str) -> list[Run]:
     """One preset's runs."""
     env_id = f"playground:{task}"
-    return [Run(agent, env_id, "jit", seed, options_digest(agent, env_id, device="cpu")) for seed in SEEDS]
+    return [Run(agent, env_id, "jit", seed, options_digest(agent, env_id, device="cpu")) for seed in SEEDS[agent, task]]
 
 
 def main() -> int:

@@ -12,9 +12,10 @@ def scores(records: Records) -> str:
     rows = []
     for entry in records.find("physics-scores"):
         figures = entry.figures
-        cells = [numbers(figures["seeds"], 0), number(figures["steps"], 0), number(figures["minutes"])]
+        seeds = f"{entry.runs[0]['seed']} to {entry.runs[-1]['seed']}"
+        cells = [seeds, numbers(figures["seeds"], 0), number(figures["steps"], 0), number(figures["minutes"])]
         rows.append((entry, [entry.row["task"], f"`{entry.row['agent']}`", *cells]))
-    return measured_table(["Task", "Agent", "Return of each seed", "Steps", "Minutes, at most"], rows)
+    return measured_table(["Task", "Agent", "Seeds", "Returns", "Steps", "Minutes, at most"], rows)
 
 
 def speed(records: Records, table: str) -> str:

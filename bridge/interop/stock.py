@@ -108,7 +108,7 @@ def distance(earlier: int, later: int) -> int:
     return (later - earlier) % _NUMBERS
 
 
-def as_number(words: Sequence[Any]) -> int:
+def as_number(words: Sequence[int] | np.ndarray) -> int:
     """The number that a program holds as a high and a low word."""
     return int(words[0]) % (1 << 32) << 32 | int(words[1]) % (1 << 32)
 

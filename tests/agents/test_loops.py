@@ -14,6 +14,7 @@ from tandemrl.bridge.lowering.capture.random_ops import Turns
 from tandemrl.bridge.nested import ring
 
 ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac": "Pendulum-v1"}
+ENVS["fast_td3"] = "Pendulum-v1"
 
 
 def draw_as_eager_torch_does(monkeypatch):

@@ -130,7 +130,7 @@ ON_POLICY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1}
 
 
 @long
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", [agent for agent in AGENTS if (RELEASED / f"{agent}.py").exists()])
 def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent):
     env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
     options = RUN | SMALL | REPLAY if agent in REPLAY_AGENTS else ON_POLICY
