@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tandemrl._errors import InputError
+from tandemrl.bridge.interop import clock
 from tandemrl.bridge.interop.programs import keep_programs, keeping_programs
 from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.env_cache import EnvCache
 from tandemrl.experiments.runs.isolation import Isolation
 from tandemrl.experiments.runs.member import Commons, Member
+from tandemrl.experiments.runs.output import say_compiling
 from tandemrl.experiments.runs.run import Run
 from tandemrl.experiments.storage import checkpoints
 from tandemrl.experiments.workers.cohort import Cohort
@@ -67,6 +69,8 @@ class Trainer:
 
     def begin(self, jobs: list[Job], together: bool = False, shows_progress: bool = False) -> dict[int, Exception]:
         """See `Worker.begin`."""
+        if shows_progress or any(job.foreground for job in jobs):
+            self._cleanup.enter_context(clock.telling(say_compiling))
         if together:
             self._cleanup.enter_context(keeping_programs())  # or each member would compile its envs' reset
             self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
