@@ -352,6 +352,8 @@ def _preset_values(agent: AgentFile, name: str, run: RunOptions) -> dict[str, An
         parts = [own[table] for own in chain if table in own]
         if not all(isinstance(part, dict) for part in parts):
             raise InputError(f'In preset {name}, {table} must be a table of options, as in ["{name}".{table}].')
+        for part in parts:  # A mistake shows on any machine.
+            convert(part, agent.options, source=f"The table {table} of preset {name}")
         if parts and test():
             values |= {key: value for part in parts for key, value in part.items()}
     return values

@@ -11,9 +11,10 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]
-        problem = "is not installed" if absent else f"cannot be imported ({error})"
-        raise InputError(f"{module} {problem}. Run: {install_command(extra)}") from None
+        package = module.partition(".")[0]
+        absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        problem = f"{package} is not installed" if absent else f"{module} cannot be imported ({error})"
+        raise InputError(f"{problem}. Run: {install_command(extra)}") from None
 
 
 def install_command(extra: str) -> str:

@@ -169,6 +169,8 @@ extends = "bass"
 extends = "circle"
 [flag]
 cuda = true
+[typo]
+cuda = { num_envz = 2 }
 """
 
 
@@ -196,7 +198,10 @@ def test_a_presets_cuda_table_applies_on_a_gpu(given, has_gpu, expected, tmp_pat
     assert (values["num_envs"], values["num_steps"]) == expected and values["gamma"] == 0.5
 
 
-@pytest.mark.parametrize(("preset", "message"), [("lost", "not 'bass'"), ("circle", "no circle"), ("flag", "a table")])
+@pytest.mark.parametrize(
+    ("preset", "message"),
+    [("lost", "not 'bass'"), ("circle", "no circle"), ("flag", "a table"), ("typo", "cuda of preset typo.*num_envz")],
+)
 def test_a_preset_of_the_wrong_form_is_refused(preset, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         with_presets(tmp_path, preset=preset)
