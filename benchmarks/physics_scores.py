@@ -29,7 +29,8 @@ FLOORS = {
 }
 SEEDS = dict.fromkeys(FLOORS, (201, 202, 203))
 """For each preset, seeds that it was not tuned on. One that is changed after its scores were seen takes new ones."""
-SEEDS["sac", "WalkerWalk"] = SEEDS["ppo", "CartpoleBalance"] = 204, 205, 206
+SEEDS["sac", "WalkerWalk"] = 204, 205, 206
+SEEDS["ppo", "CartpoleBalance"] = 207, 208, 209
 
 
 def train(run: Run) -> Result:

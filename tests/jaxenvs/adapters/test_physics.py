@@ -140,6 +140,6 @@ def test_playground_says_how_to_get_the_robots_that_a_task_needs(monkeypatch, tm
 def test_playground_trains_briefly_in_whole_rounds(tmp_path):
     pytest.importorskip("mujoco_playground")
     options = {"jit": True, "whole_rounds": True, "track": False, "device": "cpu", "run_dir": tmp_path}
-    result = tandemrl.train("ppo", "playground:CartpoleBalance", total_timesteps=1_600_000, eval_episodes=16, **options)
-    assert result.eval.mean > 450  # A pole that falls earns about 300.
+    result = tandemrl.train("ppo", "playground:CartpoleBalance", total_timesteps=1_000_000, eval_episodes=16, **options)
+    assert result.eval.mean > 600  # A pole that falls earns about 300.
     assert (tmp_path / "policy.gif").exists()
