@@ -13,8 +13,7 @@ from tandemrl.bridge.lowering.capture import repeats
 from tandemrl.bridge.lowering.capture.random_ops import Turns
 from tandemrl.bridge.nested import ring
 
-ENVS = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1", "td3": "Pendulum-v1", "sac": "Pendulum-v1"}
-ENVS["fast_td3"] = "Pendulum-v1"
+ENVS = dict.fromkeys(REPLAY_AGENTS, "Pendulum-v1") | {"dqn": "CartPole-v1"}
 
 
 def draw_as_eager_torch_does(monkeypatch):
@@ -94,7 +93,7 @@ def test_a_saved_state_continues_a_compiled_run_exactly(agent):
 
 @pytest.mark.parametrize(
     ("agent", "options"),
-    [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("td3", {}), ("sac", {})],
+    [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("td3", {}), ("sac", {}), ("fast_td3", {})],
     ids=REPLAY_AGENTS,
 )
 def test_exploration_is_independent_across_envs_and_steps(agent, options):

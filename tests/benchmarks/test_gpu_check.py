@@ -75,7 +75,7 @@ def test_the_deadline_cuts_off_the_least_important_steps_and_keeps_the_others(ch
 def test_steps_that_hang_or_fail_leave_time_for_the_others(check):
     takes = {"tests": 9999, "calls-update": 9999, "install-gpu-rejax": None}
     flags = "--only tests update cartpole-as-rejax cartpole-rejax dqn-jit"
-    status, outcomes, _ = check(lambda name: takes.get(name, 30), flags)
+    status, outcomes, _ = check(lambda name: takes.get(name, 18), flags)
     assert [name for name in outcomes if outcomes[name].startswith("FAILED")] == ["tests", "update", "cartpole-rejax"]
     assert "1 passed" in outcomes["tests"]
     assert outcomes["dqn-jit"].startswith("wall 20")
