@@ -1,6 +1,8 @@
 """Reads the state of JAX envs back from the tensors of their `state_dict`."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,18 +17,23 @@ from tandemrl.jaxenvs.keys import far_from
 def restored(program: EnvProgram, tensors: Sequence[Tensor]) -> ProgramState:
     """The state that these tensors are the leaves of, as NumPy arrays."""
     expected, structure = jax.tree.flatten(program.state_structs)
-    saved = [np.asarray(to_jax(tensor.cpu(), copy=True)) for tensor in tensors]
-    for arrays in (saved, _from_format_1(program, saved)):
-        if [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in expected]:
-            return jax.tree.unflatten(structure, arrays)
+    arrays = [np.asarray(to_jax(tensor.cpu(), copy=True)) for tensor in tensors]
     batched = program.batched
-    raise InputError(f"This state was not saved from {batched.num_envs} envs of {type(batched.env).__name__}.")
+    if _forms(arrays) != _forms(expected) and batched.hints.costly_reset:
+        arrays = _from_format_1(arrays, jax.tree.leaves(batched.kept))
+    if _forms(arrays) != _forms(expected):
+        raise InputError(f"This state was not saved from {batched.num_envs} envs of {type(batched.env).__name__}.")
+    return jax.tree.unflatten(structure, arrays)
 
 
-def _from_format_1(program: EnvProgram, saved: list[np.ndarray]) -> list[np.ndarray]:
+def _from_format_1(saved: list[np.ndarray], kept: list[bool]) -> list[np.ndarray]:
     """Format version 1 may hold a costly env's state with all its scratch leaves, and with no stream for starts."""
-    kept = jax.tree.leaves(program.batched.kept)
-    own, totals, (stream, *rest) = saved[: len(kept)], saved[len(kept) :][:2], saved[len(kept) + 2 :] or [np.zeros(0)]
-    if not program.batched.hints.costly_reset or (stream.shape, stream.dtype) != ((2,), np.uint32):
-        return []
-    return [*(x for x, keep in zip(own, kept, strict=True) if keep), *totals, stream, far_from(stream), *rest]
+    own, rest = saved[: len(kept)], saved[len(kept) :]
+    if _forms(rest[2:3]) != [((2,), np.uint32)]:  # It has no stream where that format has one.
+        return saved
+    returns, lengths, stream, *others = rest
+    return [*itertools.compress(own, kept), returns, lengths, stream, far_from(stream), *others]
+
+
+def _forms(arrays: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [(array.shape, array.dtype) for array in arrays]

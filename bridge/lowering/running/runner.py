@@ -184,7 +184,8 @@ class Runner:
         while True:
             stocks = {supply.buffer: supply.provide(members, rows) for supply in self._supplies}
             outputs, state = compiled.program(staging.send(), shared, stocks)
-            if all([supply.has_sufficed(self._state, state, members, rows) for supply in self._supplies]):  # noqa: C419
+            sufficed = [supply.has_sufficed(self._state, state, members, rows) for supply in self._supplies]
+            if all(sufficed):  # Otherwise these results are dropped, and the stocks grow.
                 break
         tensors = compiled.outputs.export(outputs, self._device)
         tensors = [tensor[tuple(map(slice, used))] for tensor in tensors] if used else tensors
