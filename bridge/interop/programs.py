@@ -102,7 +102,7 @@ def quick_to_compile() -> dict[str, Any]:
 def gpu_options() -> dict[str, Any]:
     """XLA's options for a program that is compiled for a GPU now."""
     # Tuning Triton's matrix kernels more than doubles the compile time, and they are no faster here than cuBLAS.
-    options = {"xla_gpu_enable_triton_gemm": False}
+    options = _ROUND_AS_WRITTEN | {"xla_gpu_enable_triton_gemm": False}
     if must_be_deterministic():
         options["xla_gpu_exclude_nondeterministic_ops"] = True
         options["xla_gpu_enable_scatter_determinism_expander"] = True  # or a scatter takes a turn for each element
@@ -126,7 +126,7 @@ def compile_for(
         work: A key that tells what `function` computes from every other computation. After `keep_programs`, a
             program with the same key and shapes is used again.
     """
-    options = _ROUND_AS_WRITTEN | ((cpu_options or {}) if device.type == "cpu" else gpu_options())
+    options = _ROUND_AS_WRITTEN | (cpu_options or {}) if device.type == "cpu" else gpu_options()
     make = functools.partial(_compile, device, function, args, options)
     if _kept is None or work is None:
         return make()

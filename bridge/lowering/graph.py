@@ -164,9 +164,7 @@ class Repeat(Scan):
     """A loop whose step writes to buffers outside it. Each of those is a carry, with one `Ref` in all four places."""
 
     count: Ref | None = None
-    """How many of the rows it takes, if not all."""
-    masked: bool = False
-    """Whether it then runs every step and drops the last ones' effects. On a GPU, a count makes each step wait."""
+    """How many of the rows it takes, if not all. A GPU runs every step, and drops the effects of the others."""
 
 
 def every_node(nodes: Iterable[Node]) -> Iterator[Node]:

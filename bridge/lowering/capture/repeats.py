@@ -110,7 +110,6 @@ def _record(nest: Nest, recorder: Recorder, source: str, loop: Repetition) -> An
         rows=tuple(rows),
         stacks=list(map(Link, map(recorder.adopt, stacks), step.result_refs)),
         count=count,
-        masked=asynchronous,
     )
     recorder.add_scan(node, step.scope)
 

@@ -48,6 +48,7 @@ def interpret(
     varied: Arrays = (),
     shelves: Mapping[int, Any] | None = None,
     cut: bool = False,
+    gpu_members: int = 0,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Computes one call of a recorded function. The arrays stand for the graph's fields of the same names.
 
@@ -55,6 +56,7 @@ def interpret(
         varied: In a population's graph, the member's value of each `Varied` argument.
         shelves: The stocks that foreign functions take items from, by the buffer that counts those.
         cut: For a check, each `Repeat` takes only its first rows, and each `Foreign` is left to its stand-in.
+        gpu_members: How many members a GPU runs side by side, or 0 on a CPU. Loops then merge their kernels.
 
     Returns:
         The function's outputs, and the new values of `mutable`.
@@ -68,9 +70,9 @@ def interpret(
     def run(nodes: Sequence[Node], memory: Memory) -> None:
         for node in nodes:
             if node.op == "scan" and isinstance(node.args[0], Repeat):
-                run_repeat(node.args[0], memory, run, cut)
+                run_repeat(node.args[0], memory, run, cut, gpu_members)
             elif node.op == "scan":
-                run_scan(node.args[0], memory, run)
+                run_scan(node.args[0], memory, run, gpu_members)
             elif node.op == "foreign":
                 with jax.default_matmul_precision(envs_precision):
                     _call_foreign(node, memory, varied, shelves or {}, cut)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.emit.memory import Memory
+from tandemrl.bridge.lowering.emit.merging.steps import step_for
 from tandemrl.bridge.lowering.emit.rules import RULES
 from tandemrl.bridge.lowering.graph import Link, Node, Ref, Scan
 
@@ -17,8 +17,8 @@ Run = Callable[[Sequence[Node], Memory], None]
 """Applies nodes to a memory."""
 
 
-def run_scan(scan: Scan, memory: Memory, run: Run) -> None:
-    """Reads a loop's operands from memory, and writes its results there."""
+def run_scan(scan: Scan, memory: Memory, run: Run, gpu_members: int) -> None:
+    """Reads a loop's operands from memory, and writes its results there. See `interpret` for `gpu_members`."""
     writes = Counter(ref.buffer for node in scan.nodes for ref in node.outputs if ref is not None)
     products = _products(scan, writes)
     sums = [link for link in scan.sums if link not in products]
@@ -30,15 +30,15 @@ def run_scan(scan: Scan, memory: Memory, run: Run) -> None:
     wanted = [*(link.inner for link in scan.stacks), *(ref for node in products.values() for ref in _factors(node))]
     stacked = list(dict.fromkeys(ref for ref in wanted if ref.buffer not in unchanged))
 
-    def step(carried: tuple[list[jax.Array], list[jax.Array]], row: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
-        carry, totals = carried
+    def function(state: list[jax.Array], row: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        carry, totals = state[: len(scan.carries)], state[len(scan.carries) :]
         inner = memory.copy()
         for ref, value in zip([*(carry.before for carry in scan.carries), *rows], [*carry, *row], strict=True):
             inner.write(ref, value)
         run(nodes, inner)
         carry = [inner.read(carry.after) for carry in scan.carries]
         totals = [total + inner.read(link.inner) for total, link in zip(totals, sums, strict=True)]
-        return (carry, totals), [inner.read(ref) for ref in stacked]
+        return carry + totals, [inner.read(ref) for ref in stacked]
 
     def all_steps(ref: Ref) -> jax.Array:
         if ref.buffer not in unchanged:
@@ -48,8 +48,10 @@ def run_scan(scan: Scan, memory: Memory, run: Run) -> None:
 
     initial = [memory.read(carry.initial) for carry in scan.carries]
     zeros = [jnp.zeros(link.inner.shape, jax_dtype(link.inner.dtype)) for link in sums]
-    (finals, totals), stacks = lax.scan(step, (initial, zeros), list(rows.values()), scan.length, scan.reverse)
-    for ref, value in zip([*(c.final for c in scan.carries), *(s.outer for s in sums)], finals + totals, strict=True):
+    row = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows.values()]
+    step = step_for(gpu_members, function, initial + zeros, row)
+    finals, stacks = step.unpack(*lax.scan(step, step.pack(initial + zeros), [*rows.values()], scan.length, scan.reverse))
+    for ref, value in zip([*(c.final for c in scan.carries), *(s.outer for s in sums)], finals, strict=True):
         memory.write(ref, value)
     for link in scan.stacks:
         memory.write(link.outer, all_steps(link.inner))

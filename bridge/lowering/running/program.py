@@ -1,5 +1,6 @@
 """The JAX function that a runner compiles: a graph, called for each of some rows and for each of some members."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import lax
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.transport import Staging
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
+from tandemrl.bridge.lowering.emit.merging.steps import merged, step_for
 from tandemrl.bridge.lowering.running.merge import Merged
 from tandemrl.bridge.lowering.running.noise import from_key
 from tandemrl.bridge.lowering.running.state import StateLayout
@@ -52,17 +54,29 @@ def run(
     graph = work.graph
     counts = staging.read(sent, "counts")
 
+    gpu_members = (form.members or 1) * form.side_by_side
+    interpreted = functools.partial(interpret, graph, cut=form.cut, gpu_members=gpu_members)
+
     def for_rows(call: Callable[[jax.Array | None, Arrays], Results], mutable: Arrays) -> Results:
-        def turn(row: jax.Array, carried: Results) -> Results:
-            outputs, state = call(row, carried[1])
-            return _with_row(carried[0], outputs, row), state
+        def once() -> Arrays:
+            outputs, state = call(None, mutable)
+            return [*outputs, *layout.join(graph, state)]
+
+        def function(state: Arrays, row: Arrays) -> Any:
+            return call(row[0], state)[::-1]
+
+        def turn(row: jax.Array, carried: Any) -> Any:
+            state, outputs = step(carried[0], [row])
+            return state, _with_row(carried[1], outputs, row)
 
         if form.rows is None:
-            outputs, mutable = call(None, mutable)
-        else:
-            stacks = [jnp.zeros((form.rows, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
-            rows = form.rows if form.takes_all_rows else counts[0]
-            outputs, mutable = lax.fori_loop(0, rows, turn, (stacks, list(mutable)))
+            results = merged(gpu_members, once)
+            return results[: len(graph.outputs)], results[len(graph.outputs) :]
+        step = step_for(gpu_members, function, list(mutable), [jax.ShapeDtypeStruct((), jnp.int32)])
+        outputs = step.pack_results([jnp.zeros(ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs])
+        stacks = jax.tree.map(lambda x: jnp.zeros((form.rows, *x.shape), x.dtype), outputs)
+        rows = form.rows if form.takes_all_rows else counts[0]
+        mutable, outputs = step.unpack(*lax.fori_loop(0, rows, turn, (step.pack(list(mutable)), stacks)))
         return outputs, layout.join(graph, mutable)
 
     def shelves(member: Any = 0) -> dict[int, Any]:
@@ -73,7 +87,7 @@ def run(
 
         def call(row: jax.Array | None, state: Arrays) -> Results:
             given = staging.read(sent, "inputs", row), staging.read(sent, "noise", row)
-            return interpret(graph, fixed, state, *given, shelves=shelves(), cut=form.cut)
+            return interpreted(fixed, state, *given, shelves=shelves())
 
         return for_rows(call, mutable)
 
@@ -83,13 +97,13 @@ def run(
         def call(row: jax.Array | None, state: Arrays) -> Results:
             key, *inputs = (x if row is None else _row(x, row) for x in (*own["keys"], *own["inputs"]))
             noise = from_key(work.draws, key, own["varied"])
-            return interpret(graph, fixed, state, inputs, noise, varied=own["varied"], shelves=shelves(*own["member"]))
+            return interpreted(fixed, state, inputs, noise, varied=own["varied"], shelves=shelves(*own["member"]))
 
         return for_rows(call, mutable)
 
     def in_turn(number: jax.Array, results: Results) -> Results:
         outputs, state = member({name: staging.read(sent, name, number) for name in _OF_A_MEMBER})
-        return _with_row(results[0], outputs, number), _with_row(results[1], state, number)
+        return _with_row(results, (list(outputs), list(state)), number)
 
     if form.members is None:
         return alone()
@@ -107,8 +121,6 @@ def _row(array: jax.Array, row: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
 
 
-def _with_row(stacks: Arrays, values: Arrays, row: jax.Array) -> list[jax.Array]:
-    pairs = zip(stacks, values, strict=True)
-    return [
-        lax.dynamic_update_index_in_dim(stack, value, row, 0, allow_negative_indices=False) for stack, value in pairs
-    ]
+def _with_row(stacks: Any, values: Any, row: jax.Array) -> Any:
+    put = functools.partial(lax.dynamic_update_index_in_dim, index=row, axis=0, allow_negative_indices=False)
+    return jax.tree.map(put, stacks, values)

@@ -1,0 +1,1 @@
+"""Rewrites a JAX function so that a GPU launches fewer kernels for it."""

@@ -1,0 +1,77 @@
+"""Computes a `Trace`'s values stage by stage."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tandemrl.bridge.lowering.emit.merging.plan import Stage
+from tandemrl.bridge.lowering.emit.merging.trace import Op, Trace
+
+
+class Replay:
+    """One call of a traced function. A value is computed when it is first asked for.
+
+    Args:
+        arguments: The arrays of the trace's inputs.
+        stacks: Stacked values that are known already.
+    """
+
+    def __init__(
+        self, trace: Trace, arguments: Sequence[Any], stacks: Mapping[tuple[int, ...], jax.Array] | None = None
+    ) -> None:
+        self.known = trace.constants | dict(zip(trace.inputs, arguments, strict=False))
+        self._trace = trace
+        self._stacks = dict(stacks or {})
+        self._makers = {x: place for place, op in enumerate(trace.ops) for x in op.outputs}
+
+    def values(self, wanted: Iterable[int]) -> list[Any]:
+        """The arrays of these values."""
+        wanted = list(wanted)
+        places, unknown = set(), list(wanted)
+        while unknown:
+            value = unknown.pop()
+            if value not in self.known and (place := self._makers[value]) not in places:
+                places.add(place)
+                unknown += self._trace.ops[place].inputs
+        for op in (self._trace.ops[place] for place in sorted(places)):
+            self.known.update(zip(op.outputs, op(*(self.known[x] for x in op.inputs)), strict=True))
+        return [self.known[value] for value in wanted]
+
+    def ops(self, stage: Stage) -> list[Op]:
+        """The ops that make a stage's values."""
+        return [self._trace.ops[self._makers[value]] for value in stage.values]
+
+    def stack(self, values: tuple[int, ...]) -> jax.Array:
+        """These values as one array."""
+        if values not in self._stacks:
+            self._stacks[values] = jnp.stack(self.values(values))
+        return self._stacks[values]
+
+    def do(self, stage: Stage) -> None:
+        """Computes the values of a stage of products or reductions."""
+        ops = self.ops(stage)
+        if len(ops) > 1:
+            results = self._multiply(ops) if stage.kind == "products" else self._reduce(ops, stage.kind == "rows")
+            self.known.update(zip(stage.values, results, strict=True))
+
+    def _multiply(self, ops: list[Op]) -> Sequence[jax.Array]:
+        sides = list(zip(*(op.inputs for op in ops), strict=True))
+        axes = [0 if len(set(side)) > 1 else None for side in sides]
+        operands = [self.values(side)[0] if axis is None else self.stack(side) for side, axis in zip(sides, axes)]
+        [results] = jax.vmap(ops[0], axes, axis_size=len(ops))(*operands)
+        return [results[place] for place in range(len(ops))]
+
+    def _reduce(self, ops: list[Op], along_rows: bool) -> list[jax.Array]:
+        shapes = [self._trace.types[op.outputs[0]].shape for op in ops]
+        sizes = list(map(math.prod, shapes))
+        operands = zip(self.values(op.inputs[0] for op in ops), sizes, strict=True)
+        tables = [jnp.reshape(x, (size, -1) if along_rows else (-1, size)) for x, size in operands]
+        reduce = ops[0]._replace(params=ops[0].params | {"axes": (int(along_rows),)})
+        [results] = lax.optimization_barrier(reduce(jnp.concatenate(tables, int(not along_rows))))
+        ends = itertools.accumulate(sizes)
+        return [results[end - size : end].reshape(shape) for end, size, shape in zip(ends, sizes, shapes, strict=True)]

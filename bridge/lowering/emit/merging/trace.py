@@ -1,0 +1,121 @@
+"""A JAX function as one flat list of ops on numbered values."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from tandemrl.bridge.lowering.emit.merging.thin import spelled_out
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+"""The ops that only call a function, and the parameter that holds it."""
+
+
+class Op(NamedTuple):
+    """One of JAX's primitives, applied to values."""
+
+    equation: JaxprEqn
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        """The primitive's name."""
+        return self.equation.primitive.name
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        primitive = self.equation.primitive
+        with self.equation.ctx.manager:
+            results = primitive.bind(*arrays, **primitive.get_bind_params(self.params))
+        return results if primitive.multiple_results else [results]
+
+
+def left_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which a `Trace` takes as a single op."""
+
+    @functools.wraps(function, assigned=())
+    def single_op(*arrays: Any) -> Any:
+        return function(*arrays)
+
+    return jax.jit(single_op)
+
+
+class Trace:
+    """What a function does on a GPU, with its calls opened and its thin ops spelled out.
+
+    Attributes:
+        ops: Those that the results depend on, in order.
+        types: The shape and dtype of each value.
+        constants: The values that depend on no argument, and that no op makes.
+        has_effects: Whether it prints or calls the host, which `ops` may leave out.
+    """
+
+    def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
+        self.ops: list[Op] = []
+        self.types: list[Any] = []
+        self.constants: dict[int, Any] = {}
+        self._transposed: dict[int, int] = {}
+        closed = jax.make_jaxpr(function)(*arguments)
+        self.has_effects = bool(closed.effects)
+        self.inputs = list(map(self._new, closed.in_avals))
+        self.outputs = self._open(closed, self.inputs)
+        self.ops = self._needed()
+
+    def _new(self, aval: Any) -> int:
+        self.types.append(aval)
+        return len(self.types) - 1
+
+    def _constant(self, aval: Any, value: Any) -> int:
+        self.constants[number := self._new(aval)] = value
+        return number
+
+    def _open(self, closed: Any, inputs: Sequence[int]) -> list[int]:
+        jaxpr = closed.jaxpr
+        values = {var: self._constant(var.aval, x) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def number(atom: Any) -> int:
+            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            values.update(zip(equation.outvars, self._add(equation, list(map(number, equation.invars))), strict=True))
+        return list(map(number, jaxpr.outvars))
+
+    def _add(self, equation: JaxprEqn, inputs: list[int]) -> Sequence[int]:
+        name, params = equation.primitive.name, equation.params
+        if name in _CALLS and params.get("name") != "single_op":
+            return self._open(params[_CALLS[name]], inputs)
+        if name == "cond" and (platforms := params.get("branches_platforms")):
+            on_a_gpu = next(place for place, names in enumerate(platforms) if names is None or "cuda" in names)
+            return self._open(params["branches"][on_a_gpu], inputs[1:])
+        if name == "dot_general":
+            params = self._without_transposes(params, inputs)
+        if simpler := spelled_out(name, params, [self.types[x] for x in inputs]):
+            return self._open(simpler, inputs)
+        outputs = tuple(self._new(var.aval) for var in equation.outvars)
+        if name == "transpose" and params["permutation"] == (1, 0):
+            if inputs[0] in self._transposed:
+                return [self._transposed[inputs[0]]]
+            self._transposed[outputs[0]] = inputs[0]
+        self.ops.append(Op(equation, params, tuple(inputs), outputs))
+        return outputs
+
+    def _without_transposes(self, params: dict[str, Any], inputs: list[int]) -> dict[str, Any]:
+        """Points `inputs` at the matrices themselves, so that a layer's two passes are seen to read the same one."""
+        contracted, batched = params["dimension_numbers"]
+        if batched[0] or len(contracted[0]) != 1:
+            return params
+        axes = tuple((1 - axis,) if x in self._transposed else (axis,) for x, (axis,) in zip(inputs, contracted, strict=True))
+        inputs[:] = [self._transposed.get(x, x) for x in inputs]
+        return params | {"dimension_numbers": (axes, batched)}
+
+    def _needed(self) -> list[Op]:
+        wanted, needed = set(self.outputs), []
+        for op in reversed(self.ops):
+            if not wanted.isdisjoint(op.outputs):
+                wanted.update(op.inputs)
+                needed.append(op)
+        return needed[::-1]
