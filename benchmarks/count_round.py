@@ -19,7 +19,7 @@ def ours(work: Work) -> jax.stages.Compiled:
     """The program with which `tandemrl.train` plays this run's blocks of rounds."""
     options = work.ours | {"jit": True, "device": "cpu", "track": False}
     if work.members > 1:
-        options |= {"seeds": range(work.members), "vmap": work.members, "inline": True}
+        options |= {"seeds": range(work.members), "vmap": work.members}
     else:
         options |= {"whole_rounds": True}
     with tempfile.TemporaryDirectory() as folder:

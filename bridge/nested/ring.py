@@ -202,7 +202,10 @@ class Overlay(Proxy):
             values = rows[key][count - kept :].to(recent.device)
             if values.dtype is torch.int64:
                 values = torch.stack([values, -(values < 0).long()], -1).int()
-            recent.index_put_((places,), values)
+            if nest.recorder is None:
+                recent[places] = values
+            else:
+                nest.recorder.put_rows(recent, places, values)
         self.counts[_WRITTEN].add_(count)
 
     def _expect(self, count: int, target: Tensor) -> None:

@@ -185,6 +185,11 @@ class Recorder(torch_compat.DispatchMode):
             self._emit("take_rows", operands, {}, rows)
         return rows
 
+    def put_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> None:
+        """`table[index] = rows`, for indices that all differ. A GPU would sort any others, to be deterministic."""
+        table.index_put_((index,), rows)
+        self.nodes[-1].kwargs["unique"] = True
+
     def forget_leaves(self, tensors: Iterable[Tensor]) -> None:
         """Says that these tensors, though they lie in a parameter's memory, are not parameters."""
         for tensor in tensors:

@@ -59,8 +59,7 @@ def run(
 
     def for_rows(call: Callable[[jax.Array | None, Arrays], Results], mutable: Arrays) -> Results:
         def once() -> Arrays:
-            outputs, state = call(None, mutable)
-            return [*outputs, *layout.join(graph, state)]
+            return [array for arrays in call(None, mutable) for array in arrays]
 
         def function(state: Arrays, row: Arrays) -> Any:
             return call(row[0], state)[::-1]
@@ -71,7 +70,7 @@ def run(
 
         if form.rows is None:
             results = merged(gpu_members, once)
-            return results[: len(graph.outputs)], results[len(graph.outputs) :]
+            return results[: len(graph.outputs)], layout.join(graph, results[len(graph.outputs) :])
         step = step_for(gpu_members, function, list(mutable), [jax.ShapeDtypeStruct((), jnp.int32)])
         outputs = step.pack_results([jnp.zeros(ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs])
         stacks = jax.tree.map(lambda x: jnp.zeros((form.rows, *x.shape), x.dtype), outputs)
@@ -97,6 +96,8 @@ def run(
         def call(row: jax.Array | None, state: Arrays) -> Results:
             key, *inputs = (x if row is None else _row(x, row) for x in (*own["keys"], *own["inputs"]))
             noise = from_key(work.draws, key, own["varied"])
+            if gpu_members:  # XLA would draw the numbers again in every kernel that reads them.
+                noise = list(map(lax.optimization_barrier, noise))
             return interpreted(fixed, state, inputs, noise, varied=own["varied"], shelves=shelves(*own["member"]))
 
         return for_rows(call, mutable)

@@ -12,10 +12,13 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import Literal, NamedTuple
 
+from tandemrl.bridge.lowering.emit.merging.forms import Forms, Group
 from tandemrl.bridge.lowering.emit.merging.trace import Op, Trace
 
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 _MOST_OPS = 32  # XLA fuses nothing into a kernel that has very many operands.
+_MOST_JOINED = 1 << 17
+_MOST_SUMMED = 1 << 21
 _MOST_STACKED = 1 << 22  # elements; a larger product fills the GPU by itself
 
 
@@ -23,30 +26,30 @@ class Stage(NamedTuple):
     """Some values to compute at once. For "rows" and "columns", the ops that make them reduce along those."""
 
     kind: Literal["products", "rows", "columns", "state"]
-    values: list[int]
+    values: Group
 
 
-def plan(trace: Trace, members: int, state: Collection[int] = ()) -> list[Stage]:
+def plan(trace: Trace, forms: Forms, members: int, state: Collection[int] = ()) -> list[Stage]:
     """The stages, in an order in which they can be done. All other ops are done when they are needed.
 
     Args:
         members: How many copies of the function run side by side.
         state: The values to write as one, as far as they are known at the same time.
     """
-    return _Planner(trace, members, state).stages
+    return _Planner(trace, forms, members, state).stages
 
 
 class _Planner:
     """It numbers the products, the reductions and the values of the state. A set of those is the bits of an integer."""
 
-    def __init__(self, trace: Trace, members: int, state: Collection[int]) -> None:
+    def __init__(self, trace: Trace, forms: Forms, members: int, state: Collection[int]) -> None:
         self.stages: list[Stage] = []
-        self._trace = trace
+        self._trace, self._forms, self._members = trace, forms, members
         self._needs: dict[int, int] = defaultdict(int)
         """For each value, the products and reductions that it depends on."""
         self._reads: dict[int, int] = defaultdict(int)
         """For each value, the values of the state that it depends on."""
-        self._state = list(dict.fromkeys(state))
+        self._state = [x for x in dict.fromkeys(state) if members * trace.types[x].size <= _MOST_JOINED]
         self._ops: list[Op] = []
         self._waiting: dict[Hashable, dict[int, None]] = defaultdict(dict)
         self._done = self._written = 0
@@ -101,7 +104,7 @@ class _Planner:
             self._reduce(self._needs[x])
         if any(self._reads[x] & ~self._written for op in ops for x in op.inputs):
             self._write()
-        self.stages.append(Stage(kind, [op.outputs[0] for op in ops]))  # type: ignore[arg-type]
+        self.stages.append(Stage(kind, tuple(op.outputs[0] for op in ops)))  # type: ignore[arg-type]
         self._done |= sum(1 << number for number in numbers)
 
     def _reduce(self, needs: int) -> None:
@@ -111,10 +114,17 @@ class _Planner:
             assert kind is not None
             first = (missing & -missing).bit_length() - 1
             others = (number for number in self._ready(kind) if number != first)
-            numbers = sorted([first, *itertools.islice(others, _MOST_OPS - 1)])
+            numbers, room = [first], _MOST_SUMMED // self._members - self._size(first)
+            for number in others:
+                if len(numbers) < _MOST_OPS and self._size(number) <= room:
+                    numbers.append(number)
+                    room -= self._size(number)
             for number in numbers:
                 del self._waiting[kind][number]
             self._do(kind[0], numbers)
+
+    def _size(self, number: int) -> int:
+        return self._trace.types[self._ops[number].inputs[0]].size
 
     def _ready(self, kind: Hashable) -> Iterator[int]:
         for number in itertools.islice(self._waiting[kind], 4 * _MOST_OPS):
@@ -128,6 +138,5 @@ class _Planner:
             for place, value in enumerate(self._state)
             if not self._written >> place & 1 and not self._needs[value] & ~self._done
         ]
-        if places:
-            self.stages.append(Stage("state", [self._state[place] for place in places]))
-            self._written |= sum(1 << place for place in places)
+        self.stages += [Stage("state", group) for group in self._forms.groups(self._state[place] for place in places)]
+        self._written |= sum(1 << place for place in places)

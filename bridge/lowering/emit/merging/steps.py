@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from tandemrl.bridge.interop.packing import WORD, Packing
+from tandemrl.bridge.lowering.emit.merging.forms import Forms
 from tandemrl.bridge.lowering.emit.merging.plan import plan
-from tandemrl.bridge.lowering.emit.merging.replay import Replay
+from tandemrl.bridge.lowering.emit.merging.replay import Replay, join, split
 from tandemrl.bridge.lowering.emit.merging.trace import Trace
 
 Arrays = list[Any]
 Function = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 """Takes a loop's state and one of its rows. Returns the next state, and that step's results."""
 
-_SMALL_STATE = 1 << 17  # elements. A GPU copies so many in less time than it takes to launch a kernel.
+_SMALL_STATE = 1 << 14  # elements. A GPU copies so many in less time than it takes to launch a kernel.
 _SMALL_RESULT = 1 << 16
 
 
@@ -63,20 +64,20 @@ def merged(members: int, function: Callable[[], Sequence[jax.Array]]) -> Sequenc
     """`function()`, with fewer kernels on a GPU."""
     if not members or (trace := Trace(function)).has_effects:
         return function()
-    replay = Replay(trace, [])
-    for stage in plan(trace, members):
+    replay = Replay(trace, forms := Forms(trace), [])
+    for stage in plan(trace, forms, members, trace.outputs):
         replay.do(stage)
     return list(map(jnp.asarray, replay.values(trace.outputs)))
 
 
 class _Bundle:
-    """Some arrays that travel as one. Flags take 32 bits in it, so that they need no array of their own."""
+    """Some arrays, of which the small ones travel as one. Flags take 32 bits there, so that they can be among them."""
 
-    def __init__(self, types: Sequence[Any]) -> None:
+    def __init__(self, types: Sequence[Any], small: int) -> None:
         self._dtypes = [x.dtype for x in types]
-        widened = [WORD if x.dtype == bool and x.ndim <= 1 else x.dtype for x in types]
+        widened = [WORD if x.dtype == bool and x.ndim <= 1 and x.size < small else x.dtype for x in types]
         self._structs = [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(types, widened, strict=True)]
-        self._packing = Packing(self._structs)
+        self._packing = Packing(self._structs, alone_from=small * WORD.itemsize)
 
     def pack(self, arrays: Sequence[Any]) -> Arrays:
         return self._packing.pack([jnp.asarray(x, like.dtype) for x, like in zip(arrays, self._structs, strict=True)])
@@ -86,59 +87,54 @@ class _Bundle:
 
 
 class _MergedStep(Step):
-    """A step whose small arrays of state travel in a bundle for each stage that writes some, and its results in one."""
+    """A step that follows a plan. Its state travels in parts: each of the plan's groups, and each other array."""
 
     def __init__(self, trace: Trace, carried: int, members: int) -> None:
-        self._trace = trace
+        self._trace, self._forms = trace, Forms(trace)
         self._after, self._results = trace.outputs[:carried], trace.outputs[carried:]
-        small = [x for x in self._after if members * trace.types[x].size <= _SMALL_STATE]
-        self._stages = plan(trace, members, small)
-        written = [set(stage.values) for stage in self._stages if stage.kind == "state"]
-        self._groups = [[place for place, x in enumerate(self._after) if x in values] for values in written]
-        self._groups += [[place] for place, x in enumerate(self._after) if x not in small]
-        self._bundles = [_Bundle([trace.types[self._after[place]] for place in group]) for group in self._groups]
-
-        is_small = [members * trace.types[x].size <= _SMALL_RESULT for x in self._results]
-        self._result_groups = [[place for place, yes in enumerate(is_small) if yes]]
-        self._result_groups += [[place] for place, yes in enumerate(is_small) if not yes]
-        self._result_bundles = [_Bundle([trace.types[self._results[p]] for p in g]) for g in self._result_groups]
+        self._stages = plan(trace, self._forms, members, self._after)
+        self._groups = [list(map(self._after.index, stage.values)) for stage in self._stages if stage.kind == "state"]
+        self._others = sorted(set(range(carried)).difference(*self._groups))
+        parts = jax.eval_shape(self._parts, [trace.types[value] for value in self._after])
+        self._state_bundle = _Bundle(parts, _SMALL_STATE // members)
+        self._result_bundle = _Bundle([trace.types[value] for value in self._results], _SMALL_RESULT // members)
 
         varying = set(trace.inputs)
         for op in trace.ops:
             if not varying.isdisjoint(op.inputs):
                 varying.update(op.outputs)
-        ahead = Replay(trace, [])
+        ahead = Replay(trace, self._forms, [])
         groups = [ahead.ops(stage) for stage in self._stages if stage.kind == "products"]
         sides = [side for ops in groups for side in zip(*(op.inputs for op in ops), strict=True)]
         self._stacks = {side: ahead.stack(side) for side in sides if len(set(side)) > 1 and varying.isdisjoint(side)}
 
     def pack(self, state: Arrays) -> Any:
-        return [b.pack([state[p] for p in group]) for b, group in zip(self._bundles, self._groups, strict=True)]
-
-    def _unpacked(self, groups: Any, parts: Any) -> Arrays:
-        found = {p: x for group, arrays in zip(groups, parts, strict=True) for p, x in zip(group, arrays, strict=True)}
-        return [found[place] for place in range(len(found))]
-
-    def __call__(self, state: Any, row: Arrays) -> tuple[Any, Any]:
-        before = self._unpacked(self._groups, [b.unpack(x) for b, x in zip(self._bundles, state, strict=True)])
-        replay = Replay(self._trace, [*before, *row], self._stacks)
-        after: list[Any] = []
-        for stage in self._stages:
-            if stage.kind != "state":
-                replay.do(stage)
-                continue
-            bundle, values = self._bundles[len(after)], [self._after[p] for p in self._groups[len(after)]]
-            after.append(lax.optimization_barrier(bundle.pack(replay.values(values))))
-            replay.known.update(zip(values, bundle.unpack(after[-1]), strict=True))
-        for bundle, group in zip(self._bundles[len(after) :], self._groups[len(after) :], strict=True):
-            after.append(bundle.pack(replay.values(self._after[p] for p in group)))
-        return after, self.pack_results(replay.values(self._results))
+        return self._state_bundle.pack(self._parts(state))
 
     def pack_results(self, results: Arrays) -> Any:
-        pairs = zip(self._result_bundles, self._result_groups, strict=True)
-        return [b.pack([results[p] for p in g]) if g else [] for b, g in pairs]
+        return self._result_bundle.pack(results)
+
+    def __call__(self, state: Any, row: Arrays) -> tuple[Any, Any]:
+        parts = self._state_bundle.unpack(state)
+        replay = Replay(self._trace, self._forms, [*self._arrays(parts), *row], self._stacks)
+        for group, joined in zip(self._groups, parts, strict=False):
+            replay.joined[tuple(self._trace.inputs[place] for place in group)] = joined
+        for stage in self._stages:
+            replay.do(stage)
+        parts = [replay.join(stage.values) for stage in self._stages if stage.kind == "state"]
+        parts += replay.values(self._after[place] for place in self._others)
+        return self._state_bundle.pack(parts), self.pack_results(replay.values(self._results))
 
     def unpack(self, state: Any, stacks: Any) -> tuple[Arrays, Arrays]:
-        after = self._unpacked(self._groups, [b.unpack(x) for b, x in zip(self._bundles, state, strict=True)])
-        parts = [jax.vmap(b.unpack)(x) if x else [] for b, x in zip(self._result_bundles, stacks, strict=True)]
-        return after, self._unpacked(self._result_groups, parts)
+        results = jax.vmap(self._result_bundle.unpack)(stacks) if stacks else []
+        return self._arrays(self._state_bundle.unpack(state)), results
+
+    def _parts(self, state: Arrays) -> Arrays:
+        return [join([state[place] for place in group]) for group in self._groups] + [state[x] for x in self._others]
+
+    def _arrays(self, parts: Arrays) -> Arrays:
+        arrays = dict(zip(self._others, parts[len(self._groups) :], strict=True))
+        for group, joined in zip(self._groups, parts, strict=False):
+            shapes = [self._trace.types[self._after[place]].shape for place in group]
+            arrays.update(zip(group, split(joined, shapes), strict=True))
+        return [arrays[place] for place in range(len(arrays))]

@@ -51,12 +51,17 @@ def _product(left_axis: int, right_axis: int, left: jax.Array, right: jax.Array)
         pairs = zip(jnp.unstack(left, axis=left_axis), jnp.unstack(right, axis=right_axis), strict=True)
         return functools.reduce(lax.add, (x[:, None] * y[None] for x, y in pairs))
     # The sum runs along the larger matrix as that lies in memory, so that neighbouring threads read neighbours.
-    left, right = (left if left_axis else left.T), (right if right_axis else right.T)
-    if (left_axis if rows >= columns else right_axis) == 1:
-        return (left[:, None] * right[None]).sum(2)
-    if rows <= columns:
-        return (left.T[:, :, None] * right.T[:, None]).sum(0)
-    return (right.T[:, :, None] * left.T[:, None]).sum(0).T
+    if (left_axis if rows >= columns else right_axis) == 0:
+        return (_turned(left, left_axis == 1)[:, :, None] * _turned(right, right_axis == 1)[:, None]).sum(0)
+    return (_turned(left, left_axis == 0)[:, None] * _turned(right, right_axis == 0)[None]).sum(2)
+
+
+def _turned(x: jax.Array, transposed: bool) -> jax.Array:
+    """XLA would give a transpose a kernel of its own."""
+    if not transposed:
+        return x
+    axis = x.shape.index(min(x.shape))
+    return jnp.stack(jnp.unstack(x, axis=axis), 1 - axis)
 
 
 def _along(axes: tuple[int, ...], x: jax.Array) -> list[jax.Array]:

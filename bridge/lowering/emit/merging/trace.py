@@ -1,10 +1,11 @@
 """A JAX function as one flat list of ops on numbered values."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from tandemrl.bridge.lowering.emit.merging.thin import spelled_out
@@ -44,7 +45,7 @@ def left_alone(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Trace:
-    """What a function does on a GPU, with its calls opened and its thin ops spelled out.
+    """What a function does on a GPU, with its calls opened, its thin ops spelled out, and no op done twice.
 
     Attributes:
         ops: Those that the results depend on, in order.
@@ -57,6 +58,7 @@ class Trace:
         self.ops: list[Op] = []
         self.types: list[Any] = []
         self.constants: dict[int, Any] = {}
+        self._made: dict[Hashable, Any] = {}
         self._transposed: dict[int, int] = {}
         closed = jax.make_jaxpr(function)(*arguments)
         self.has_effects = bool(closed.effects)
@@ -69,8 +71,12 @@ class Trace:
         return len(self.types) - 1
 
     def _constant(self, aval: Any, value: Any) -> int:
-        self.constants[number := self._new(aval)] = value
-        return number
+        is_known = not aval.shape and not isinstance(value, jax.Array | jax.core.Tracer)
+        key = aval, np.asarray(value).tobytes() if is_known else id(value)
+        if key not in self._made:
+            self._made[key] = self._new(aval)
+            self.constants[self._made[key]] = value
+        return self._made[key]
 
     def _open(self, closed: Any, inputs: Sequence[int]) -> list[int]:
         jaxpr = closed.jaxpr
@@ -95,10 +101,13 @@ class Trace:
             params = self._without_transposes(params, inputs)
         if simpler := spelled_out(name, params, [self.types[x] for x in inputs]):
             return self._open(simpler, inputs)
-        outputs = tuple(self._new(var.aval) for var in equation.outvars)
+        if name == "transpose" and inputs[0] in self._transposed and params["permutation"] == (1, 0):
+            return [self._transposed[inputs[0]]]
+        key = name, *params.items(), *inputs
+        if key in self._made:
+            return self._made[key]
+        outputs = self._made[key] = tuple(self._new(var.aval) for var in equation.outvars)
         if name == "transpose" and params["permutation"] == (1, 0):
-            if inputs[0] in self._transposed:
-                return [self._transposed[inputs[0]]]
             self._transposed[outputs[0]] = inputs[0]
         self.ops.append(Op(equation, params, tuple(inputs), outputs))
         return outputs

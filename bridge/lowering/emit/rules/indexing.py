@@ -138,7 +138,9 @@ def _index(out: Out, x: Array, indices: list[Array | None]) -> Array:
 
 
 @rule("index_put", "_unsafe_index_put")
-def _index_put(out: Out, x: Array, indices: list[Any], values: Array, accumulate: bool = False) -> Array:
+def _index_put(
+    out: Out, x: Array, indices: list[Any], values: Array, accumulate: bool = False, *, unique: bool = False
+) -> Array:
     *leading, mask = indices
     if mask is not None and mask.dtype == jnp.bool_ and all(index is None for index in leading):
         trailing = x.ndim - len(leading) - mask.ndim
@@ -146,7 +148,7 @@ def _index_put(out: Out, x: Array, indices: list[Any], values: Array, accumulate
             values = values.reshape(()) if values.size == 1 else values
             return jnp.where(mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x)
     target = x.at[_subscript(indices)]
-    return target.add(values, mode="drop") if accumulate else target.set(values, mode="drop")
+    return target.add(values, mode="drop") if accumulate else target.set(values, mode="drop", unique_indices=unique)
 
 
 @rule("index_select")
