@@ -12,6 +12,8 @@ from jax import lax
 from tandemrl._errors import LoweringError
 from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.lowering.emit.memory import Memory
+from tandemrl.bridge.lowering.emit.merging.norms import with_single_norms
+from tandemrl.bridge.lowering.emit.merging.trace import left_alone
 from tandemrl.bridge.lowering.emit.repeat import run_repeat
 from tandemrl.bridge.lowering.emit.rounding import exact_rules
 from tandemrl.bridge.lowering.emit.rules import RULES
@@ -68,14 +70,14 @@ def interpret(
     exact = exact_rules(graph)
 
     def run(nodes: Sequence[Node], memory: Memory) -> None:
-        for node in nodes:
+        for node in with_single_norms(nodes, gpu_members) if gpu_members else nodes:
             if node.op == "scan" and isinstance(node.args[0], Repeat):
                 run_repeat(node.args[0], memory, run, cut, gpu_members)
             elif node.op == "scan":
                 run_scan(node.args[0], memory, run, gpu_members)
             elif node.op == "foreign":
                 with jax.default_matmul_precision(envs_precision):
-                    _call_foreign(node, memory, varied, shelves or {}, cut)
+                    _call_foreign(node, memory, varied, shelves or {}, cut, gpu_members)
             elif node.op == "take_rows":
                 _take_rows(node, memory)
             else:
@@ -101,13 +103,16 @@ def rule_name(node: Node) -> str:
     return "mm_transposed" if transposed else node.op
 
 
-def _call_foreign(node: Node, memory: Memory, varied: Arrays, shelves: Mapping[int, Any], cut: bool) -> None:
+def _call_foreign(
+    node: Node, memory: Memory, varied: Arrays, shelves: Mapping[int, Any], cut: bool, gpu_members: int
+) -> None:
     called, operands = node.args
     arrays = [memory.read(ref) for ref in operands]
     shelf = next((shelves[ref.buffer] for ref in operands if ref.buffer in shelves), None)
 
     def function_of(foreign: Foreign) -> Any:
-        return functools.partial(foreign.function, shelf=shelf) if foreign.takes else foreign.function
+        function = functools.partial(foreign.function, shelf=shelf) if foreign.takes else foreign.function
+        return left_alone(function) if foreign.costly and gpu_members else function
 
     if isinstance(called, Varied):
         results = lax.switch(varied[called.number], list(map(function_of, called.choices)), *arrays)

@@ -35,10 +35,10 @@ def run_repeat(loop: Repeat, memory: Memory, run: Run, cut: bool, gpu_members: i
         run(loop.nodes, inner)
         return [inner.read(ref) for ref in homes], [inner.read(link.inner) for link in loop.stacks]
 
-    step = step_for(gpu_members, function, state, [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows])
+    step = step_for(gpu_members, function, state, rows, loop.length)
     state = step.pack(state)
 
-    def masked_step(state: Any, row: tuple[jax.Array, Arrays]) -> Any:
+    def masked_step(state: Arrays, row: tuple[jax.Array, Arrays]) -> Any:
         taken, values = row
         after, results = step(state, values)
         zeros = jax.tree.map(jnp.zeros_like, results)
@@ -53,7 +53,7 @@ def run_repeat(loop: Repeat, memory: Memory, run: Run, cut: bool, gpu_members: i
     if cut:
         taken = min(loop.length, CHECKED_ROWS)
         state, stacks = lax.scan(step, state, [x[:taken] for x in rows], taken)
-        stacks = jax.tree.map(lambda x: x[np.arange(loop.length) % taken], stacks)
+        stacks = [x[np.arange(loop.length) % taken] for x in stacks]
     elif loop.count is None:
         state, stacks = lax.scan(step, state, rows, loop.length)
     elif gpu_members:  # A count would make the host wait at each step.

@@ -48,9 +48,9 @@ def run_scan(scan: Scan, memory: Memory, run: Run, gpu_members: int) -> None:
 
     initial = [memory.read(carry.initial) for carry in scan.carries]
     zeros = [jnp.zeros(link.inner.shape, jax_dtype(link.inner.dtype)) for link in sums]
-    row = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows.values()]
-    step = step_for(gpu_members, function, initial + zeros, row)
-    finals, stacks = step.unpack(*lax.scan(step, step.pack(initial + zeros), [*rows.values()], scan.length, scan.reverse))
+    state, given = initial + zeros, list(rows.values())
+    step = step_for(gpu_members, function, state, given, scan.length)
+    finals, stacks = step.unpack(*lax.scan(step, step.pack(state), given, scan.length, scan.reverse))
     for ref, value in zip([*(c.final for c in scan.carries), *(s.outer for s in sums)], finals, strict=True):
         memory.write(ref, value)
     for link in scan.stacks:

@@ -1,7 +1,7 @@
 """The JAX function that a runner compiles: a graph, called for each of some rows and for each of some members."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,15 @@ from tandemrl.bridge.interop.dlpack import jax_dtype
 from tandemrl.bridge.interop.transport import Staging
 from tandemrl.bridge.lowering.emit.interpret import Arrays, interpret
 from tandemrl.bridge.lowering.emit.merging.steps import merged, step_for
+from tandemrl.bridge.lowering.graph import Ref
 from tandemrl.bridge.lowering.running.merge import Merged
 from tandemrl.bridge.lowering.running.noise import from_key
 from tandemrl.bridge.lowering.running.state import StateLayout
 
 Results = tuple[Arrays, Arrays]
 """The graph's outputs, and the new state as `StateLayout.join` gives it."""
+Call = Callable[[jax.Array | None, Arrays], Results]
+"""Calls the graph for a row, if there are rows, from this state. Returns its outputs and its new state."""
 _OF_A_MEMBER = "state", "inputs", "keys", "varied", "places", "member"
 
 
@@ -30,8 +33,8 @@ class Form(NamedTuple):
     """How many rows it has room for."""
     takes_all_rows: bool
     """Whether it always takes so many. Otherwise the staged "counts" say how many rows and members it takes."""
-    side_by_side: bool
-    """Whether the members run under `jax.vmap`. A CPU core gains nothing by that, so it takes them in turn."""
+    on_a_gpu: bool
+    """There, kernels are merged, and members run under `jax.vmap`. A CPU core gains by neither, and takes turns."""
     cut: bool
     """Whether it is for a check. See `interpret`."""
 
@@ -54,28 +57,16 @@ def run(
     graph = work.graph
     counts = staging.read(sent, "counts")
 
-    gpu_members = (form.members or 1) * form.side_by_side
+    gpu_members = (form.members or 1) if form.on_a_gpu else 0
     interpreted = functools.partial(interpret, graph, cut=form.cut, gpu_members=gpu_members)
 
-    def for_rows(call: Callable[[jax.Array | None, Arrays], Results], mutable: Arrays) -> Results:
-        def once() -> Arrays:
-            return [array for arrays in call(None, mutable) for array in arrays]
-
-        def function(state: Arrays, row: Arrays) -> Any:
-            return call(row[0], state)[::-1]
-
-        def turn(row: jax.Array, carried: Any) -> Any:
-            state, outputs = step(carried[0], [row])
-            return state, _with_row(carried[1], outputs, row)
-
+    def for_rows(call: Call, mutable: Arrays) -> Results:
         if form.rows is None:
-            results = merged(gpu_members, once)
-            return results[: len(graph.outputs)], layout.join(graph, results[len(graph.outputs) :])
-        step = step_for(gpu_members, function, list(mutable), [jax.ShapeDtypeStruct((), jnp.int32)])
-        outputs = step.pack_results([jnp.zeros(ref.shape, jax_dtype(ref.dtype)) for ref in graph.outputs])
-        stacks = jax.tree.map(lambda x: jnp.zeros((form.rows, *x.shape), x.dtype), outputs)
-        rows = form.rows if form.takes_all_rows else counts[0]
-        mutable, outputs = step.unpack(*lax.fori_loop(0, rows, turn, (step.pack(list(mutable)), stacks)))
+            results = merged(gpu_members, lambda: [array for arrays in call(None, mutable) for array in arrays])
+            outputs, mutable = results[: len(graph.outputs)], results[len(graph.outputs) :]
+        else:
+            rows = form.rows if form.takes_all_rows else counts[0]
+            outputs, mutable = _loop(call, list(mutable), graph.outputs, form.rows, rows, gpu_members)
         return outputs, layout.join(graph, mutable)
 
     def shelves(member: Any = 0) -> dict[int, Any]:
@@ -111,11 +102,30 @@ def run(
     everyone = {name: staging.read(sent, name) for name in _OF_A_MEMBER}
     if form.members == 1:
         return jax.tree.map(lambda x: x[None], member(jax.tree.map(lambda x: x[0], everyone)))
-    if form.side_by_side:
+    if form.on_a_gpu:
         return jax.vmap(member)(everyone)
     outputs = [jnp.zeros((*form.lead, *ref.shape), jax_dtype(ref.dtype)) for ref in graph.outputs]
     state = [jnp.zeros((form.members, *struct.shape), struct.dtype) for struct in layout.joined_structs(graph)]
     return lax.fori_loop(0, counts[-1], in_turn, (outputs, state))
+
+
+def _loop(
+    call: Call, state: list[jax.Array], outputs: Sequence[Ref], room: int, rows: Any, gpu_members: int
+) -> Results:
+    """Makes the call for so many rows, of the `room` that its stacked outputs have."""
+
+    def function(state: Arrays, row: Arrays) -> Any:
+        return call(row[0], state)[::-1]
+
+    def turn(row: jax.Array, carried: Any) -> Any:
+        state, results = step(carried[0], [row])
+        return state, _with_row(carried[1], results, row)
+
+    step = step_for(gpu_members, function, state, [jax.ShapeDtypeStruct((room,), jnp.int32)], room)
+    results = jax.eval_shape(step.pack_results, [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in outputs])
+    stacks = [jnp.zeros((room, *x.shape), x.dtype) for x in results]
+    state, stacks = step.unpack(*lax.fori_loop(0, rows, turn, (step.pack(state), stacks)))
+    return stacks, state
 
 
 def _row(array: jax.Array, row: jax.Array) -> jax.Array:

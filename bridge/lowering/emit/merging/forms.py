@@ -26,6 +26,7 @@ class Forms:
     """The formula of each value of a trace, as far back as its ops are elementwise."""
 
     def __init__(self, trace: Trace) -> None:
+        self._trace = trace
         self._sources: dict[int, int] = {}
         self._ops: dict[int, Op] = {}
         self._sizes = sizes = [x.size for x in trace.types]
@@ -42,7 +43,8 @@ class Forms:
                     self._ops[value] = op
 
         # A number that scales several arrays, such as a rate, is part of the formula. So two optimizers have two.
-        scaled = Counter(x for value in self._ops for x in self._operands(value) if sizes[x] == 1 < sizes[value])
+        factors = (x for value, op in self._ops.items() for x in op.inputs if sizes[value] > 1)
+        scaled = Counter(self.source(x) for x in factors if not trace.types[x].shape)
         numbers: dict[Hashable, int] = {}
         for value, op in list(self._ops.items()):
             operands = self._operands(value)
@@ -60,6 +62,10 @@ class Forms:
     def source(self, value: int) -> int:
         """The value of which this is a reshaped copy, or the single number that fills it, or else itself."""
         return self._sources.get(value, value)
+
+    def sources(self, values: Iterable[int]) -> Group:
+        """The `source` of each."""
+        return tuple(map(self.source, values))
 
     def formula(self, group: Group) -> tuple[Op, list[Group]] | None:
         """The last op of these sources' formula and the sources that it takes, if they have one formula."""
@@ -84,8 +90,17 @@ class Forms:
                         groups.append(tuple(map(left.pop, found)))
         return groups
 
-    def _operands(self, value: int) -> list[int]:
-        return list(map(self.source, self._ops[value].inputs))
+    def earlier_versions(self, values: Iterable[int]) -> list[int]:
+        """The values inside the formulas of these that other ops read too, as the weights between two steps are."""
+        seen: set[Group] = set()
+        inside = [found for group in self.groups(values) for found in self._operands_first(self.sources(group), seen)]
+        members = {value for group in inside for value in group}
+        others = (op for op in self._trace.ops if self.source(op.outputs[0]) not in members)
+        read = {self.source(x) for op in others for x in op.inputs}
+        return [value for group in inside if self.formula(group) and not read.isdisjoint(group) for value in group]
+
+    def _operands(self, value: int) -> Group:
+        return self.sources(self._ops[value].inputs)
 
     def _operands_first(self, group: Group, seen: set[Group]) -> Iterator[Group]:
         seen.add(group)

@@ -13,28 +13,32 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-SHORT = 8
+from tandemrl.bridge.lowering.emit.merging import limits
 
-_PAIRWISE: dict[str, Callable[..., jax.Array]] = {
+PAIRWISE: dict[str, Callable[..., jax.Array]] = {
     "reduce_sum": lax.add,
     "reduce_max": lax.max,
     "reduce_min": lax.min,
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
+"""Each reduction, and the op that combines two of its terms."""
 
 
-def spelled_out(name: str, params: dict[str, Any], operands: Sequence[Any]) -> Any:
+def spelled_out(name: str, params: dict[str, Any], operands: Sequence[Any], members: int) -> Any:
     """The jaxpr to put in the place of an op on operands of these shapes and dtypes, or None."""
-    if name == "dot_general":
-        contracted, batched = params["dimension_numbers"]
-        are_matrices = all(x.ndim == 2 and x.dtype == jnp.float32 and x.size for x in operands)
-        if are_matrices and len(contracted[0]) == 1 and not batched[0] and min(*operands[0].shape, *operands[1].shape) <= SHORT:
-            return _traced(_product, (*contracted[0], *contracted[1]), *operands)
-    elif name in _PAIRWISE or name in ("argmax", "argmin"):
+    if name == "dot_general" and all(x.ndim == 2 and x.dtype == jnp.float32 and x.size for x in operands):
+        (left, right), (contracted, batched) = operands, params["dimension_numbers"]
+        if len(contracted[0]) == 1 and not batched[0] and min(*left.shape, *right.shape) <= limits.SHORT_AXIS:
+            axes, length = (*contracted[0], *contracted[1]), left.shape[contracted[0][0]]
+            if length <= limits.SHORT_AXIS:
+                return _traced(_outer_products, axes, left, right)
+            if members * left.size * right.size // length <= limits.TERMS:
+                return _traced(_summed_products, axes, left, right)
+    elif name in (*PAIRWISE, "argmax", "argmin"):
         [x], axes = operands, tuple(params["axes"])
-        if 0 < math.prod(x.shape[axis] for axis in axes) <= SHORT and x.size and x.dtype.itemsize != 2:
-            if name in _PAIRWISE:
+        if x.size and math.prod(x.shape[axis] for axis in axes) <= limits.SHORT_AXIS and x.dtype.itemsize != 2:
+            if name in PAIRWISE:
                 return _traced(_reduction, (name, axes), x)
             return _traced(_position, (name, axes, params["index_dtype"]), x)
     return None
@@ -45,23 +49,23 @@ def _traced(function: Callable[..., jax.Array], options: tuple[Any, ...], *opera
     return jax.make_jaxpr(functools.partial(function, *options))(*operands)
 
 
-def _product(left_axis: int, right_axis: int, left: jax.Array, right: jax.Array) -> jax.Array:
-    rows, length, columns = left.shape[1 - left_axis], left.shape[left_axis], right.shape[1 - right_axis]
-    if length <= SHORT:
-        pairs = zip(jnp.unstack(left, axis=left_axis), jnp.unstack(right, axis=right_axis), strict=True)
-        return functools.reduce(lax.add, (x[:, None] * y[None] for x, y in pairs))
-    # The sum runs along the larger matrix as that lies in memory, so that neighbouring threads read neighbours.
-    if (left_axis if rows >= columns else right_axis) == 0:
-        return (_turned(left, left_axis == 1)[:, :, None] * _turned(right, right_axis == 1)[:, None]).sum(0)
-    return (_turned(left, left_axis == 0)[:, None] * _turned(right, right_axis == 0)[None]).sum(2)
+def _outer_products(left_axis: int, right_axis: int, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product along short axes, such as a first layer's."""
+    pairs = zip(_along((left_axis,), left), _along((right_axis,), right), strict=True)
+    return functools.reduce(lax.add, (x[:, None] * y[None] for x, y in pairs))
 
 
-def _turned(x: jax.Array, transposed: bool) -> jax.Array:
-    """XLA would give a transpose a kernel of its own."""
-    if not transposed:
-        return x
+def _summed_products(left_axis: int, right_axis: int, left: jax.Array, right: jax.Array) -> jax.Array:
+    """A product with few rows or columns. The larger matrix is read in the order in which it lies in memory."""
+    axis = left_axis if left.size >= right.size else right_axis
+    left, right = (x if own == axis else _transposed(x) for x, own in ((left, left_axis), (right, right_axis)))
+    return (left[:, None] * right[None]).sum(2) if axis else (left[:, :, None] * right[:, None]).sum(0)
+
+
+def _transposed(x: jax.Array) -> jax.Array:
+    """`x.T` for a thin matrix, which XLA would give a kernel of its own."""
     axis = x.shape.index(min(x.shape))
-    return jnp.stack(jnp.unstack(x, axis=axis), 1 - axis)
+    return jnp.stack(_along((axis,), x), 1 - axis)
 
 
 def _along(axes: tuple[int, ...], x: jax.Array) -> list[jax.Array]:
@@ -73,7 +77,7 @@ def _along(axes: tuple[int, ...], x: jax.Array) -> list[jax.Array]:
 
 
 def _reduction(name: str, axes: tuple[int, ...], x: jax.Array) -> jax.Array:
-    return functools.reduce(_PAIRWISE[name], _along(axes, x))
+    return functools.reduce(PAIRWISE[name], _along(axes, x))
 
 
 def _position(name: str, axes: tuple[int, ...], dtype: Any, x: jax.Array) -> jax.Array:

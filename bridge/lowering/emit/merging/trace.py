@@ -1,7 +1,6 @@
 """A JAX function as one flat list of ops on numbered values."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +36,6 @@ class Op(NamedTuple):
 def left_alone(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which a `Trace` takes as a single op."""
 
-    @functools.wraps(function, assigned=())
     def single_op(*arrays: Any) -> Any:
         return function(*arrays)
 
@@ -47,14 +45,20 @@ def left_alone(function: Callable[..., Any]) -> Callable[..., Any]:
 class Trace:
     """What a function does on a GPU, with its calls opened, its thin ops spelled out, and no op done twice.
 
+    Args:
+        members: How many copies of the function run side by side.
+        arguments: Arrays, or their shapes and dtypes.
+
     Attributes:
         ops: Those that the results depend on, in order.
+        makers: The place in `ops` of the op that makes a value.
         types: The shape and dtype of each value.
         constants: The values that depend on no argument, and that no op makes.
-        has_effects: Whether it prints or calls the host, which `ops` may leave out.
+        has_effects: Whether it prints or calls the host, in which case it has to run as it is.
     """
 
-    def __init__(self, function: Callable[..., Sequence[Any]], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Sequence[Any]], members: int, *arguments: Any) -> None:
+        self.members = members
         self.ops: list[Op] = []
         self.types: list[Any] = []
         self.constants: dict[int, Any] = {}
@@ -65,6 +69,11 @@ class Trace:
         self.inputs = list(map(self._new, closed.in_avals))
         self.outputs = self._open(closed, self.inputs)
         self.ops = self._needed()
+        self.makers = {value: place for place, op in enumerate(self.ops) for value in op.outputs}
+
+    def shapes(self, values: Iterable[int]) -> list[tuple[int, ...]]:
+        """The shape of each value."""
+        return [self.types[value].shape for value in values]
 
     def _new(self, aval: Any) -> int:
         self.types.append(aval)
@@ -99,11 +108,11 @@ class Trace:
             return self._open(params["branches"][on_a_gpu], inputs[1:])
         if name == "dot_general":
             params = self._without_transposes(params, inputs)
-        if simpler := spelled_out(name, params, [self.types[x] for x in inputs]):
+        if simpler := spelled_out(name, params, [self.types[x] for x in inputs], self.members):
             return self._open(simpler, inputs)
         if name == "transpose" and inputs[0] in self._transposed and params["permutation"] == (1, 0):
             return [self._transposed[inputs[0]]]
-        key = name, *params.items(), *inputs
+        key = equation.primitive, *params.items(), *inputs
         if key in self._made:
             return self._made[key]
         outputs = self._made[key] = tuple(self._new(var.aval) for var in equation.outvars)
@@ -117,7 +126,8 @@ class Trace:
         contracted, batched = params["dimension_numbers"]
         if batched[0] or len(contracted[0]) != 1:
             return params
-        axes = tuple((1 - axis,) if x in self._transposed else (axis,) for x, (axis,) in zip(inputs, contracted, strict=True))
+        pairs = zip(inputs, contracted, strict=True)
+        axes = tuple((1 - axis if x in self._transposed else axis,) for x, (axis,) in pairs)
         inputs[:] = [self._transposed.get(x, x) for x in inputs]
         return params | {"dimension_numbers": (axes, batched)}
 

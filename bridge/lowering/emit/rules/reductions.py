@@ -94,6 +94,12 @@ def _norm(out: Out, x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = 
     return vector_norm(x.astype(out.dtype), ord, _axes(x, dim)).reshape(out.shape)
 
 
+@rule("norm_of_all")
+def _norm_of_all(out: Out, parts: list[Array]) -> Array:
+    """See `merging/norms.py`."""
+    return vector_norm(jnp.concatenate([part.reshape(-1) for part in parts]), 2, None)
+
+
 @rule("cumsum")
 def _cumsum(out: Out, x: Array, dim: int, dtype: Any = None) -> Array:
     return jnp.cumsum(x.astype(out.dtype), dim) if x.ndim else x
