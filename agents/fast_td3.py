@@ -11,6 +11,7 @@ It is TD3 for many envs at once: few updates, each on a large batch. A critic gi
     actor loss = -mean of the lower Q(s, μ(s))                                                    (6)
 
 (3) moves each atom by the Bellman equation, and (4) shares its probability between the two atoms that it lands between.
+Where (3) clips, that end of the atoms moves outwards by the mean amount cut off. So they come to span the returns.
 There is no target actor. Each env explores with Gaussian noise of a scale of its own, which it draws for each episode.
 Actions and noise are in units of half the action range. A time limit is no terminal state, so (3) bootstraps there.
 """
@@ -25,7 +26,7 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from tandemrl.agents import learning
+from tandemrl.agents import learning, ranks
 from tandemrl.agents.checks import bounded_actions, check_options, check_order
 from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp
 from tandemrl.agents.normalizers import observe_all
@@ -73,9 +74,9 @@ class Config:
     num_atoms: int = 101
     """The number of returns to which a critic gives a probability."""
     v_min: float = -250.0
-    """The lowest of those returns. A discounted return below it counts as this."""
+    """The lowest of those returns at the start. It falls if the agent meets lower ones."""
     v_max: float = 250.0
-    """The highest of those returns. A discounted return above it counts as this."""
+    """The highest of those returns at the start. It rises if the agent meets higher ones."""
     bfloat16: bool | None = None
     """Compute the networks' updates in bfloat16, with float32 weights (default: on a GPU)."""
     n_step: int = 3
@@ -155,9 +156,33 @@ class Actor(nn.Module):
         return self.range(self.unit(obs))
 
 
-def atoms(config: Config, device: torch.device) -> Tensor:
-    """The returns z_i, of shape [atoms]."""
-    return torch.linspace(config.v_min, config.v_max, config.num_atoms, device=device)
+class Atoms(nn.Module):
+    """The returns z_i, of shape [atoms].
+
+    Its methods take a batch of distributions, as `probabilities` on some `returns`, both of shape [batch, atoms].
+    """
+
+    z: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.register_buffer("z", torch.linspace(config.v_min, config.v_max, config.num_atoms))
+
+    def project(self, probabilities: Tensor, returns: Tensor) -> Tensor:
+        """The target m of (4): for each distribution, the nearest one on the atoms."""
+        last = len(self.z) - 1
+        place = ((returns - self.z[0]) * (last / (self.z[-1] - self.z[0]))).clamp(0, last)  # (3)
+        below = place.long().clamp(0, last - 1)
+        to_above = probabilities * (place - below)
+        target = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - to_above)
+        return target.scatter_add(1, below + 1, to_above)  # (4)
+
+    def widen(self, probabilities: Tensor, returns: Tensor) -> None:
+        """Moves each end outwards by the mean amount that `project` would cut off there."""
+        below = (probabilities * (returns - self.z[0]).clamp(max=0)).sum(1).mean()
+        above = (probabilities * (returns - self.z[-1]).clamp(min=0)).sum(1).mean()
+        ranks.average([below, above])
+        self.z.add_(below.lerp(above, torch.linspace(0, 1, len(self.z), device=self.z.device)))
 
 
 def value(logits: Tensor, z: Tensor) -> Tensor:
@@ -165,25 +190,9 @@ def value(logits: Tensor, z: Tensor) -> Tensor:
     return (logits.float().softmax(1) * z).sum(1)
 
 
-def project(config: Config, probabilities: Tensor, returns: Tensor) -> Tensor:
-    """The target m of (4): the distribution on the atoms that is nearest to one on other returns.
-
-    Args:
-        config: Gives the atoms.
-        probabilities: p', of shape [batch, atoms].
-        returns: Where each atom has moved to, of the same shape.
-    """
-    last = config.num_atoms - 1
-    place = ((returns - config.v_min) * (last / (config.v_max - config.v_min))).clamp(0, last)  # (3)
-    below = place.long().clamp(0, last - 1)
-    to_above = probabilities * (place - below)
-    target = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - to_above)
-    return target.scatter_add(1, below + 1, to_above)  # (4)
-
-
 @torch.no_grad()
-def td_target(config: Config, actor: Actor, targets: nn.Module, z: Tensor, batch: TensorDict) -> Tensor:
-    """The target m of (4), of shape [batch, atoms].
+def td_target(config: Config, actor: Actor, targets: nn.Module, z: Tensor, batch: TensorDict) -> tuple[Tensor, Tensor]:
+    """The distribution p' of (2), and the returns to which (3) moves its atoms. Both have the shape [batch, atoms].
 
     Args:
         config: Gives σ' as `policy_noise`, and c as `noise_clip`.
@@ -197,7 +206,7 @@ def td_target(config: Config, actor: Actor, targets: nn.Module, z: Tensor, batch
     first, second = targets(batch["next_obs"], actor.range((action + noise).clamp(-1, 1)))  # (1)
     lower = torch.where((value(first, z) < value(second, z))[:, None], first, second)  # (2)
     returns = config.reward_scale * batch["reward"][:, None] + batch["discount"][:, None] * z
-    return project(config, lower.float().softmax(1), returns)
+    return lower.float().softmax(1), returns
 
 
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Actor:
@@ -236,7 +245,8 @@ def build(config: Config, envs: VectorEnv) -> FastTD3:
         outputs=config.num_atoms,
     ).to(envs.device)
     targets = learning.Target(critics)
-    z = atoms(config, envs.device)
+    atoms = Atoms(config).to(envs.device)
+    z = atoms.z
     actor_parameters = learning.trainable(actor)
     critic_parameters = learning.trainable(critics)
     adamw = partial(torch.optim.AdamW, lr=config.learning_rate, weight_decay=config.weight_decay, fused=True)
@@ -255,13 +265,15 @@ def build(config: Config, envs: VectorEnv) -> FastTD3:
 
     def update_critics(batch: TensorDict) -> dict[str, Tensor]:
         with autocast():
-            m = td_target(config, actor, targets, z, batch)
+            probabilities, returns = td_target(config, actor, targets, z, batch)
             outputs = critics(batch["obs"], batch["action"])
+        atoms.widen(probabilities, returns)
+        m = atoms.project(probabilities, returns)
         losses = [-(m * logits.float().log_softmax(1)).sum(1).mean() for logits in outputs]
         learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)  # (5)
         targets.follow(config.tau)
         values = [value(logits.detach(), z) for logits in outputs]
-        return twin_metrics(values, losses) | {"losses/at_range_ends": (m[:, 0] + m[:, -1]).mean()}
+        return twin_metrics(values, losses) | {"charts/v_min": z[0].clone(), "charts/v_max": z[-1].clone()}
 
     def update_actor(batch: TensorDict) -> dict[str, Tensor]:
         with autocast():
@@ -283,6 +295,7 @@ def build(config: Config, envs: VectorEnv) -> FastTD3:
         "actor": actor,
         "critics": critics,
         "targets": targets,
+        "atoms": atoms,
         "actor_optimizer": actor_optimizer,
         "critic_optimizer": critic_optimizer,
         "collector": collector,

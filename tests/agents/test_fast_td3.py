@@ -19,7 +19,7 @@ def test_the_projection_is_equation_4():
     expected = np.zeros((64, 5))
     for row, i, j in np.ndindex(64, 5, 5):
         expected[row, j] += probabilities[row, i] * max(0, 1 - abs(returns[row, i].clamp(-1, 3) + 1 - j))
-    np.testing.assert_allclose(fast_td3.project(config, probabilities, returns), expected, atol=1e-6)
+    np.testing.assert_allclose(fast_td3.Atoms(config).project(probabilities, returns), expected, atol=1e-6)
 
 
 def test_the_target_is_the_distribution_with_the_lower_mean():
@@ -31,7 +31,8 @@ def test_the_target_is_the_distribution_with_the_lower_mean():
     def targets(obs, action):
         return torch.stack([low, high]), torch.stack([high, low])
 
-    m = fast_td3.td_target(config, actor, targets, fast_td3.atoms(config, "cpu"), batch)
+    atoms = fast_td3.Atoms(config)
+    m = atoms.project(*fast_td3.td_target(config, actor, targets, atoms.z, batch))
     torch.testing.assert_close(m, torch.tensor([[0.25, 0.5, 0.25], [0.0, 1.0, 0.0]]))
 
 
@@ -42,7 +43,18 @@ def test_a_critic_learns_the_return_of_two_as_its_only_atom(device, bfloat16):
     options |= {"total_timesteps": 640, "learning_starts": 32, "jit": True, "bfloat16": bfloat16}
     metrics = finished("fast_td3", Constant(UNIT, False), device, **options).metrics
     assert metrics["losses/qf1_values"] == pytest.approx(2, abs=0.02)
-    assert metrics["losses/qf1_loss"] < 0.05 and metrics["losses/at_range_ends"] < 0.01
+    assert metrics["losses/qf1_loss"] < 0.05 and (metrics["charts/v_min"], metrics["charts/v_max"]) == (0, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reward_scale", "range_"), [(500.0, {}), pytest.param(1.0, {"v_min": 10.0, "v_max": 20.0}, marks=pytest.mark.long)]
+)
+def test_a_return_outside_the_range_is_learned_all_the_same(reward_scale, range_):
+    options = {"gamma": 0.5, "learning_rate": 0.02, "weight_decay": 0.0, "reward_scale": reward_scale}
+    options |= {"total_timesteps": 640, "learning_starts": 32, "jit": True}
+    metrics = finished("fast_td3", Constant(UNIT, False), "cpu", **options, **range_).metrics
+    assert metrics["losses/qf1_values"] == pytest.approx(2 * reward_scale, rel=0.02)
 
 
 def test_each_env_keeps_its_own_noise_scale_for_an_episode(monkeypatch):
