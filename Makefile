@@ -4,7 +4,7 @@
 BASE_PYTHON ?= python3
 NEWEST_PYTHON ?= 3.13
 WORKERS ?= 2
-CORE_TESTS := tests/bridge/test_jit.py tests/bridge/test_vmap.py tests/bridge/lowering/test_audit.py
+CORE_TESTS := tests/bridge/test_jit.py tests/bridge/test_vmap.py tests/bridge/lowering/test_audit.py tests/bridge/lowering/emit/test_merging.py
 
 ifeq ($(origin PYTHON),command line)
 SETUP :=

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from cases import CARTPOLE
 from measure import origin
 from records import RESULTS, Entry, Records, from_runs, spread
+from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
 
 import tandemrl
@@ -48,10 +49,10 @@ def q_network(device: torch.device) -> nn.Module:
     return nn.Sequential(nn.Linear(4, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 2)).to(device)
 
 
-def dqn_update(q: nn.Module) -> Callable[[dict[str, Tensor]], Tensor]:
+def dqn_update(q: nn.Module, **options: bool) -> Callable[[dict[str, Tensor]], Tensor]:
     """An update of `q` with the loss and the optimizer of CleanRL's DQN."""
     target = copy.deepcopy(q)
-    optimizer = torch.optim.Adam(q.parameters(), lr=2.5e-4)
+    optimizer = torch.optim.Adam(q.parameters(), lr=2.5e-4, **options)
 
     def update(batch: dict[str, Tensor]) -> Tensor:
         with torch.no_grad():
@@ -65,8 +66,12 @@ def dqn_update(q: nn.Module) -> Callable[[dict[str, Tensor]], Tensor]:
     return update
 
 
-def updates(device: torch.device) -> dict[str, Side]:
-    """One DQN update. The sides start from the same weights, and go round the same batches."""
+def updates(device: torch.device, graphs: bool = False) -> dict[str, Side]:
+    """One DQN update. The sides start from the same weights, and go round the same batches.
+
+    Args:
+        graphs: Whether the first side is `torch.compile` in a CUDA graph, as LeanRL has it, and not eager torch.
+    """
     shape = (SCAN_ROWS, BATCH_SIZE)
     batches = {
         "obs": torch.randn(*shape, 4, device=device),
@@ -82,8 +87,12 @@ def updates(device: torch.device) -> dict[str, Side]:
     def row_by_row(update: Callable[[dict[str, Tensor]], Tensor]) -> Callable[[], object]:
         return lambda: [update(row) for row in rows]
 
-    return {
-        "Eager torch": Side(row_by_row(eager), SCAN_ROWS, compiles=False),
+    yardstick = {"Eager torch": Side(row_by_row(eager), SCAN_ROWS, compiles=False)}
+    if graphs:
+        compiled = torch.compile(dqn_update(copy.deepcopy(q), capturable=device.type == "cuda"))
+        captured = CudaGraphModule(compiled, warmup=8)
+        yardstick = {"`torch.compile`, CUDA graph": Side(row_by_row(captured), SCAN_ROWS)}
+    return yardstick | {
         "One `jit` call": Side(row_by_row(tandemrl.jit(single)), SCAN_ROWS),
         f"One row of a scan of {SCAN_ROWS}": Side(partial(tandemrl.jit(scanned).scan, batches), SCAN_ROWS),
     }
@@ -133,7 +142,13 @@ def steps(device: torch.device) -> dict[str, Side]:
     }
 
 
-WORKS = {"update": updates, "collect": collects, "rollout": rollouts, "step": steps}
+WORKS = {
+    "update": updates,
+    "graphs": partial(updates, graphs=True),
+    "collect": collects,
+    "rollout": rollouts,
+    "step": steps,
+}
 """Each gives its sides by name. The first is the yardstick of the others."""
 
 
@@ -186,7 +201,9 @@ def describe(entry: Entry) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS), help="the work to time")
+    parser.add_argument(
+        "--only", nargs="+", choices=WORKS, help="the work to time (default: all, but graphs only on a GPU)"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=15, help="how many turns each side has")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least length of a turn")
@@ -202,7 +219,7 @@ def main() -> None:
     folder = args.out or RESULTS
     folder.mkdir(parents=True, exist_ok=True)
     records = Records(folder)
-    for work in args.only:
+    for work in args.only or [name for name in WORKS if name != "graphs" or args.device == "cuda"]:
         entries = compare(work, torch.device(args.device), args.rounds, args.seconds)
         print(*map(describe, entries), sep="\n", flush=True)
         records.put(entries)

@@ -40,6 +40,7 @@ THROUGHPUT_SIDES = {"sync": "Gym sync", "async": "Gym async", "step": "Step API"
 COMPILED_SIDES = ("step", "fused", "scan")
 CALLS = {
     "update": "CleanRL's DQN update",
+    "graphs": "The same update",
     "collect": "`collect`, 256 envs",
     "rollout": "64 steps of 256 envs",
     "step": "`step`, one env",

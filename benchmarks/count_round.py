@@ -17,13 +17,9 @@ import tandemrl
 
 def ours(work: Work) -> jax.stages.Compiled:
     """The program with which `tandemrl.train` plays this run's blocks of rounds."""
-    options = work.ours | {"jit": True, "device": "cpu", "track": False}
-    if work.members > 1:
-        options |= {"seeds": range(work.members), "vmap": work.members}
-    else:
-        options |= {"whole_rounds": True}
     with tempfile.TemporaryDirectory() as folder:
-        return h100.first_program(partial(tandemrl.train, work.agent, work.env_id, run_dir=f"{folder}/run", **options))
+        options = work.options("cpu") | {"run_dir": f"{folder}/run"}
+        return h100.first_program(partial(tandemrl.train, work.agent, work.env_id, **options))
 
 
 def rejaxs(work: Work) -> jax.stages.Compiled:

@@ -1,4 +1,4 @@
-"""Run the GPU tests, then the GPU benchmarks in order of importance, until they are done or the time is up.
+"""Run the checks that no CPU can make, then the other GPU tests and benchmarks, until the time is up.
 
 Each result is recorded as it comes, and docs/benchmarks-gpu.md is rewritten at the end.
 """
@@ -32,7 +32,9 @@ MINUTES = 9
 SECONDS_TO_FINISH = 20
 """Kept back for starting up, stopping the last step, and writing the pages."""
 TESTS_SHARE = 0.45
-"""The most of the time that the tests get, so that some is always left for the first benchmarks."""
+"""The most of the remaining time that a step of tests gets, so that some is always left for the next benchmarks."""
+GPU_ONLY = ["tests/bridge/test_gpu.py", "tests/bridge/lowering/emit/test_merging.py"]
+"""The order of CUDA's streams, the two allocators, and the kernels that XLA makes of merged programs."""
 LONGEST_BENCHMARK = 240
 """In seconds. One that hangs then leaves time for the others."""
 SHORTEST_STEP = 15
@@ -68,9 +70,19 @@ class Steps:
         runs = {case.name: partial(self._case, case) for case in self._cases if peers or case.ours}
         first = {name: run for name, run in runs.items() if name.startswith(("cartpole-", "population-"))}
         calls = partial(self._calls, ["collect", "rollout", "step"])
-        update = partial(self._calls, ["update"])
+        on_a_gpu_only = partial(self._tests, "gpu-only", GPU_ONLY)
+        updates = {work: partial(self._calls, [work]) for work in ("update", "graphs")}
+        ppo, sac = (partial(self._options, work) for work in ("ppo", "sac"))
         physics = {f"brax-{task}": partial(self._physics, task) for task in physics_speed.TASKS if peers}
-        return {"tests": self._tests, "update": update, **first, **physics, "calls": calls, **runs}
+        early = {"gpu-only": on_a_gpu_only, **updates, "options-ppo": ppo, **first}
+        return {
+            **early,
+            "tests": partial(self._tests, "tests", []),
+            "options-sac": sac,
+            **physics,
+            "calls": calls,
+            **runs,
+        }
 
     def _once(self, case: Case) -> Case:
         if self._tiny:
@@ -86,22 +98,22 @@ class Steps:
         process.run(command, cwd=ROOT, env=os.environ | {"PYTHONUNBUFFERED": "1"}, log=log, limit=seconds)
         return log.read_text(errors="replace")
 
-    def _tests(self, seconds: float) -> str:
-        on_gpu = ["-m", "gpu", "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+    def _tests(self, name: str, files: list[str], seconds: float) -> str:
+        on_gpu = ["-m", "gpu", "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal", *files]
         chosen = ["tests/bridge/interop/test_dlpack.py"] if self._tiny else on_gpu
         interrupting = ["timeout", "--signal=INT", f"{max(seconds - SECONDS_TO_REPORT, 1):.1f}"]
         try:
-            self._run("tests", [*interrupting, sys.executable, "-m", "pytest", "-v", "-rN", *chosen], seconds)
+            self._run(name, [*interrupting, sys.executable, "-m", "pytest", "-v", "-rN", *chosen], seconds)
         except process.Failed as error:
-            raise process.Failed(f"{self._test_counts()}. They failed or ran out of time: {error}") from error
-        counts = self._test_counts()
+            raise process.Failed(f"{self._test_counts(name)}. They failed or ran out of time: {error}") from error
+        counts = self._test_counts(name)
         if "passed" not in counts:
             raise process.Failed(f"{counts}. `tandemrl doctor` shows whether torch and JAX see the GPU.")
         return counts
 
-    def _test_counts(self) -> str:
+    def _test_counts(self, name: str) -> str:
         """The outcomes so far, from pytest's line for each test."""
-        lines = [line for line in self._log("tests").read_text(errors="replace").splitlines() if "::" in line]
+        lines = [line for line in self._log(name).read_text(errors="replace").splitlines() if "::" in line]
         counts = Counter(re.findall(r" (PASSED|FAILED|ERROR|SKIPPED)\b", "\n".join(lines)))
         return ", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items()) or "no test ended"
 
@@ -110,6 +122,11 @@ class Steps:
         flags = ["--only", *works, "--device", self._device, "--out", str(self._results), *size]
         output = self._run(f"calls-{works[0]}", [sys.executable, str(HERE / "calls.py"), *flags], seconds)
         return "".join(f"\n  {line}" for line in output.splitlines() if line.startswith(tuple(works)))
+
+    def _options(self, work: str, seconds: float) -> str:
+        command = [sys.executable, str(HERE / "xla_options.py"), work, "--device", self._device]
+        output = self._run(f"options-{work}", [*command, "--out", str(self._results)], seconds)
+        return "".join(f"\n  {line}" for line in output.splitlines() if line.startswith(f"{work}:"))
 
     def _physics(self, task: str, seconds: float) -> str:
         end = time.monotonic() + seconds
@@ -137,7 +154,7 @@ def run_until(deadline: float, steps: dict[str, Step], summary: Path) -> bool:
     for name, step in steps.items():
         start = time.monotonic()
         left = deadline - start
-        most = TESTS_SHARE * left if name == "tests" else LONGEST_BENCHMARK
+        most = TESTS_SHARE * left if name in ("gpu-only", "tests") else LONGEST_BENCHMARK
         seconds = min(left, most) if len(steps) > 1 else left
         if left < SHORTEST_STEP:
             outcome = "not started, for lack of time"

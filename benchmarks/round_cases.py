@@ -17,6 +17,11 @@ class Work(NamedTuple):
     iterations: int = 1
     """How many calls of rejax's `train_iteration` make the round."""
 
+    def options(self, device: str) -> dict[str, Any]:
+        """The keywords of `tandemrl.train`."""
+        runs = {"seeds": range(self.members), "vmap": self.members} if self.members > 1 else {"whole_rounds": True}
+        return self.ours | runs | {"jit": True, "device": device, "track": False}
+
 
 def _ppo(envs: int, steps: int, minibatches: int, width: int, members: int = 1) -> Work:
     shared = {"total_timesteps": 10_000_000, "num_envs": envs, "num_steps": steps, "num_minibatches": minibatches}
@@ -30,7 +35,9 @@ def _ppo(envs: int, steps: int, minibatches: int, width: int, members: int = 1) 
         "ent_coef": 0.0,
     }
     seeds = f"{members} seeds of " * (members > 1)
-    description = f"{seeds}{envs:,} envs × {steps} steps, 4 epochs of {minibatches} minibatches, {width}-{width}"
+    description = (
+        f"CartPole, {seeds}{envs:,} envs × {steps} steps, 4 epochs of {minibatches} minibatches, {width}-{width}"
+    )
     return Work(description, "ppo", CARTPOLE, ours, rejax, members)
 
 
@@ -41,7 +48,7 @@ WORKS = {
     "ppo-256": _ppo(envs=32, steps=64, minibatches=4, width=64, members=256),
     "ppo-large": _ppo(envs=4096, steps=32, minibatches=8, width=256),
     "dqn": Work(
-        "10 envs × 10 steps, 50 updates of 100, dueling 64-64",
+        "CartPole, 10 envs × 10 steps, 50 updates of 100, dueling 64-64",
         "dqn",
         CARTPOLE,
         OUR_REJAX_DQN | {"num_steps": 10},
@@ -49,7 +56,7 @@ WORKS = {
         iterations=10,
     ),
     "sac": Work(
-        "128 envs × 1 step, 8 updates of 512, 256-256",
+        "Pendulum, 128 envs × 1 step, 8 updates of 512, 256-256",
         "sac",
         PENDULUM,
         _SAC

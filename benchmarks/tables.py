@@ -6,6 +6,7 @@ from pathlib import Path
 import comparison_tables as comparison
 import guide_tables as guides
 import headline
+import launch_tables
 import physics_tables as physics
 import plots
 import population_tables as populations
@@ -42,6 +43,8 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "throughput": comparison.throughput(records, "throughput"),
         },
         "docs/benchmarks-gpu.md": {
+            "launches": launch_tables.launches(records),
+            "options": launch_tables.options(records),
             "profile": comparison.gpu_profile(records),
             "comparison": comparison.gpu_comparison(records),
         },

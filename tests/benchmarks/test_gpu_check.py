@@ -60,11 +60,11 @@ def check(tmp_path, monkeypatch):
 
 
 def test_the_deadline_cuts_off_the_least_important_steps_and_keeps_the_others(check, tmp_path):
-    status, outcomes, seconds = check(lambda name: 1 if name.startswith("install") else 95)
-    assert list(outcomes)[:5] == ["tests", "update", "cartpole-as-rejax", "cartpole-rejax", "population-1"]
-    assert outcomes["tests"] == "1 passed"
+    status, outcomes, seconds = check(lambda name: 1 if name.startswith("install") else 70)
+    assert list(outcomes)[:5] == ["gpu-only", "update", "graphs", "options-ppo", "cartpole-as-rejax"]
+    assert outcomes["gpu-only"] == "1 passed"
     assert outcomes["population-256"] == "stopped at the deadline"
-    assert set(list(outcomes.values())[6:]) == {"not started, for lack of time"}
+    assert set(list(outcomes.values())[8:]) == {"not started, for lack of time"}
     assert status == 0
     assert seconds < 9 * 60
     page = (tmp_path / "docs" / "benchmarks-gpu.md").read_text()
@@ -73,11 +73,15 @@ def test_the_deadline_cuts_off_the_least_important_steps_and_keeps_the_others(ch
 
 
 def test_steps_that_hang_or_fail_leave_time_for_the_others(check):
-    takes = {"tests": 9999, "calls-update": 9999, "install-gpu-rejax": None}
-    flags = "--only tests update cartpole-as-rejax cartpole-rejax dqn-jit"
+    takes = {"gpu-only": 9999, "calls-update": 9999, "install-gpu-rejax": None}
+    flags = "--only gpu-only update cartpole-as-rejax cartpole-rejax dqn-jit"
     status, outcomes, _ = check(lambda name: takes.get(name, 18), flags)
-    assert [name for name in outcomes if outcomes[name].startswith("FAILED")] == ["tests", "update", "cartpole-rejax"]
-    assert "1 passed" in outcomes["tests"]
+    assert [name for name in outcomes if outcomes[name].startswith("FAILED")] == [
+        "gpu-only",
+        "update",
+        "cartpole-rejax",
+    ]
+    assert "1 passed" in outcomes["gpu-only"]
     assert outcomes["dqn-jit"].startswith("wall 20")
     assert status == 1
 
@@ -105,12 +109,13 @@ def test_a_time_limit_ends_the_commands_children_too(tmp_path):
 @pytest.mark.long
 def test_the_first_steps_run_on_a_cpu_and_leave_the_committed_records_alone(tmp_path):
     before = {path: path.read_bytes() for path in RESULTS.iterdir()}
-    flags = ["--tiny", "--out", tmp_path, "--only", "tests", "update", "cartpole-as-rejax"]
+    flags = ["--tiny", "--out", tmp_path, "--only", "gpu-only", "update", "graphs", "options-ppo", "cartpole-as-rejax"]
     done = subprocess.run([sys.executable, HERE / "gpu_check.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "One `jit` call" in (tmp_path / "summary.txt").read_text()
     records = Records(tmp_path / "results")
     assert records.one("gpu-rejax", env="CartPole-v1", side="tandemrl `--jit`").figures["updates"] == 250
+    assert len(records.find("gpu-options")) == 8 and "CUDA graph" in records.find("calls", work="graphs")[0].row["side"]
     assert {path: path.read_bytes() for path in RESULTS.iterdir()} == before
 
     records.put(replace(entry, table="gpu-calls") for entry in records.find("calls", work="update"))

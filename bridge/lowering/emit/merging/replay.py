@@ -85,7 +85,7 @@ class Replay:
         sides = _sides(ops)
         axes = [0 if len(set(side)) > 1 else None for side in sides]
         operands = [self._stacked(side) if len(set(side)) > 1 else self.values(side)[0] for side in sides]
-        [results] = jax.vmap(ops[0], axes, axis_size=len(ops))(*operands)
+        [results] = jax.vmap(ops[0].__call__, axes, axis_size=len(ops))(*operands)
         return [lax.index_in_dim(results, place, keepdims=False) for place in range(len(ops))]
 
     def _reduce(self, ops: list[Op], along_rows: bool) -> list[jax.Array]:

@@ -213,7 +213,6 @@ GROUPS = {
         "normal quantiles": lambda x, y: torch.special.ndtri(x.sigmoid()) + torch.special.log_ndtr(5 * y),
         "polygamma": lambda x, y: (10 * x.detach().floor() + y.sigmoid()).polygamma(1).log(),
         "parts of a float": lambda x, y: flat(*x.detach().frexp(), y.angle(), y.round(decimals=1)),
-        "quotient that is cut": lambda x, y: (41 * whole(x) / 41).floor(),
     },
     "searching and scattering": {
         "order statistics": lambda x, y: flat(*x.median(1), x.median(), *y.kthvalue(2, 0), special(y).nanmedian()),
@@ -295,6 +294,12 @@ def operands(device):
 @pytest.fixture(autouse=True)
 def full_precision(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_quotient_that_is_cut_is_rounded_as_torch_rounds_it_on_that_device(device):
+    x = 41 * torch.arange(-20.0, 20, device=device)
+    assert torch.equal(jit(lambda x: (x / 41).floor())(x), (x / 41).floor())
 
 
 @pytest.mark.parametrize("group", GROUPS)
