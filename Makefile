@@ -105,7 +105,7 @@ bench: $(SETUP)
 	$(PYTHON) benchmarks/compare.py
 
 bench-gpu: $(SETUP)
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/compare.py --gpu
 
 check-gpu: $(SETUP)
 	$(PYTHON) benchmarks/gpu_check.py

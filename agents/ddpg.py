@@ -26,17 +26,11 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from tandemrl import Collector, Progress, ReplayBuffer
 from tandemrl.agents import learning
-from tandemrl.agents.checks import bounded_actions, check_options
-from tandemrl.agents.networks import ActionRange, Critic, Observation, encoder, mlp
-from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, episodes
-from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.agents.rounds import Round
-from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
-from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.nested.count import Count
-from tandemrl.bridge.vector import VectorEnv
+from tandemrl.agents.learning import Count, Metrics, Round, episodes
+from tandemrl.agents.networks import ActionRange, Critic, Observation, encoder, mlp, observe_all
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, bounded_actions, check_options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,18 +25,11 @@ from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from tandemrl import Collector, Progress, ReplayBuffer
 from tandemrl.agents import learning
-from tandemrl.agents.checks import check_options, discrete_actions
-from tandemrl.agents.masks import Choices, only_legal, random_legal
-from tandemrl.agents.networks import Greedy, Observation, encoder, mlp
-from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, episodes
-from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.agents.rounds import Round
-from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
-from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.nested.count import Count
-from tandemrl.bridge.vector import VectorEnv
+from tandemrl.agents.learning import Count, Metrics, Round, episodes
+from tandemrl.agents.networks import Choices, Greedy, Observation, encoder, mlp, observe_all, only_legal, random_legal
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, check_options, discrete_actions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,17 +26,11 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from tandemrl.agents import learning, ranks
-from tandemrl.agents.checks import bounded_actions, check_options, check_order
-from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp
-from tandemrl.agents.normalizers import observe_all
-from tandemrl.agents.progress import Metrics, Progress, episodes, twin_metrics
-from tandemrl.agents.replay import ReplayBuffer
-from tandemrl.agents.rounds import Round
-from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
-from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.nested.count import Count
-from tandemrl.bridge.vector import VectorEnv
+from tandemrl import Collector, Progress, ReplayBuffer
+from tandemrl.agents import learning
+from tandemrl.agents.learning import Count, Metrics, Round, episodes, twin_metrics
+from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp, observe_all
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, bounded_actions, check_options, check_order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +175,7 @@ class Atoms(nn.Module):
         """Moves each end outwards by the mean amount that `project` would cut off there."""
         below = (probabilities * (returns - self.z[0]).clamp(max=0)).sum(1).mean()
         above = (probabilities * (returns - self.z[-1]).clamp(min=0)).sum(1).mean()
-        ranks.average([below, above])
+        learning.average_over_ranks([below, above])
         self.z.add_(below.lerp(above, torch.linspace(0, 1, len(self.z), device=self.z.device)))
 
 

@@ -1,4 +1,4 @@
-"""The networks that the agents are built from: an MLP, a greedy policy and critics."""
+"""What an agent's networks are built from: encoders, an MLP, policies, critics, action masks and normalisers."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,16 +7,31 @@ import gymnasium
 import torch
 from torch import Tensor, nn
 
-# Agent files import these from here, and stored pickles name the encoders by this module.
-from tandemrl.agents.action_ranges import ActionRange as ActionRange
-from tandemrl.agents.action_ranges import Rescaling, rescaling
-from tandemrl.agents.encoders import Image as Image
-from tandemrl.agents.encoders import Joined as Joined
-from tandemrl.agents.encoders import OneHot as OneHot
-from tandemrl.agents.encoders import Vector as Vector
-from tandemrl.agents.encoders import encoder as encoder
-from tandemrl.agents.masks import only_legal
-from tandemrl.agents.observations import Observation as Observation
+from tandemrl.agents.action_ranges import ActionRange, Rescaling, rescaling
+from tandemrl.agents.distributions import StochasticActor
+
+# Stored pickles name these four by this module.
+from tandemrl.agents.encoders import Image, Joined, OneHot, Vector, encoder  # noqa: F401
+from tandemrl.agents.masks import Choices, only_legal, random_legal
+from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler, observe_all
+from tandemrl.agents.observations import Observation
+
+__all__ = [
+    "ActionRange",
+    "Choices",
+    "Critic",
+    "Greedy",
+    "Observation",
+    "ObservationNormalizer",
+    "RewardScaler",
+    "StochasticActor",
+    "TwinCritics",
+    "encoder",
+    "mlp",
+    "observe_all",
+    "only_legal",
+    "random_legal",
+]
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 

@@ -28,17 +28,11 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tandemrl import Collector, Progress
 from tandemrl.agents import learning
-from tandemrl.agents.checks import check_minibatches, check_options
-from tandemrl.agents.distributions import StochasticActor
-from tandemrl.agents.networks import Observation, encoder, mlp
-from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
-from tandemrl.agents.progress import Metrics, Progress, as_floats, episodes
-from tandemrl.agents.rounds import Round
-from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
-from tandemrl.agents.sums import discounted_sums
-from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.vector import VectorEnv
+from tandemrl.agents.learning import Metrics, Round, as_floats, discounted_sums, episodes
+from tandemrl.agents.networks import Observation, ObservationNormalizer, RewardScaler, StochasticActor, encoder, mlp
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, check_minibatches, check_options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,18 +25,12 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from tandemrl import Collector, Progress, scan
 from tandemrl.agents import learning
-from tandemrl.agents.checks import check_options, check_sequences
-from tandemrl.agents.distributions import StochasticActor
-from tandemrl.agents.networks import Observation, encoder, mlp
-from tandemrl.agents.normalizers import ObservationNormalizer, RewardScaler
+from tandemrl.agents.learning import Metrics, Round, as_floats, episodes
+from tandemrl.agents.networks import Observation, ObservationNormalizer, RewardScaler, StochasticActor, encoder, mlp
 from tandemrl.agents.ppo import advantages, clipped_policy_loss, critic_loss, explained_variance
-from tandemrl.agents.progress import Metrics, Progress, as_floats, episodes
-from tandemrl.agents.rounds import Round
-from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes
-from tandemrl.bridge.collector import Collector
-from tandemrl.bridge.scan import scan
-from tandemrl.bridge.vector import VectorEnv
+from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, check_options, check_sequences
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ The command line sets this and `rank` under torchrun. A process group that the u
 """
 
 
-def average(tensors: list[Tensor]) -> None:
+def average_over_ranks(tensors: list[Tensor]) -> None:
     """Replaces each tensor's values by their mean over the ranks. All travel in one message."""
     if size == 1:
         return
@@ -35,7 +35,7 @@ def mean(values: dict[str, float]) -> dict[str, float]:
     if size == 1:
         return values
     numbers = torch.tensor(list(values.values()), dtype=torch.float64)
-    average([numbers])
+    average_over_ranks([numbers])
     return dict(zip(values, numbers.tolist(), strict=True))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tandemrl._errors import InputError, LoweringError
-from tandemrl.agents import directing, learning
+from tandemrl.agents import directing, schedules
 from tandemrl.agents.progress import Mean, Metrics, as_floats, measured
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.interop import reads, trees
@@ -166,7 +166,7 @@ class Round:
             lowered = self._recordings.get(call)
             for optimizer, values in rates.items():  # any rate of these rounds that differs from the first
                 own = values[rounds]
-                learning.set_learning_rate(optimizer, float(own[np.argmax(own != own[0])]))
+                schedules.set_learning_rate(optimizer, float(own[np.argmax(own != own[0])]))
             if call.rows > 1 and rates and lowered.outdated_by():  # The function itself reads a rate, as a number.
                 _set_rates(rates, rounds.start)
                 call = self._call_for(given, rates, slice(rounds.start, rounds.start + 1))
@@ -206,7 +206,7 @@ class Round:
 
 def _set_rates(rates: _Rates, number: int) -> None:
     for optimizer, values in rates.items():
-        learning.set_learning_rate(optimizer, float(values[number]))
+        schedules.set_learning_rate(optimizer, float(values[number]))
 
 
 def _by_round(names: tuple[str, ...], numbers: list[float], rounds: int) -> list[dict[str, float]]:

@@ -1,4 +1,4 @@
-"""What an agent file may declare about itself, as `SPEC = AgentSpec(...)`."""
+"""What an agent takes: the checks on its options and its env, and what it declares as `SPEC = AgentSpec(...)`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,29 @@ from typing import Any
 
 import gymnasium
 from torch import nn
+
+from tandemrl.agents.checks import (
+    bounded_actions,
+    check_minibatches,
+    check_options,
+    check_order,
+    check_sequences,
+    discrete_actions,
+)
+from tandemrl.bridge.vector import VectorEnv
+
+__all__ = [
+    "AgentSpec",
+    "EnvSpaces",
+    "Sizes",
+    "VectorEnv",
+    "bounded_actions",
+    "check_minibatches",
+    "check_options",
+    "check_order",
+    "check_sequences",
+    "discrete_actions",
+]
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,15 @@
-"""Every run of the comparison: which library does what work, with which settings, for which tables."""
+"""Every comparison with peers: which library does what work, with which settings."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-SEEDS = (101, 102, 103, 104, 105)
+SEEDS = (101, 102, 103, 104, 105, 106, 107, 108)
 ROUNDS = 3
 EVAL_EPISODES = 100
 CARTPOLE = "CartPole-v1"
 PENDULUM = "Pendulum-v1"
-CARTPOLE_NO_VEL = "CartPoleNoVel-v1"
-SOLVED = {CARTPOLE: 475, PENDULUM: -200, CARTPOLE_NO_VEL: 475}
-CLASSIC = (CARTPOLE, "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", PENDULUM)
 MINATAR = tuple(f"MinAtar/{game}-v0" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"))
-
-# What the tables call the sides. These names also identify rows in the records.
-JIT = "tandemrl `--jit`"
-PLAIN = "tandemrl, plain PyTorch"
-STEPPING = "tandemrl"
-BASE = "Base"
-LIBRARIES = {
-    "tandemrl": STEPPING,
-    "sb3": "SB3",
-    "sb3-contrib": "sb3-contrib",
-    "sbx": "SBX",
-    "rejax": "rejax",
-    "rltools": "RLtools",
-    "gymnax": "gymnax",
-    "envpool": "EnvPool",
-    "gymnasium": "Gymnasium NumPy",
-    "minatar": "MinAtar in Python",
-}
+OURS = "tandemrl"
 
 # Our env count and rollout length where a peer's settings fix the work.
 DQN_ROLLOUT = {"num_envs": 10, "num_steps": 50}
@@ -43,65 +21,29 @@ class Case:
     """One library's run of some work, repeated with a new seed in each round.
 
     Attributes:
-        name: Its name in the journal and on the command line.
-        library: A key of LIBRARIES.
-        job: An agent's name, "envs" or "throughput".
-        tables: The tables that use its runs, each with the number of rounds that it needs.
+        library: A key of `measure.PACKAGES`.
+        job: An agent's name, or "envs".
         env_id: The env to train on.
         settings: In the library's own names. Ours become command-line flags. "seeds" is a number of seeds.
-        label: What the tables call it, if the library's name does not say enough.
-        warm_from: The case whose compilation cache this one starts with.
         device: "cpu" or "cuda".
+        shares_packages: Whether a peer uses our torch and JAX, as it does on a GPU, and not an environment of its own.
     """
 
-    name: str
     library: str
     job: str
-    tables: dict[str, int]
     env_id: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    label: str | None = None
-    warm_from: str | None = None
     device: str = "cpu"
+    shares_packages: bool = False
 
     @property
     def ours(self) -> bool:
         """Whether tandemrl does the work, and not a peer."""
-        return self.library == "tandemrl"
-
-    @property
-    def side(self) -> str:
-        """Its name in a table's "Side" column."""
-        if self.label:
-            return self.label
-        return JIT if self.ours and self.settings.get("jit") else LIBRARIES[self.library]
-
-    @property
-    def fingerprint(self) -> str:
-        """A digest of the work, so that a journalled run with other settings is never taken for this case."""
-        work = json.dumps([self.library, self.job, self.env_id, self.settings], sort_keys=True)
-        return hashlib.sha256(work.encode()).hexdigest()[:12]
+        return self.library == OURS
 
 
-OUR_CLEANRL_DQN = {"preset": "cleanrl"}
-SB3_CLEANRL_DQN = {
-    "total_timesteps": 500_000,
-    "n_envs": 1,
-    "threads": 1,
-    "policy_kwargs": {"net_arch": [120, 84]},
-    "learning_rate": 2.5e-4,
-    "buffer_size": 10_000,
-    "learning_starts": 10_000,
-    "batch_size": 128,
-    "gamma": 0.99,
-    "train_freq": 10,
-    "gradient_steps": 1,
-    "target_update_interval": 500,
-    "exploration_fraction": 0.5,
-    "exploration_final_eps": 0.05,
-    "max_grad_norm": None,
-}
-SB3_CLEANRL_DQN_VECTORISED = SB3_CLEANRL_DQN | {"n_envs": 10, "train_freq": 1}
+Comparison = dict[str, Case]
+"""The sides of one table, by their labels. The first is ours, which the others are compared with."""
 
 ZOO_DQN = {
     "total_timesteps": 50_000,
@@ -116,26 +58,6 @@ ZOO_DQN = {
     "target_update_interval": 10,
     "exploration_fraction": 0.16,
     "exploration_final_eps": 0.04,
-}
-# The Zoo's `ppo_lstm` on CartPoleNoVel-v1. Its learning rate and clip range fall linearly to 0.
-ZOO_RECURRENT_PPO = {
-    "total_timesteps": 100_000,
-    "n_envs": 8,
-    "threads": 1,
-    "n_steps": 32,
-    "batch_size": 256,
-    "n_epochs": 20,
-    "gamma": 0.98,
-    "gae_lambda": 0.8,
-    "ent_coef": 0.0,
-    "learning_rate": 1e-3,
-    "clip_range": 0.2,
-    "policy_kwargs": {
-        "ortho_init": False,
-        "lstm_hidden_size": 64,
-        "enable_critic_lstm": True,
-        "net_arch": {"pi": [64], "vf": [64]},
-    },
 }
 ZOO_SAC = {"total_timesteps": 8_000, "learning_rate": 1e-3}
 OUR_ZOO_SAC = {
@@ -258,104 +180,74 @@ REJAX_PPO_SEEDS = _PPO_WORK | {
     "ent_coef": 0.0,
 }
 
-ENV_STEPS = {"env_ids": CLASSIC, "num_envs": 1024, "steps": 256, "seconds": 0.5}
+ENV_STEPS = {"env_ids": (CARTPOLE, "Acrobot-v1", PENDULUM), "num_envs": 1024, "steps": 256, "seconds": 0.5}
 GAME_STEPS = ENV_STEPS | {"env_ids": MINATAR, "steps": 16}
 
 
-def _scaled(name: str, label: str, *, steps: int, envs: int) -> Case:
-    """A row of the scaling table, with `steps` times the base run's steps and `envs` times its envs."""
-    settings = OUR_CLEANRL_DQN | {
-        "jit": True,
-        "no_track": True,
-        "total_timesteps": 30_000 * steps,
-        "learning_starts": 1_000 * steps,
-        "num_envs": DQN_ROLLOUT["num_envs"] * envs,
-    }
-    return Case(name, "tandemrl", "dqn", {"scaling": ROUNDS}, CARTPOLE, settings, label)
+def _same_work(job: str, env_id: str, ours: dict[str, Any], **peers: dict[str, Any]) -> Comparison:
+    sides = {OURS: Case(OURS, job, env_id, ours)}
+    return sides | {label: Case(label.lower(), job, env_id, settings) for label, settings in peers.items()}
 
 
-def _warm(case: Case) -> list[Case]:
-    """A stage of one more run of `case`, with the compilation cache that its last run left."""
-    once = dict.fromkeys(case.tables, 1)
-    return [replace(case, name=f"{case.name}-warm", tables=once, label=f"{case.side}, warm cache", warm_from=case.name)]
+ON_A_CPU: dict[str, Comparison] = {
+    "seeds": _same_work("ppo", CARTPOLE, OUR_PPO_SEEDS | {"vmap": 32}, rejax=REJAX_PPO_SEEDS)
+    | {"tandemrl, `--jobs 2` for `--vmap`": Case(OURS, "ppo", CARTPOLE, OUR_PPO_SEEDS | {"jit": True, "jobs": 2})},
+    "solving": _same_work("dqn", CARTPOLE, {"jit": True}, SB3=ZOO_DQN, SBX=ZOO_DQN, rejax=REJAX_DQN),
+    "dqn-rejax": _same_work("dqn", CARTPOLE, OUR_REJAX_DQN, rejax=REJAX_DQN),
+    "sac-rejax": _same_work("sac", PENDULUM, OUR_REJAX_SAC, rejax=REJAX_SAC),
+    "sac-sb3": _same_work("sac", PENDULUM, OUR_ZOO_SAC, SB3=ZOO_SAC, SBX=ZOO_SAC),
+    "sac-rltools": _same_work("sac", PENDULUM, OUR_RLTOOLS_SAC, RLtools=RLTOOLS_SAC),
+    "envs": _same_work(
+        "envs",
+        "",
+        ENV_STEPS,
+        gymnax=ENV_STEPS,
+        EnvPool=ENV_STEPS | {"steps": 32},
+        Gymnasium=ENV_STEPS | {"env_ids": [CARTPOLE]},
+    ),
+    "games": _same_work("envs", "", GAME_STEPS, gymnax=GAME_STEPS),
+}
 
-
-_SOLVING = {"solved": len(SEEDS)}
-_DQN = Case("dqn-jit", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN | {"jit": True})
-_CARTPOLE = Case("cartpole-tandemrl", "tandemrl", "dqn", _SOLVING, CARTPOLE, {"jit": True})
-_PENDULUM = Case("pendulum-tandemrl", "tandemrl", "sac", _SOLVING, PENDULUM, {"jit": True})
-_NO_VEL = Case("no-vel-tandemrl", "tandemrl", "ppo_rnn", _SOLVING, CARTPOLE_NO_VEL, {"jit": True})
-
-# The cases of a stage take turns, round by round. Tables that share a peer's runs share a stage.
-STAGES = [
-    [
-        _DQN,
-        Case("dqn-sb3", "sb3", "dqn", {"dqn": ROUNDS}, CARTPOLE, SB3_CLEANRL_DQN),
-        Case("dqn-eager", "tandemrl", "dqn", {"dqn": ROUNDS}, CARTPOLE, OUR_CLEANRL_DQN, label=PLAIN),
-        Case(
-            "dqn-sb3-vectorised", "sb3", "dqn", {"dqn": 1}, CARTPOLE, SB3_CLEANRL_DQN_VECTORISED, label="SB3, 10 envs"
-        ),
-    ],
-    _warm(_DQN),
-    [
-        Case("cartpole-as-rejax", "tandemrl", "dqn", {"rejax": ROUNDS}, CARTPOLE, OUR_REJAX_DQN),
-        Case("cartpole-rejax", "rejax", "dqn", {"rejax": ROUNDS, **_SOLVING}, CARTPOLE, REJAX_DQN),
-        _CARTPOLE,
-        Case("cartpole-sbx", "sbx", "dqn", _SOLVING, CARTPOLE, ZOO_DQN),
-        Case("cartpole-sb3", "sb3", "dqn", _SOLVING, CARTPOLE, ZOO_DQN),
-    ],
-    _warm(_CARTPOLE),
-    [
-        Case("pendulum-as-rejax", "tandemrl", "sac", {"rejax": ROUNDS}, PENDULUM, OUR_REJAX_SAC),
-        Case("pendulum-rejax", "rejax", "sac", {"rejax": ROUNDS, **_SOLVING}, PENDULUM, REJAX_SAC),
-        _PENDULUM,
-        Case("pendulum-sbx", "sbx", "sac", {"sac": ROUNDS, **_SOLVING}, PENDULUM, ZOO_SAC),
-        Case("pendulum-as-zoo", "tandemrl", "sac", {"sac": ROUNDS}, PENDULUM, OUR_ZOO_SAC),
-        Case("pendulum-sb3", "sb3", "sac", {"sac": ROUNDS, **_SOLVING}, PENDULUM, ZOO_SAC),
-    ],
-    _warm(_PENDULUM),
-    [
-        _NO_VEL,
-        Case("no-vel-sb3-contrib", "sb3-contrib", "ppo_rnn", {"solved": ROUNDS}, CARTPOLE_NO_VEL, ZOO_RECURRENT_PPO),
-    ],
-    _warm(_NO_VEL),
-    [
-        Case("pendulum-as-rltools", "tandemrl", "sac", {"rltools": ROUNDS}, PENDULUM, OUR_RLTOOLS_SAC),
-        Case("pendulum-rltools", "rltools", "sac", {"rltools": ROUNDS}, PENDULUM, RLTOOLS_SAC),
-    ],
-    [
-        Case("envs-tandemrl", "tandemrl", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
-        Case("envs-gymnax", "gymnax", "envs", {"envs": ROUNDS}, settings=ENV_STEPS),
-        Case("envs-envpool", "envpool", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"steps": 32}),
-        Case("envs-gymnasium", "gymnasium", "envs", {"envs": ROUNDS}, settings=ENV_STEPS | {"env_ids": [CARTPOLE]}),
-    ],
-    [
-        Case(f"minatar-{library}", library, "envs", {"minatar": ROUNDS}, settings=GAME_STEPS)
-        for library in ("tandemrl", "gymnax", "minatar")
-    ],
-    [
-        _scaled("scaling-base", BASE, steps=1, envs=1),
-        _scaled("scaling-steps", "10× the steps", steps=10, envs=1),
-        _scaled("scaling-envs", "10× the envs, the same steps for each", steps=10, envs=10),
-    ],
-    [Case("throughput", "tandemrl", "throughput", {"throughput": 1})],
-]
+_MANY_SEEDS = {"seeds": 256}
+_SHORT_SAC = {"total_timesteps": 1_024}
+_MANY_ENVS = {"env_ids": (CARTPOLE, *MINATAR), "num_envs": 4096, "steps": 64, "seconds": 0.3}
+_FOR_A_GPU = {
+    "dqn-rejax": ON_A_CPU["dqn-rejax"],
+    "seeds": _same_work(
+        "ppo", CARTPOLE, OUR_PPO_SEEDS | _MANY_SEEDS | {"vmap": 256}, rejax=REJAX_PPO_SEEDS | _MANY_SEEDS
+    ),
+    "sac-rejax": ON_A_CPU["sac-rejax"],
+    "sac-sb3": _same_work("sac", PENDULUM, OUR_ZOO_SAC | _SHORT_SAC, SB3=ZOO_SAC | _SHORT_SAC),
+    "envs": _same_work("envs", "", _MANY_ENVS, gymnax=_MANY_ENVS),
+}
+ON_A_GPU: dict[str, Comparison] = {
+    f"gpu-{name}": {label: replace(case, device="cuda", shares_packages=True) for label, case in sides.items()}
+    for name, sides in _FOR_A_GPU.items()
+}
+TITLES = {
+    "porting": "CleanRL's PPO script, ported",
+    "solving": "DQN on CartPole, each with its own settings",
+    "seeds": "32 seeds of PPO",
+    "dqn-rejax": "DQN with rejax's settings",
+    "sac-rejax": "SAC with rejax's settings",
+    "sac-sb3": "SAC with 256-256 networks",
+    "sac-rltools": "SAC with RLtools' settings",
+    "gpu-dqn-rejax": "DQN with rejax's settings",
+    "gpu-seeds": "256 seeds of PPO",
+    "gpu-sac-rejax": "SAC with rejax's settings",
+    "gpu-sac-sb3": "SAC with 256-256 networks, for 1,024 steps",
+    "gpu-envs": "Millions of env steps a second, with 4,096 envs",
+}
 
 
 def tiny(case: Case) -> Case:
-    """The same case, once and at a size that only shows that it runs."""
+    """The same case on a CPU, at a size that only shows that it runs."""
     if case.job == "envs":
         small: dict[str, Any] = {"steps": 8, "seconds": 0.01}
-    elif case.job == "throughput":
-        small = {"quick": True} | ({"num_envs": [4]} if "num_envs" in case.settings else {})
-    elif case.job == "ppo_rnn":
-        small = {"total_timesteps": 512}
     elif case.job == "ppo":
         small = {"total_timesteps": 2_048} | {name: 2 for name in ("seeds", "vmap") if name in case.settings}
-    elif case.job == "pqn":
-        small = {"total_timesteps": 1_280, "num_envs": 4}
     else:
         start = "fill_buffer" if case.library == "rejax" else "learning_starts"
         steps = 2_000 if case.job == "dqn" else 384
         small = {"total_timesteps": steps, start: steps * 3 // 4}
-    return replace(case, tables=dict.fromkeys(case.tables, 1), settings=case.settings | small)
+    return replace(case, device="cpu", settings=case.settings | small)

@@ -1,121 +1,72 @@
-"""Measure tandemrl beside its peers on a CPU, record the results, and rewrite the tables of docs/benchmarks.md."""
+"""Measure tandemrl beside its peers, record the results, and rewrite the tables of docs/benchmarks.md.
+
+A table is measured in one sitting, with its sides taking turns, and is recorded only if every run succeeds.
+"""
 
 import argparse
 import compileall
 import shutil
 import sys
-from collections.abc import Sequence
+import time
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import cases
 import measure
 import process
-import summaries
-from cases import SEEDS, Case
-from journal import Journal, Run
-from records import RESULTS, Records
+from cases import ROUNDS, SEEDS, Case, Comparison
+from records import RESULTS, Entry, Records, from_runs, spread
 from tables import publish
 from venvs import PEERS, ROOT
 
-Stages = Sequence[Sequence[Case]]
-
-
-def make_parser(description: str | None, stages: Stages) -> argparse.ArgumentParser:
-    """The flags that choose what to run, which gpu.py has too."""
-    names = [case.name for stage in stages for case in stage]
-    tables = list(dict.fromkeys(table for stage in stages for case in stage for table in case.tables))
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--only", nargs="+", choices=tables, default=tables, metavar="TABLE", help=f"some of {', '.join(tables)}"
-    )
-    parser.add_argument(
-        "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=f"some of {', '.join(names)}"
-    )
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--resume", action="store_true", help="skip the runs that have finished on this machine")
-    mode.add_argument("--redo-ours", action="store_true", help="run only tandemrl's sides, and keep the peers' rows")
-    return parser
-
-
-def seeds(case: Case, tables: Sequence[str]) -> tuple[int, ...]:
-    """The seeds that these tables need of the case."""
-    return SEEDS[: max((rounds for table, rounds in case.tables.items() if table in tables), default=0)]
+Run = dict[str, Any]
+"""What `measure.measure` returns for one seed of one case."""
 
 
 def describe(run: Run) -> str:
     """A run's line in the terminal."""
-    shown = [key for key in ("wall", "train", "compile", "peak_mb", "steps", "updates", "return") if key in run]
+    shown = [key for key in ("wall", "train", "compile", "peak_mb", "steps", "updates", "return", "rate") if key in run]
     return ", ".join(f"{key} {round(run[key], 1):,}" for key in shown)
 
 
-def run_stage(stage: Sequence[Case], tables: Sequence[str], journal: Journal, store: Path) -> list[str]:
-    """Run what the journal lacks, with the cases taking turns. Returns the names of the runs that failed."""
-    other_tables = [table for table in tables if table != "solved"]
-    failed = []
-    for seed in SEEDS:
-        for case in stage:
-            if seed not in seeds(case, tables) or any(run["seed"] == seed for run in journal.runs(case)):
-                continue
-            label = f"{case.name}, seed {seed}"
-            print(f"{label}: ", end="", flush=True)
-            if not case.ours and seed not in seeds(case, other_tables) and journal.is_outrun(case):
-                print("skipped, it cannot be the fastest peer")
-                continue
-            try:
-                run = measure.measure(case, seed, store)
-            except process.Failed as error:
-                print(f"FAILED, {error}")
-                failed.append(label)
-                continue
-            journal.add(case, seed, run)
-            print(describe(run), flush=True)
-    return failed
+def in_turns(name: str, sides: Comparison, rounds: int, logs: Path, limit: float | None = None) -> list[Entry]:
+    """The rows of one table, measured within `limit` seconds."""
+    end = None if limit is None else time.monotonic() + limit
+    runs: dict[str, list[Run]] = {label: [] for label in sides}
+    for seed in SEEDS[:rounds]:
+        for place, (label, case) in enumerate(sides.items()):
+            left = process.TIME_LIMIT if end is None else end - time.monotonic()
+            run = measure.measure(case, seed, logs / f"{name}-{place}-{case.library}-{seed}.log", left)
+            print(f"{name}, {label}, seed {seed}: {describe(run)}", flush=True)
+            if place or runs[label]:  # The first run keeps its curves, for the plot.
+                run.pop("curves", None)
+            runs[label].append({"seed": seed, **run})
+    return [entry for label, case in sides.items() for entry in _entries(name, label, case, runs[label])]
 
 
-def prepare(chosen: Sequence[Case]) -> None:
+def _entries(name: str, label: str, case: Case, runs: list[Run]) -> list[Entry]:
+    if case.job == "envs":
+        return [_stepping_entry(name, label, env_id, runs) for env_id in case.settings["env_ids"]]
+    figures: dict[str, Any] = {key: median(run[key] for run in runs) for key in ("steps", "updates", "peak_mb")}
+    figures |= {key: spread([run[key] for run in runs]) for key in ("wall", "train", "compile") if key in runs[0]}
+    return [from_runs(name, {"side": label}, figures | {"returns": [run["return"] for run in runs]}, runs)]
+
+
+def _stepping_entry(name: str, label: str, env_id: str, runs: list[Run]) -> Entry:
+    """One library's rate on one env, in millions of steps a second. Each run has stepped several envs."""
+    own = [{key: run[key] for key in ("seed", "machine", "versions", "date")} | run["envs"][env_id] for run in runs]
+    figures = {"rate": spread([run["rate"] / 1e6 for run in own]), "compile": median(run["compile"] for run in own)}
+    return from_runs(name, {"env": env_id, "side": label}, figures, own)
+
+
+def prepare(sides: Comparison) -> None:
     """Install the peers and compile our bytecode, so that no timed run pays for either."""
-    for case in chosen:
+    for case in sides.values():
         measure.interpreter(case)
+        measure.overlays(case)
     for folder in ("src/tandemrl", "jaxenvs", "bridge", "agents", "experiments"):
         compileall.compile_dir(ROOT / folder, quiet=1)
-
-
-def compare(stages: Stages, args: argparse.Namespace, store: Path, records: Records, root: Path = ROOT) -> int:
-    """Run the cases that `args` chooses, record their rows, and rewrite the pages. Returns the exit status.
-
-    Args:
-        stages: Every case of the comparison.
-        args: The flags of `make_parser`.
-        store: The folder for the journal, the logs and the compilation caches.
-        records: Where finished rows go.
-        root: The folder that holds the README and docs/.
-    """
-    every_case = [case for stage in stages for case in stage]
-    chosen = [case for case in every_case if case.name in args.cases and seeds(case, args.only)]
-    if args.redo_ours:
-        chosen = [case for case in chosen if case.ours]
-    if not chosen:
-        print("No case matches all of these flags.", file=sys.stderr)
-        return 2
-
-    prepare(chosen)
-    journal = Journal(store / "results.jsonl", every_case, measure.machine(chosen[0].device))
-    if not args.resume:
-        for case in chosen:
-            journal.retire(case, seeds(case, args.only))
-    failed = []
-    try:
-        for stage in stages:
-            failed += run_stage([case for case in stage if case in chosen], args.only, journal, store)
-    except KeyboardInterrupt:
-        print("\nInterrupted, and the records are as they were. Carry on with --resume.")
-        return 130
-
-    summaries.record(journal, records, chosen, args.only)
-    publish(records, root)
-    if failed:
-        print(f"Failed, and left for --resume: {'; '.join(failed)}. Their rows are as they were.", file=sys.stderr)
-    return 1 if failed else 0
 
 
 def copy_manual(folder: Path) -> Path:
@@ -126,15 +77,28 @@ def copy_manual(folder: Path) -> Path:
 
 
 def main() -> int:
-    parser = make_parser(__doc__, cases.STAGES)
-    parser.add_argument("--smoke", action="store_true", help="run each case once at a tiny size, in .peers/smoke")
+    known = cases.ON_A_CPU | cases.ON_A_GPU
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=known, metavar="TABLE", help=f"some of {', '.join(known)}")
+    parser.add_argument("--gpu", action="store_true", help="measure all the tables of a GPU, and not those of a CPU")
+    parser.add_argument("--smoke", action="store_true", help="run each side once at a tiny size, in .peers/smoke")
     args = parser.parse_args()
-    if not args.smoke:
-        return compare(cases.STAGES, args, PEERS, Records())
+    names = args.only or list(cases.ON_A_GPU if args.gpu else cases.ON_A_CPU)
+    if cases.ON_A_GPU.keys() & names and not args.smoke and not shutil.which("nvidia-smi"):
+        parser.error("this needs an NVIDIA GPU; `make bench` measures the CPU")
 
-    copy = PEERS / "smoke"
-    stages = [[cases.tiny(case) for case in stage] for stage in cases.STAGES]
-    return compare(stages, args, copy, Records(copy_manual(copy)), copy)
+    root = PEERS / "smoke" if args.smoke else ROOT
+    records, failed = Records(copy_manual(root)) if args.smoke else Records(), False
+    for name in names:
+        sides = {label: cases.tiny(case) if args.smoke else case for label, case in known[name].items()}
+        prepare(sides)
+        try:
+            records.replace(in_turns(name, sides, 1 if args.smoke else ROUNDS, PEERS / "logs"))
+        except process.Failed as error:
+            print(f"{name} FAILED, so its table is as it was: {error}", file=sys.stderr)
+            failed = True
+    publish(records, root)
+    return int(failed)
 
 
 if __name__ == "__main__":

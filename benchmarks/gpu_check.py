@@ -1,6 +1,6 @@
 """Run the checks that no CPU can make, then the other GPU tests and benchmarks, until the time is up.
 
-Each result is recorded as it comes, and docs/benchmarks-gpu.md is rewritten at the end.
+Each result is recorded as it comes, and docs/benchmarks.md is rewritten at the end.
 """
 
 import argparse
@@ -11,19 +11,14 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import cases
-import gpu
+import compare
 import measure
 import physics_speed
 import process
-import summaries
-from cases import SEEDS, Case
-from compare import copy_manual, describe
-from journal import Journal
 from records import RESULTS, Records
 from tables import publish
 from venvs import HERE, PEERS, ROOT
@@ -60,15 +55,11 @@ class Steps:
         self._results = results
         self._tiny = tiny
         self._device = "cpu" if tiny else "cuda"
-        self._cases = [self._once(case) for stage in gpu.STAGES for case in stage]
-        journal = folder / "results.jsonl"
-        journal.unlink(missing_ok=True)
-        self._journal = Journal(journal, self._cases, measure.machine(self._device))
 
     def in_order(self, peers: bool) -> dict[str, Step]:
         """Every step by its name, the most important first."""
-        runs = {case.name: partial(self._case, case) for case in self._cases if peers or case.ours}
-        first = {name: run for name, run in runs.items() if name.startswith(("cartpole-", "population-"))}
+        runs = {name.removeprefix("gpu-"): partial(self._comparison, name, peers) for name in cases.ON_A_GPU}
+        first = {name: runs[name] for name in ("dqn-rejax", "seeds")}
         calls = partial(self._calls, ["collect", "rollout", "step"])
         on_a_gpu_only = partial(self._tests, "gpu-only", GPU_ONLY)
         updates = {work: partial(self._calls, [work]) for work in ("update", "graphs")}
@@ -83,11 +74,6 @@ class Steps:
             "calls": calls,
             **runs,
         }
-
-    def _once(self, case: Case) -> Case:
-        if self._tiny:
-            return replace(cases.tiny(case), device="cpu")
-        return replace(case, tables=dict.fromkeys(case.tables, 1))
 
     def _log(self, name: str) -> Path:
         return self._folder / "logs" / f"{name}.log"
@@ -134,14 +120,15 @@ class Steps:
         records, left = Records(self._results), end - time.monotonic()
         return physics_speed.compare(task, self._device, records, self._folder / "logs", left, self._tiny)
 
-    def _case(self, case: Case, seconds: float) -> str:
+    def _comparison(self, name: str, peers: bool, seconds: float) -> str:
         end = time.monotonic() + seconds
-        if overlay := measure.overlay_name(case):  # Installing takes time too.
+        chosen = {label: case for label, case in cases.ON_A_GPU[name].items() if peers or case.ours}
+        sides = {label: cases.tiny(case) if self._tiny else case for label, case in chosen.items()}
+        for overlay in filter(None, map(measure.overlay_name, sides.values())):  # Installing takes time too.
             self._run(f"install-{overlay}", [sys.executable, str(HERE / "overlays.py"), overlay], seconds)
-        run = measure.measure(case, SEEDS[0], self._folder, limit=end - time.monotonic())
-        self._journal.add(case, SEEDS[0], run)
-        summaries.record(self._journal, Records(self._results), [case], case.tables)
-        return describe(run)
+        entries = compare.in_turns(name, sides, 1, self._folder / "logs", end - time.monotonic())
+        Records(self._results).replace(entries)
+        return "".join(f"\n  {', '.join(entry.row.values())}: {compare.describe(entry.runs[0])}" for entry in entries)
 
 
 def run_until(deadline: float, steps: dict[str, Step], summary: Path) -> bool:
@@ -189,7 +176,7 @@ def main() -> int:
 
     folder = (args.out or PEERS / ("gpu-check-tiny" if args.tiny else "gpu-check")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    root, results = (folder, copy_manual(folder)) if args.tiny or args.out else (ROOT, RESULTS)
+    root, results = (folder, compare.copy_manual(folder)) if args.tiny or args.out else (ROOT, RESULTS)
     steps = Steps(folder, results, args.tiny).in_order(peers=not args.no_peers)
     if args.only:
         if unknown := set(args.only) - set(steps):

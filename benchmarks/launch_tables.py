@@ -1,4 +1,4 @@
-"""The tables in docs/benchmarks-gpu.md from the records that launches.py and xla_options.py write."""
+"""The tables in docs/benchmarks.md from the records that launches.py and xla_options.py write."""
 
 from pages import measured_table, number, paragraphs, table, versions_sentence, with_range
 from records import Records

@@ -1,6 +1,6 @@
 """Count the kernels that an H100 would launch for one round of training, ours and rejax's. It needs no GPU.
 
-It records the counts and rewrites docs/benchmarks-gpu.md. With --json it only prints them.
+It records the counts and rewrites docs/benchmarks.md. With --json it only prints them.
 """
 
 import argparse

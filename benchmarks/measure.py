@@ -1,10 +1,8 @@
 """Run one case in an empty folder, and gather what it did, how long it took and what it ran on."""
 
-import hashlib
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,7 +25,6 @@ from tandemrl.experiments.storage.metrics import RETURN, read_rows
 WORKERS = venvs.HERE / "workers"
 VENVS = {
     "sb3": "sb3",
-    "sb3-contrib": "sb3",
     "sbx": "sb3",
     "rejax": "rejax",
     "gymnax": "gymnax",
@@ -38,13 +35,11 @@ VENVS = {
 PACKAGES = {
     "tandemrl": ("torch", "jax", "mlflow"),
     "sb3": ("stable_baselines3", "torch", "gymnasium"),
-    "sb3-contrib": ("sb3_contrib", "torch", "gymnasium"),
     "sbx": ("sbx_rl", "jax", "gymnasium"),
     "rejax": ("rejax", "gymnax", "jax"),
     "rltools": ("rltools", "mkl", "gymnasium"),
     "gymnax": ("gymnax", "jax"),
     "envpool": ("envpool",),
-    "minatar": ("minatar",),
     "gymnasium": ("gymnasium", "numpy"),
 }
 """The packages whose versions are recorded for each library."""
@@ -59,7 +54,7 @@ def interpreter(case: Case) -> Path:
 
 def overlay_name(case: Case) -> str | None:
     """The overlay of a peer in a GPU table, which lets it share our CUDA builds of torch and JAX."""
-    if case.ours or not any(table.startswith("gpu-") for table in case.tables):
+    if case.ours or not case.shares_packages:
         return None
     return "gpu-rejax" if case.library == "rejax" else "gpu-peers"
 
@@ -84,8 +79,6 @@ def command(case: Case, seed: int) -> list[str]:
     """The command that runs the case, and leaves its results in the working directory."""
     python = interpreter(case)
     tandemrl = str(python), "-m", "tandemrl"
-    if case.job == "throughput":
-        return [*tandemrl, "bench", *flags(case.settings | {"device": case.device, "out": "."})]
     if case.ours and case.job != "envs":
         fixed = {"env_id": case.env_id, "eval_episodes": EVAL_EPISODES, "run_dir": "run", "device": case.device}
         count = case.settings.get("seeds")
@@ -95,7 +88,7 @@ def command(case: Case, seed: int) -> list[str]:
     if case.job == "envs":
         worker = "step_envs"
     else:
-        worker = "train_sb3" if case.library == "sbx" else f"train_{case.library.replace('-', '_')}"
+        worker = "train_sb3" if case.library == "sbx" else f"train_{case.library}"
         worker += "_seeds" if "seeds" in case.settings else ""
         job |= {"agent": case.job, "env_id": case.env_id, "episodes": EVAL_EPISODES}
     return [str(python), str(WORKERS / f"{worker}.py"), json.dumps(job)]
@@ -103,20 +96,18 @@ def command(case: Case, seed: int) -> list[str]:
 
 def read_results(case: Case, folder: Path) -> dict[str, Any]:
     """What the case's command reported in `folder`."""
-    if case.job == "throughput":
-        return {"bench": json.loads((folder / "bench.json").read_text())}
     if not case.ours or case.job == "envs":
         return json.loads((folder / "outcome.json").read_text())
     return _of_seeds(sorted(folder.glob("run/seed-*"))) if "seeds" in case.settings else _of_run(folder / "run")
 
 
 def _of_seeds(folders: list[Path]) -> dict[str, Any]:
-    """The seeds' total work, mean return and training curves. The seconds are those of the first seed."""
+    """The seeds' total work, mean return and training curves. The compile time is the first seed's."""
     runs = list(map(_of_run, folders))
     totals = {name: sum(run[name] for run in runs) for name in ("steps", "updates")}
     rows = (read_rows(folder / "metrics.jsonl") for folder in folders)
     curves = [[(row["step"], round(row[RETURN])) for row in own if RETURN in row] for own in rows]
-    totals["checkpoints_mb"] = sum((folder / "checkpoint.pt").stat().st_size for folder in folders) / 1e6
+    del runs[0]["train"]  # A seed's own seconds are no measure of them all.
     return runs[0] | totals | {"return": fmean(run["return"] for run in runs), "curves": curves}
 
 
@@ -135,17 +126,13 @@ def _of_run(folder: Path) -> dict[str, Any]:
 
 
 def machine(device: str = "cpu") -> str:
-    """A description of this machine, as far as this process may use it.
-
-    Virtual machines of one description can differ in speed, so it includes a short digest of the host's name.
-    """
+    """A description of this machine, as far as this process may use it."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     cores = len(os.sched_getaffinity(0))
-    digest = hashlib.sha256(platform.node().encode()).hexdigest()[:4]
     unit = "core" if cores == 1 else "cores"
-    host = f"{cores} {unit} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}, host {digest}"
+    host = f"{cores} {unit} of {cpu}, {memory:.0f} GiB, Python {platform.python_version()}"
     return host if device == "cpu" else f"{host}, with one {gpu()}"
 
 
@@ -169,31 +156,21 @@ def versions(case: Case) -> str:
     return ", ".join(ours + [f"{package.name} {package.version}" for package in found])
 
 
-def measure(case: Case, seed: int, store: Path, limit: float = process.TIME_LIMIT) -> dict[str, Any]:
-    """Run one seed of the case, and return what it did and what that cost.
-
-    `store` keeps each run's log, and the latest compilation cache of each of our cases. `limit` is in seconds.
-    """
+def measure(case: Case, seed: int, log: Path, limit: float = process.TIME_LIMIT) -> dict[str, Any]:
+    """Run one seed of the case with nothing compiled, and return what it did and what that cost."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "MLFLOW_"))}
     env["MLFLOW_DISABLE_TELEMETRY"] = "true"
     if case.device == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
     if overlay_name(case):
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*overlays(case), env.get("PYTHONPATH")]))
-    if case.ours:
-        cache = store / "caches" / (case.warm_from or case.name)
-        if not case.warm_from:
-            shutil.rmtree(cache, ignore_errors=True)
-            cache.mkdir(parents=True)
-        elif not any(cache.glob("*")):
-            raise process.Failed(f"{case.warm_from} left no compilation cache in {cache}")
-        env["JAX_COMPILATION_CACHE_DIR"] = str(cache)
-    log = store / "logs" / f"{case.name}-{seed}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tandemrl-bench-") as folder:
+        if case.ours:
+            env["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "compiled"))
         usage = process.run(command(case, seed), cwd=Path(folder), env=env, log=log, limit=limit)
         try:
             results = read_results(case, Path(folder))
         except (OSError, KeyError) as error:
             raise process.Failed(f"its results could not be read: {error!r}") from error
-    return asdict(usage) | results | {"versions": versions(case), "date": time.strftime("%Y-%m-%d")}
+    return asdict(usage) | results | origin(case.device, ()) | {"versions": versions(case)}

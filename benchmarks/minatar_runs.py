@@ -3,10 +3,9 @@
 import json
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
-from cases import EVAL_EPISODES, MINATAR, SEEDS
+from cases import EVAL_EPISODES, SEEDS
 from measure import origin
 from pool import Result, Run, options_digest
 from venvs import PEERS
@@ -22,30 +21,9 @@ EPSILON = 0.1
 CURVE_POINTS = 50
 
 
-@dataclass(frozen=True)
-class Part:
-    """The runs behind one table of docs/minatar.md."""
-
-    agent: str
-    env_ids: tuple[str, ...]
-    seeds: tuple[int, ...]
-    preset: str = "default"
-
-    def runs(self, env_id: str) -> list[Run]:
-        """The runs of one game, one for each seed."""
-        digest = options_digest(self.agent, env_id, **_flags(self.preset))
-        return [Run(self.agent, env_id, self.preset, seed, digest) for seed in self.seeds]
-
-
-PARTS = {
-    "pqn": Part("pqn", MINATAR, SEEDS[:3]),
-    "dqn": Part("dqn", (BREAKOUT,), SEEDS[:3]),
-    "replication": Part("dqn", (BREAKOUT,), SEEDS[:2], preset="minatar"),
-}
-
-
-def _flags(preset: str) -> dict[str, str]:
-    return {} if preset == "default" else {"preset": preset}
+def runs_of(env_id: str) -> list[Run]:
+    """The runs of one game. Breakout's score varies most between seeds, so it gets eight."""
+    return [Run("pqn", env_id, seed, options_digest("pqn", env_id)) for seed in SEEDS[: 8 if env_id == BREAKOUT else 3]]
 
 
 def game(env_id: str) -> str:
@@ -55,7 +33,7 @@ def game(env_id: str) -> str:
 
 def folder(run: Run) -> Path:
     """The run's folder, which is kept so that a stopped run can resume."""
-    return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.mode}-{run.seed}-{run.digest}"
+    return FOLDERS / f"{game(run.env_id)}-{run.agent}-{run.seed}-{run.digest}"
 
 
 def curve(rows: list[dict[str, float]], steps: int) -> list[tuple[int, float]]:
@@ -78,7 +56,7 @@ def train(run: Run) -> Result:
     from tandemrl.experiments.storage.checkpoints import read_checkpoint  # noqa: PLC0415
 
     run_dir = folder(run)
-    options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False, **_flags(run.mode)}
+    options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False}
     started = time.process_time()  # Unlike the clock, it leaves out other programs' turns on the core.
     if (run_dir / run_folder.CHECKPOINT).exists() and not (run_dir / run_folder.RESULT).exists():
         started -= read_checkpoint(run_dir)["seconds"]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from string import ascii_uppercase
 
 from records import Entry, Spread
 
@@ -20,9 +19,9 @@ def paragraphs(*blocks: str) -> str:
     return "\n\n".join(block for block in blocks if block)
 
 
-def number(value: float | None, digits: int = 1) -> str:
-    """A figure with its thousands marked. None is the time of a run that never solved its env."""
-    return "never" if value is None else f"{value:,.{digits}f}"
+def number(value: float, digits: int = 1) -> str:
+    """A figure with its thousands marked."""
+    return f"{value:,.{digits}f}"
 
 
 def numbers(values: Iterable[float], digits: int = 1) -> str:
@@ -35,56 +34,27 @@ def with_range(figure: Spread | None, digits: int = 1) -> str:
     if figure is None:
         return NOTHING
     middle = number(figure["median"], digits)
-    if "min" not in figure:
-        return middle
     least = number(figure["min"], digits)
     most = number(figure["max"], digits)
     return middle if least == most else f"{middle} ({least} to {most})"
 
 
-class Origins:
-    """The machines and days on which a table's entries were measured.
-
-    If there is more than one, each row gets a letter. A shared machine's speed drifts, so another day counts as
-    another origin.
-    """
-
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        self._origins = list(dict.fromkeys(map(_origin, entries)))
-
-    def mark(self, entry: Entry) -> str:
-        """What to append to the entry's cell."""
-        if len(self._origins) == 1:
-            return ""
-        return f" <sup>{ascii_uppercase[self._origins.index(_origin(entry))]}</sup>"
-
-    def note(self) -> str:
-        """The text that goes under the table."""
-        if len(self._origins) == 1:
-            return f"Measured on {self._origins[0]}."
-        listed = [f"- {ascii_uppercase[index]}: {origin}" for index, origin in enumerate(self._origins)]
-        return paragraphs(
-            "These were not all measured together. Compare only times that share a letter.", "\n".join(listed)
-        )
-
-
-def _origin(entry: Entry) -> str:
-    machine = entry.machine or "a CPU whose model was not noted"
-    return f"{machine} ({entry.date})" if entry.date else machine
-
-
 def measured_table(header: Sequence[str], rows: Sequence[tuple[Entry, Sequence[str]]]) -> str:
-    """A table with one row for each entry, and under it the machines that they were measured on."""
+    """A table with one row for each entry, and under it the machine that they were measured on."""
     if not rows:
         return NOT_MEASURED
-    origins = Origins(entry for entry, _ in rows)
-    marked = [[cells[0] + origins.mark(entry), *cells[1:]] for entry, cells in rows]
-    return paragraphs(table(header, marked), origins.note())
+    return paragraphs(table(header, [cells for _, cells in rows]), machine_sentence(entry for entry, _ in rows))
+
+
+def machine_sentence(entries: Iterable[Entry]) -> str:
+    """What these entries were measured on."""
+    return f"Measured on {'; '.join(dict.fromkeys(entry.machine for entry in entries if entry.machine))}."
 
 
 def versions_sentence(entries: Iterable[Entry]) -> str:
     """The packages that these entries were measured with."""
-    return f"The versions were {'; '.join(dict.fromkeys(entry.versions for entry in entries if entry.versions))}."
+    packages = (package for entry in entries for package in re.split("[,;] ", entry.versions or ""))
+    return f"The versions were {', '.join(dict.fromkeys(filter(None, packages)))}."
 
 
 def fill(page: str, region: str, text: str) -> str:

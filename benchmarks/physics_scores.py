@@ -47,7 +47,7 @@ def train(run: Run) -> Result:
 def runs_of(agent: str, task: str) -> list[Run]:
     """One preset's runs."""
     env_id = f"playground:{task}"
-    return [Run(agent, env_id, "jit", seed, options_digest(agent, env_id, device="cpu")) for seed in SEEDS[agent, task]]
+    return [Run(agent, env_id, seed, options_digest(agent, env_id, device="cpu")) for seed in SEEDS[agent, task]]
 
 
 def main() -> int:

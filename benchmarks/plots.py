@@ -3,47 +3,36 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from comparison_tables import peer_title, times_cell, work_title
+from cases import OURS, TITLES
 from guide_tables import PUBLISHED_DQN
 from matplotlib.figure import Figure
 from records import Entry, Records
 
-from tandemrl.experiments.bench import report as bench_report
+_OUR_COLOUR, _PEERS_COLOUR = "#1f77b4", "#b0b0b0"
 
 
-def ratios(records: Records, entries: Sequence[Entry], path: Path) -> None:
-    """Draw a bar for each ratio, on a log scale that starts from 1."""
-    shown = [entry for entry in reversed(entries) if entry.figures["times"]]
-    figure = Figure(figsize=(10, 1.4 + 0.34 * len(shown)), layout="constrained")
+def pairs(records: Records, path: Path) -> None:
+    """Draw our time beside the fastest peer's, for each table of training runs on a CPU."""
+    shown = {}
+    for name, title in TITLES.items():
+        if not name.startswith("gpu-") and (entries := records.find(name)):
+            seconds = {entry.row["side"]: entry.figures["wall"]["median"] for entry in entries}
+            ours = seconds.get(OURS) or seconds[entries[-1].row["side"]]  # or the last rung
+            peer = min((side for side in seconds if not side.startswith((OURS, "`"))), key=seconds.__getitem__)
+            shown[title] = ours, peer, seconds[peer]
+    figure = Figure(figsize=(8, 0.7 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(range(len(shown)), [entry.figures["times"] - 1 for entry in shown], left=1)
-    axes.set_yticks(range(len(shown)), [f"{work_title(entry)} / {peer_title(entry)}" for entry in shown])
-    for y, entry in enumerate(shown):
-        end = max(entry.figures["times"], 1)
-        axes.annotate(times_cell(records, entry), (end, y), xytext=(5, 0), textcoords="offset points", va="center")
-    axes.axvline(1, color="0.3", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.margins(x=0.12, y=0.01)
-    axes.set_xlabel("Times faster than the peer")
+    for place, (ours, peer, theirs) in enumerate(shown.values()):
+        bars = axes.barh([place - 0.19, place + 0.19], [ours, theirs], 0.36, color=[_OUR_COLOUR, _PEERS_COLOUR])
+        axes.bar_label(
+            bars, [f"{OURS} {ours:.0f} s ({theirs / ours:.1f}× as fast)", f"{peer} {theirs:.0f} s"], padding=4
+        )
+    axes.set_yticks(range(len(shown)), list(shown))
+    axes.invert_yaxis()
+    axes.margins(x=0.3, y=0.02)
+    axes.set_xlabel("Seconds from launch to exit, on two CPU cores")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
-def throughput(entries: Sequence[Entry], path: Path) -> None:
-    """Draw the plot of `tandemrl bench` from a throughput table."""
-    points = [
-        {
-            "env_id": entry.row["env"],
-            "num_envs": int(entry.row["envs"]),
-            "policy": entry.row["policy"] != "no policy",
-            "side": side,
-            "rate": point["rate"] * 1e3,
-        }
-        for entry in entries
-        for side, point in entry.figures.items()
-    ]
-    bench_report.plot({"points": points}, path)
+    figure.savefig(path, dpi=100)
 
 
 def learning_curves(entries: Sequence[Entry], path: Path) -> None:
@@ -53,7 +42,7 @@ def learning_curves(entries: Sequence[Entry], path: Path) -> None:
         game = entry.row["game"]
         for run in entry.runs:
             steps, returns = zip(*run["curve"], strict=True)
-            axes.plot([step / 1e6 for step in steps], returns, linewidth=1, label=f"seed {run['seed']}")
+            axes.plot([step / 1e6 for step in steps], returns, linewidth=1)
         axes.axhline(PUBLISHED_DQN[game], color="0.3", linestyle="--", linewidth=1, label="published DQN")
         axes.set(title=game, xlabel="million frames", xlim=(0, None), ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)

@@ -24,8 +24,6 @@ class Run:
 
     agent: str
     env_id: str
-    mode: str
-    """How the calling script varies the run: "jit" or "eager", or a preset's name."""
     seed: int
     digest: str
     """The `options_digest`, so that a run is made again once its preset has changed."""
@@ -38,13 +36,12 @@ def options_digest(agent: str, env_id: str, **given: Any) -> str:
 
 
 def finished(journal: Path) -> dict[Run, Result]:
-    """The latest result of each run in the journal. Results that do not name their versions are left out."""
+    """The latest result of each run in the journal."""
     lines = journal.read_text().splitlines() if journal.exists() else []
     results = {}
     for result in map(json.loads, lines):
         run = Run(**result.pop("run"))
-        if "versions" in result:
-            results[run] = {"seed": run.seed, **result}
+        results[run] = {"seed": run.seed, **result}
     return results
 
 
@@ -70,7 +67,7 @@ def train_all(train: Callable[[Run], Result], pending: list[Run], jobs: int, jou
         futures = {pool.submit(train, run): run for run in pending}
         for count, future in enumerate(as_completed(futures), 1):
             run = futures[future]
-            label = f"[{count}/{len(pending)}] {run.agent} {run.env_id} {run.mode} seed {run.seed}"
+            label = f"[{count}/{len(pending)}] {run.agent} {run.env_id} seed {run.seed}"
             if error := future.exception():
                 print(f"{label}: FAILED, {error.__cause__ or repr(error)}", flush=True)
                 failed.append(run)

@@ -3,9 +3,7 @@
 Each table is one file, and each measured row is one line of it. results/README.md describes the format.
 """
 
-import hashlib
 import json
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,14 +14,13 @@ from venvs import HERE
 
 RESULTS = HERE / "results"
 
-Spread = dict[str, float | None]
-"""The "median" of some runs, and their "min" and "max" where those are known. None stands for infinity."""
+Spread = dict[str, float]
+"""The "median", "min" and "max" of some runs."""
 
 
 def spread(values: Sequence[float]) -> Spread:
-    """The median, the least and the most of `values`, in a form that JSON can hold."""
-    picked = {"median": median(values), "min": min(values), "max": max(values)}
-    return {name: value if math.isfinite(value) else None for name, value in picked.items()}
+    """The median, the least and the most of `values`."""
+    return {"median": median(values), "min": min(values), "max": max(values)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +34,7 @@ class Entry:
         machine: What it was measured on. This and the next two are None where they were not noted.
         versions: The packages that did the work.
         date: The day on which its last run ended.
-        summary_only: Whether the runs are lost, so that `figures` has only the digits that the manual once printed.
-        runs: What each run reported.
-        based_on: For figures worked out from other entries, the fingerprint of each of those, by its key.
+        runs: What each run reported, where that was kept.
     """
 
     table: str
@@ -48,20 +43,12 @@ class Entry:
     machine: str | None
     versions: str | None
     date: str | None
-    summary_only: bool = False
     runs: list[dict[str, Any]] = field(default_factory=list)
-    based_on: dict[str, str] = field(default_factory=dict)
 
     @property
     def key(self) -> str:
         """What a new measurement of the same row has in common with this one."""
         return " / ".join([self.table, *self.row.values()])
-
-    @property
-    def fingerprint(self) -> str:
-        """A digest that changes when the row is measured again."""
-        measured = json.dumps([self.figures, self.machine, self.versions, self.date], sort_keys=True)
-        return hashlib.sha256(measured.encode()).hexdigest()[:12]
 
 
 def from_runs(table: str, row: dict[str, str], figures: dict[str, Any], runs: Sequence[dict[str, Any]]) -> Entry:
@@ -75,23 +62,6 @@ def from_runs(table: str, row: dict[str, str], figures: dict[str, Any], runs: Se
         versions="; ".join(sorted({run["versions"] for run in runs})),
         date=max(run["date"] for run in runs),
         runs=[{name: value for name, value in run.items() if name not in origin} for run in runs],
-    )
-
-
-def derived(table: str, row: dict[str, str], figures: dict[str, Any], sources: Sequence[Entry]) -> Entry:
-    """The entry of figures that were worked out from `sources`, such as the ratio of two sides' times."""
-    machines = {source.machine for source in sources}
-    if len(machines) > 1:
-        raise ValueError(f"{row} would combine figures from different machines: {sorted(map(str, machines))}")
-    return Entry(
-        table=table,
-        row=row,
-        figures=figures,
-        machine=sources[0].machine,
-        versions=None,
-        date=max((source.date for source in sources if source.date), default=None),
-        summary_only=any(source.summary_only for source in sources),
-        based_on={source.key: source.fingerprint for source in sources},
     )
 
 
@@ -119,12 +89,10 @@ class Records:
             raise LookupError(f"{self.folder / table}.jsonl has {len(found)} entries with {labels}, not one")
         return found[0]
 
-    def is_current(self, entry: Entry) -> bool:
-        """Whether the entries that `entry` was worked out from are still the recorded ones."""
-        return all(
-            key in self._entries and self._entries[key].fingerprint == fingerprint
-            for key, fingerprint in entry.based_on.items()
-        )
+    def replace(self, entries: Sequence[Entry]) -> None:
+        """Write these entries as the whole of their table."""
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.table != entries[0].table}
+        self.put(entries)
 
     def put(self, entries: Iterable[Entry]) -> None:
         """Write each entry in place of the one for its row, or at the end of its table if the row is new."""

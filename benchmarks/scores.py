@@ -23,7 +23,6 @@ from venvs import PEERS
 import tandemrl
 
 JOURNAL = PEERS / "scores.jsonl"
-MODES = ("jit", "eager")
 ENV_KWARGS = {"gymnax:MemoryChain-bsuite": {"memory_length": 30}}
 OVERLAYS = {"brax": "brax", "jumanji": "suites", "pgx": "suites", "xminigrid": "suites"}
 """The overlay that holds the package behind each prefix of an env id."""
@@ -31,7 +30,7 @@ OVERLAYS = {"brax": "brax", "jumanji": "suites", "pgx": "suites", "xminigrid": "
 
 @dataclass(frozen=True)
 class Score:
-    """One measure of one preset, which has a row in its agent's table for each mode.
+    """One measure of one preset, which is a row of its agent's table.
 
     Attributes:
         agent: The agent's name.
@@ -39,7 +38,6 @@ class Score:
         measure: A key of what `train` returns.
         floor: The least that a working preset reaches.
         seeds: How many of the five seeds must reach the floor. Three means that the median does.
-        modes: Whether it is trained with `--jit`, in plain PyTorch, or both.
     """
 
     agent: str
@@ -47,17 +45,16 @@ class Score:
     measure: str
     floor: float
     seeds: int = 3
-    modes: tuple[str, ...] = MODES
 
     @property
     def names(self) -> set[str]:
         """The names by which `--only` chooses it."""
         return {self.agent, self.env_id, f"{self.agent}:{self.env_id}"}
 
-    def runs(self, mode: str) -> list[Run]:
-        """Its runs in one mode, one for each seed."""
+    def runs(self) -> list[Run]:
+        """Its runs, one for each seed."""
         digest = options_digest(self.agent, self.env_id)
-        return [Run(self.agent, self.env_id, mode, seed, digest) for seed in SEEDS]
+        return [Run(self.agent, self.env_id, seed, digest) for seed in SEEDS[:5]]
 
 
 SCORES = [
@@ -68,31 +65,31 @@ SCORES = [
     Score("dqn", "Doors-v0", "reward a step", 0.75),
     Score("ddpg", "Pendulum-v1", "return", -170),
     Score("ddpg", "MountainCarContinuous-v0", "return", 90),
-    Score("td3", "Pendulum-v1", "return", -170, modes=("jit",)),
-    Score("td3", "MountainCarContinuous-v0", "return", 90, modes=("jit",)),
+    Score("td3", "Pendulum-v1", "return", -170),
+    Score("td3", "MountainCarContinuous-v0", "return", 90),
     Score("sac", "Pendulum-v1", "return", -170),
     Score("sac", "MountainCarContinuous-v0", "return", 90),
-    Score("fast_td3", "Pendulum-v1", "return", -170, modes=("jit",)),
-    Score("ppo", "CartPole-v1", "return", 475, modes=("jit",)),
-    Score("ppo", "Pendulum-v1", "return", -200, modes=("jit",)),
-    Score("ppo", "pgx:2048", "return", 3000, modes=("jit",)),
-    Score("pqn", "jumanji:Snake-v1", "return", 15, modes=("jit",)),
-    Score("ppo_rnn", "CartPoleNoVel-v1", "return", 475, modes=("jit",)),
-    Score("ppo_rnn", "PendulumNoVel-v1", "return", -250, modes=("jit",)),
-    Score("ppo_rnn", "gymnax:MemoryChain-bsuite", "return", 0.9, modes=("jit",)),
-    Score("ppo_rnn", "xminigrid:MiniGrid-DoorKey-5x5", "return", 0.9, modes=("jit",)),
+    Score("fast_td3", "Pendulum-v1", "return", -170),
+    Score("ppo", "CartPole-v1", "return", 475),
+    Score("ppo", "Pendulum-v1", "return", -200),
+    Score("ppo", "pgx:2048", "return", 3000),
+    Score("pqn", "jumanji:Snake-v1", "return", 15),
+    Score("ppo_rnn", "CartPoleNoVel-v1", "return", 475),
+    Score("ppo_rnn", "PendulumNoVel-v1", "return", -250),
+    Score("ppo_rnn", "gymnax:MemoryChain-bsuite", "return", 0.9),
+    Score("ppo_rnn", "xminigrid:MiniGrid-DoorKey-5x5", "return", 0.9),
     # These show what an agent without memory reaches, so they have no floor.
-    Score("ppo", "CartPoleNoVel-v1", "return", -math.inf, modes=("jit",)),
-    Score("ppo", "PendulumNoVel-v1", "return", -math.inf, modes=("jit",)),
-    Score("dqn", "gymnax:Catch-bsuite", "return", 1, modes=("jit",)),
-    Score("sac", "brax:inverted_pendulum", "return", 950, modes=("jit",)),
+    Score("ppo", "CartPoleNoVel-v1", "return", -math.inf),
+    Score("ppo", "PendulumNoVel-v1", "return", -math.inf),
+    Score("dqn", "gymnax:Catch-bsuite", "return", 1),
+    Score("sac", "brax:inverted_pendulum", "return", 950),
 ]
 
 
 def train(run: Run) -> Result:
     """Train the run in a temporary folder, and return every measure of its final evaluation."""
     with tempfile.TemporaryDirectory(prefix="tandemrl-scores-") as folder:
-        options = {"seed": run.seed, "jit": run.mode == "jit", "eval_episodes": EVAL_EPISODES, "track": False}
+        options = {"seed": run.seed, "jit": True, "eval_episodes": EVAL_EPISODES, "track": False}
         options["env_kwargs"] = ENV_KWARGS.get(run.env_id, {})
         result = tandemrl.train(run.agent, run.env_id, run_dir=Path(folder) / "run", **options)
         summary = json.loads((Path(result.run_dir) / "result.json").read_text())
@@ -120,10 +117,10 @@ def train_with_overlays(pending: list[Run], jobs: int) -> list[Run]:
     return failed
 
 
-def entry(score: Score, mode: str, results: list[Result]) -> Entry:
-    """The row of one score in one mode, from the result of each seed."""
+def entry(score: Score, results: list[Result]) -> Entry:
+    """The row of one score, from the result of each seed."""
     values = [result[score.measure] for result in results]
-    row = {"agent": score.agent, "env": score.env_id, "measure": score.measure, "mode": mode}
+    row = {"agent": score.agent, "env": score.env_id, "measure": score.measure}
     figures = {"median": median(values), "seeds": values} | {key: results[0][key] for key in ("steps", "updates")}
     return from_runs("scores", row, figures, results)
 
@@ -132,7 +129,6 @@ def parse() -> argparse.Namespace:
     """The command line's flags, checked."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="agents, env ids or AGENT:ENV_ID pairs")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="default: both")
     parser.add_argument("--jobs", type=int, default=2, help="worker processes, each on one core (default: 2)")
     parser.add_argument("--redo", action="store_true", help="also train finished runs again, as after a change of code")
     args = parser.parse_args()
@@ -148,22 +144,21 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     args = parse()
     wanted = [score for score in SCORES if not args.only or score.names & set(args.only)]
-    rows = [(score, mode) for mode in args.modes for score in wanted if mode in score.modes]
 
     skipped = {} if args.redo else finished(JOURNAL)
-    pending = list(dict.fromkeys(run for score, mode in rows for run in score.runs(mode) if run not in skipped))
+    pending = list(dict.fromkeys(run for score in wanted for run in score.runs() if run not in skipped))
     failed = train_with_overlays(pending, args.jobs)
 
     results = finished(JOURNAL)
     records = Records()
     problems = []
-    for score, mode in rows:
-        name = f"{score.agent} on {score.env_id} ({mode})"
-        runs = score.runs(mode)
+    for score in wanted:
+        name = f"{score.agent} on {score.env_id}"
+        runs = score.runs()
         if any(run in failed for run in runs):
             problems.append(f"{name} has a failed run, so its row is as it was.")
             continue
-        records.put([entry(score, mode, [results[run] for run in runs])])
+        records.put([entry(score, [results[run] for run in runs])])
         if sum(results[run][score.measure] >= score.floor for run in runs) < score.seeds:
             problems.append(f"{name} reached {score.floor:g} ({score.measure}) on fewer than {score.seeds} seeds.")
     publish(records)

@@ -52,10 +52,7 @@ def train(
         RunError: The run began and could not go on.
     """
     agent_file = find_agent(agent)
-    many, given = seeds.split({"env_id": env_id, **options}, agent_file)
-    if callback is not None and "callback" in agent_file.options:  # An agent's own option of that name comes first.
-        given["callback"] = callback
-        callback = None
+    many, given = seeds.split({"env_id": env_id, **options})
     check_callback(callback)
     settings = resolve(agent_file, given)
     if many is None:

@@ -25,7 +25,8 @@ hypothesis.settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name in LONG_ON_THE_GPUS_PATH and "as-on-a-gpu" in item.name:
+        is_a_further_agent = "is_the_same_alone" in item.name and "dqn" not in item.name
+        if (item.path.name in LONG_ON_THE_GPUS_PATH or is_a_further_agent) and "as-on-a-gpu" in item.name:
             item.add_marker(pytest.mark.long)
         for marker in item.iter_markers("long_for"):
             if any(isinstance(value, str) and value in marker.args for value in item.callspec.params.values()):

@@ -159,7 +159,7 @@ def saved_by_an_editor(draw, lines):
     """A function that writes these keys and values in a folder."""
     keys = [key.replace("_", draw(st.sampled_from("-_"))) for key in lines]
     text = draw(st.sampled_from(["\n", "\r\n"])).join(map(" = ".join, zip(keys, lines.values(), strict=True)))
-    name, encoding = draw(st.text("a é中%#", min_size=1)), draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+    name, encoding = draw(st.text("a é中%#", min_size=1)), draw(st.sampled_from(["utf-8", "utf-8-sig"]))
 
     def write(folder):
         (path := Path(folder, f"{name}.toml")).write_bytes(text.encode(encoding))

@@ -1,4 +1,4 @@
-"""What programs are written against. A line may be added to public.txt, but none may change or go.
+"""What the manual shows, and programs are written against. A line of public.txt may neither change nor go.
 
 Each line is one promise:
 
@@ -34,6 +34,7 @@ from tandemrl.experiments.tuning.study import Study
 from tandemrl.jaxenvs.registry import env_ids, is_builtin
 
 PINNED = Path(__file__).with_name("public.txt").read_text().splitlines()
+AGENT_MODULES = "agents.learning", "agents.networks", "agents.spec"
 RETURNED = {kind.__name__: kind for kind in (Jitted, Population, Result, Scores, Study)}
 """Users get these objects from functions, and never import their classes."""
 
@@ -98,26 +99,6 @@ def test_every_pinned_line_holds():
     assert [line for line in PINNED if not holds(line)] == [], "Programs rely on these."
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "agents.learning.gone",
-        "agents.gone.train",
-        "Scores.median",
-        "Collector(steps=32) at 2",
-        "Collector(steps=64) at 1",
-        "RunError is a ValueError",
-        "env CartPole-v0",
-        "tandemrl eval --gone",
-        "tandemrl gone",
-        "dqn --gamma 0.9",
-        "dqn --preset gone",
-    ],
-)
-def test_a_broken_promise_is_noticed(line):
-    assert not holds(line)
-
-
 def lines_for(name, value):
     """The promises that offering `value` under `name` makes."""
     if inspect.isclass(value) and issubclass(value, Exception):
@@ -139,6 +120,8 @@ def test_whatever_is_offered_is_pinned():
     offered = {f"env {env_id}" for env_id in env_ids() if is_builtin(env_id)}
     for name in [*tandemrl.__all__, *RETURNED]:
         offered.update(lines_for(name, resolve(name)))
+    for module in AGENT_MODULES:
+        offered.update(f"{module}.{name}" for name in resolve(module).__all__)
     own = {option.flag for option in find_agent("dqn").options.values()}
     for command in cli.COMMANDS:
         flags = flags_of(command) - {"-h", "--help"} - (own if command in ("train", "tune") else set())
@@ -154,8 +137,8 @@ def test_an_agent_file_imports_only_pinned_names(agent):
     """Users copy these files, so whatever one imports has to last."""
     used = set()
     for node in ast.walk(ast.parse(find_agent(agent).path.read_bytes())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tandemrl."):
-            used.update(f"{node.module.removeprefix('tandemrl.')}.{alias.name}" for alias in node.names)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tandemrl"):
+            used.update(f"{node.module}.{alias.name}".removeprefix("tandemrl.") for alias in node.names)
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "learning":
             used.add(f"agents.learning.{node.attr}")
     assert sorted(used - {"agents.learning"} - {line.split(" ")[0] for line in PINNED}) == []

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import re
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 from training import RELEASED_AGENTS
 
 import tandemrl
+from tandemrl.agents import learning
 
 FIXTURES = Path(__file__).with_name("fixtures")
 AGENTS = FIXTURES / "released-1" / "agents"
@@ -29,6 +32,31 @@ def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent, jit):
     copied = tandemrl.train(shutil.copy(AGENTS / f"{agent}.py", "mine.py"), **options)
     loaded = tandemrl.load(copied.run_dir, trust_code=True)
     torch.testing.assert_close(loaded.state_dict(), ours.policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("released-*/agents/*.py")), ids=lambda path: "/".join(path.parts[-3:])
+)
+def test_all_that_a_released_agent_file_imports_is_there(path):
+    runpy.run_path(str(path))
+    assert [name for name in re.findall(r"\blearning\.(\w+)", path.read_text()) if not hasattr(learning, name)] == []
+
+
+@pytest.mark.parametrize("name", ["frame_stack", "eval_every", "vmap", "callback"])
+def test_an_option_with_one_of_our_names_is_refused_for_a_new_run_and_kept_in_a_stored_one(name, capsys):
+    folder = shutil.copytree(FIXTURES / "format-1" / "stopped" / "dqn", Path("stored"))
+    source = (AGENTS / "dqn.py").read_text().replace("    seed: int = 1\n", f"    seed: int = 1\n    {name}: int = 2\n")
+    source = source.replace("    torch.manual_seed(", f"    print('mine is', config.{name})\n    torch.manual_seed(")
+    for path in (folder / "agent.py", Path("mine.py")):
+        path.write_text(source)
+    config = (folder / "config.toml").read_text().replace('agent = "dqn"', f'agent = "mine.py"\n{name} = 3')
+    (folder / "config.toml").write_text(config)
+
+    with pytest.raises(ValueError, match=f"tandemrl sets itself: {name}. Rename them"):
+        tandemrl.train("mine.py", "CartPole-v1", track=False)
+    result = tandemrl.resume(folder, trust_code=True)
+    assert "mine is 3" in capsys.readouterr().out and not (folder / "best.pt").exists()
+    assert tandemrl.load(result.run_dir, trust_code=True)(torch.zeros(1, 4)).shape == (1,)
 
 
 def test_a_copy_of_a_released_agent_is_still_checked_for_size_and_action_space():

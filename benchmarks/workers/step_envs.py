@@ -106,29 +106,11 @@ def with_gymnasium(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
     return looped(envs, actions)
 
 
-def with_minatar(env_id: str, actions: np.ndarray, seed: int) -> Rollout:
-    """The original MinAtar. One game takes all the actions in turn, which is its fastest way."""
-    import minatar
-
-    env = minatar.Environment(game(env_id).replace("SpaceInvaders", "space_invaders").lower())
-    env.seed(seed)
-    moves = actions.ravel().tolist()
-
-    def rollout() -> None:
-        for action in moves:
-            if env.act(action)[1]:
-                env.reset()
-            env.state()
-
-    return rollout, 0.0
-
-
 LIBRARIES = {
     "tandemrl": with_tandemrl,
     "gymnax": with_gymnax,
     "envpool": with_envpool,
     "gymnasium": with_gymnasium,
-    "minatar": with_minatar,
 }
 
 

@@ -11,8 +11,8 @@ COMPILED = ("step", "fused", "scan")
 POLICIES = {True: "120-84 policy", False: "no policy"}
 RATIO_POINT = ("CartPole-v1", 256)
 """The env and env count at which sides are compared as ratios."""
-# Each is a side, the side that it is divided by, whether a policy acts, and the `target` of `Ratio`.
-_COMPARISONS = (("fused", "sync", True, 25.0), ("fused", "scan", True, 0.9), ("step", "sync", False, 10.0))
+# Each is a side, the side that it is divided by, and whether a policy acts.
+_COMPARISONS = (("fused", "sync", True), ("fused", "scan", True), ("step", "sync", False))
 
 
 class Point(TypedDict):
@@ -35,7 +35,6 @@ class Ratio(TypedDict):
     against: str
     policy: bool
     ratio: float
-    target: float  # never printed; kept for programs that read bench.json
 
 
 def ratios(points: list[Point]) -> list[Ratio]:
@@ -44,8 +43,8 @@ def ratios(points: list[Point]) -> list[Ratio]:
     if not rate:
         return []
     return [
-        Ratio(side=side, against=other, policy=policy, ratio=rate[side, policy] / rate[other, policy], target=target)
-        for side, other, policy, target in _COMPARISONS
+        Ratio(side=side, against=other, policy=policy, ratio=rate[side, policy] / rate[other, policy])
+        for side, other, policy in _COMPARISONS
     ]
 
 

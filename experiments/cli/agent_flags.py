@@ -2,37 +2,26 @@
 
 import argparse
 import contextlib
-from collections.abc import Collection
 from typing import Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
-from tandemrl.experiments.config.options import Option
-from tandemrl.experiments.config.settings import RUN_OPTIONS, YIELDING, all_options
+from tandemrl.experiments.config.settings import RUN_OPTIONS, all_options
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
-RUN_FLAGS = {name: option for name, option in RUN_OPTIONS.items() if name not in YIELDING}
-"""The run's options except for the `YIELDING` ones, which `read_with_agent` adds unless the agent has their names."""
 
-
-def read_with_agent(parser: Parser, arguments: list[str], vmap: Option) -> tuple[AgentFile, dict[str, Any]]:
-    """Takes the agent out of `arguments`, adds its options as flags, and returns it with the flags that are given.
-
-    Args:
-        vmap: The command's own option of that name, which yields to an agent's too.
-    """
+def read_with_agent(parser: Parser, arguments: list[str]) -> tuple[AgentFile, dict[str, Any]]:
+    """Takes the agent out of `arguments`, adds its options as flags, and returns it with the flags that are given."""
     choices = f"{', '.join(BUILTIN_AGENTS)} or a .py file"
     parser.usage = "%(prog)s AGENT --env-id ID [flags]"
     parser.epilog = f"AGENT is {choices}. `%(prog)s AGENT --help` also lists that agent's own flags."
     place = _agent_place(parser, arguments)
     if place is None:
-        _add_yielding(parser, vmap, taken=())
         if {"-h", "--help"} & set(arguments):
             parser.read(["--help"])
         parser.error(f"name an agent: {choices}")
     agent = find_agent(arguments.pop(place))
-    _add_yielding(parser, vmap, taken=agent.options)
     all_options(agent)  # refuses a Config whose fields clash with the run's options
     parser.epilog = f"Presets: {', '.join(agent.presets) or 'none'}."
     precedence = "A preset overrides these defaults, a config file overrides the preset, and flags override both."
@@ -43,13 +32,6 @@ def read_with_agent(parser: Parser, arguments: list[str], vmap: Option) -> tuple
             f"The Config in {agent.path} has a field that tandemrl needs: {error.argument_name}."
         ) from None
     return agent, vars(parser.read(arguments))
-
-
-def _add_yielding(parser: Parser, vmap: Option, taken: Collection[str]) -> None:
-    free = YIELDING.difference(taken)
-    parser.add_options("more of the run", (option for name, option in RUN_OPTIONS.items() if name in free))
-    if vmap.name not in taken:
-        parser.add_options("populations", [vmap])
 
 
 def _agent_place(parser: Parser, arguments: list[str]) -> int | None:
@@ -71,4 +53,4 @@ def _takes_value(parser: Parser, flag: str, agent: str) -> bool:
     options = dict(RUN_OPTIONS)
     with contextlib.suppress(InputError):
         options |= find_agent(agent).options
-    return options[name].kind != "bool" if name in options else name == "vmap" or parser.takes_value(name)
+    return options[name].kind != "bool" if name in options else parser.takes_value(name)

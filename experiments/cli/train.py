@@ -3,10 +3,10 @@
 import shlex
 
 from tandemrl.experiments import api
-from tandemrl.experiments.cli.agent_flags import RUN_FLAGS, read_with_agent
+from tandemrl.experiments.cli.agent_flags import read_with_agent
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config import gpus
-from tandemrl.experiments.config.settings import resolve
+from tandemrl.experiments.config.settings import RUN_OPTIONS, resolve
 from tandemrl.experiments.runs import torchrun
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.workers import seeds
@@ -14,10 +14,10 @@ from tandemrl.experiments.workers import seeds
 
 def run(parser: Parser, arguments: list[str]) -> None:
     """Train an agent, evaluate it, and save the run."""
-    parser.add_options("the run", RUN_FLAGS.values())
-    parser.add_options("several seeds", (option for name, option in seeds.SEED_OPTIONS.items() if name != "vmap"))
-    agent, flags = read_with_agent(parser, arguments, seeds.SEED_OPTIONS["vmap"])
-    many, given = seeds.split(flags, agent)
+    parser.add_options("the run", RUN_OPTIONS.values())
+    parser.add_options("several seeds", seeds.SEED_OPTIONS.values())
+    agent, flags = read_with_agent(parser, arguments)
+    many, given = seeds.split(flags)
     if many is None:
         api.run_command(resolve(agent, given))
     else:

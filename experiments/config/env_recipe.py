@@ -8,9 +8,6 @@ from tandemrl._errors import InputError
 from tandemrl.experiments.config.options import parse_literal
 from tandemrl.jaxenvs.parameters import integer, interval
 
-NO_WRAPPERS: Mapping[str, Any] = {"frame_stack": 1, "action_repeat": 1, "randomize": {}}
-"""The run options that wrap the env, with the values at which they do not."""
-
 Ranges = dict[str, tuple[float, float]]
 
 
@@ -28,11 +25,6 @@ class EnvRecipe:
     def __post_init__(self) -> None:
         integer("frame_stack", self.frame_stack, minimum=1)
         integer("action_repeat", self.action_repeat, minimum=1)
-
-
-def in_use(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`options` without the wrappers that are off, which runs and studies of earlier releases do not list."""
-    return {name: value for name, value in options.items() if name not in NO_WRAPPERS or value != NO_WRAPPERS[name]}
 
 
 def scored_ranges(ranges: Mapping[str, Any], eval_env_kwargs: Mapping[str, Any] | None) -> Ranges:

@@ -14,9 +14,10 @@ from gymnasium.spaces import Box
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.agent_files import AGENT_COPY, AgentFile
-from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, EnvRecipe, as_ranges, scored_ranges
+from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges, scored_ranges
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
 from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.upgrade import upgraded
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.jaxenvs.registry import canonical_id, make
 
@@ -116,23 +117,7 @@ class RunOptions:
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
-YIELDING = {*NO_WRAPPERS, "eval_every", "init_from", "quiet", "whole_rounds", "legacy_spaces", "shapes_only"}
-"""Run options that are newer than the first release. An agent with an option of such a name keeps it for itself."""
-AGENT_OPTIONS_NOT_STORED = {
-    "critic_hidden_sizes": None,
-    "critic_layer_norm": False,
-    "reward_scale": 1.0,
-    "squash_actions": False,
-}
-WHEN_NOT_STORED = {
-    "legacy_spaces": True,
-    "shapes_only": True,
-    "whole_rounds": False,
-    "normalize_obs": False,
-    "random_warmup": True,
-    **AGENT_OPTIONS_NOT_STORED,
-}
-"""Options that an earlier release did not store for every agent, with the values under which its runs repeat."""
+_TAKEN = {"agent", "callback", "seeds", "jobs", "ray", "vmap", *RUN_OPTIONS}
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
 
@@ -196,9 +181,11 @@ class Settings:
 
 
 def all_options(agent: AgentFile) -> dict[str, Option]:
-    """The run's options and the agent's. It refuses an agent whose options clash with any that are not `YIELDING`."""
-    if clashes := sorted(agent.options.keys() & {"agent", "seeds", "jobs", "ray", *RUN_OPTIONS} - YIELDING):
-        raise InputError(f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}.")
+    """The options of a new run: its own and the agent's. It refuses an agent that uses one of tandemrl's names."""
+    if clashes := sorted(agent.options.keys() & _TAKEN):
+        raise InputError(
+            f"The Config in {agent.path} has fields that tandemrl sets itself: {', '.join(clashes)}. Rename them."
+        )
     return RUN_OPTIONS | agent.options
 
 
@@ -216,7 +203,7 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
             warnings.warn(problem, stacklevel=3)
         if not _is_record(from_file, agent):
             users_own |= from_file.keys()
-        tables = {"env_kwargs", "randomize"} - agent.options.keys()  # These merge key by key.
+        tables = "env_kwargs", "randomize"  # These merge key by key.
         chosen = from_file | chosen | {name: from_file.get(name, {}) | chosen.get(name, {}) for name in tables}
     if not chosen.get("env_id") and chosen.get("preset"):
         chosen["env_id"] = agent.presets.get(_preset_name(agent, chosen) or "", {}).get("env_id")
@@ -227,7 +214,7 @@ def resolve(agent: AgentFile, given: dict[str, Any]) -> Settings:
     preset = chosen["preset"] = _preset_name(agent, chosen)
 
     values = {name: option.default for name, option in agent.options.items()}
-    run = _run_options(agent, chosen)
+    run = _run_options(chosen)
     if preset:
         values |= convert(_preset_values(agent, preset, run), agent.options, source=f"Preset {preset}")
     values |= {name: value for name, value in chosen.items() if name in agent.options}
@@ -242,21 +229,25 @@ def _playing_by_the_policy(values: dict[str, Any]) -> dict[str, Any]:
     return changes | ({"start_e": values["end_e"]} if values.keys() >= {"start_e", "end_e"} else {})
 
 
+def _pins_every_value(from_file: dict[str, Any], agent: AgentFile) -> bool:
+    return upgraded(from_file, agent.options).keys() >= agent.options.keys()
+
+
 def _is_record(from_file: dict[str, Any], agent: AgentFile) -> bool:
     """Whether a config file is one that tandemrl has written, with every option of a run."""
-    return from_file.keys() >= _ALWAYS_STORED | (agent.options.keys() - WHEN_NOT_STORED.keys())
+    return from_file.keys() >= _ALWAYS_STORED and _pins_every_value(from_file, agent)
 
 
 def restore(agent: AgentFile, record: dict[str, Any], source: Path) -> Settings:
     """The inverse of `Settings.record`. Presets are not applied again, and a missing option takes its default."""
-    saved = convert({key: value for key, value in record.items() if key != "agent"}, all_options(agent), str(source))
-    saved = WHEN_NOT_STORED | saved
-    values = {name: saved.get(name, option.default) for name, option in agent.options.items()}
-    return Settings(agent, _run_options(agent, saved), values)
+    options = {name: value for name, value in record.items() if name != "agent"}
+    saved = convert(options, RUN_OPTIONS | agent.options, str(source))
+    values = {name: saved.pop(name, option.default) for name, option in agent.options.items()}
+    return Settings(agent, _run_options(saved), values)
 
 
-def _run_options(agent: AgentFile, chosen: dict[str, Any]) -> RunOptions:
-    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS and name not in agent.options}
+def _run_options(chosen: dict[str, Any]) -> RunOptions:
+    values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
     if values.get("init_from"):  # so that the run can be resumed or repeated from another working folder
         values["init_from"] = str(Path(values["init_from"]).expanduser().absolute())
     values["randomize"] = as_ranges(values.get("randomize", {}))
@@ -304,11 +295,10 @@ def _read_config(path: Path, agent: AgentFile, options: dict[str, Option]) -> di
     if agent.builtin and written_for in BUILTIN_AGENTS and written_for != agent.name:
         raise InputError(f"{path} is for the agent {written_for}, not {agent.name}.")
     chosen = convert(values, {name: options[name] for name in options if name != "config"}, source=str(path))
-    if chosen.keys() >= agent.options.keys() - WHEN_NOT_STORED.keys():  # The file pins every value.
-        if _is_record(chosen, agent):
-            chosen = WHEN_NOT_STORED | chosen
-        if chosen.get("preset") not in agent.presets:
-            chosen["preset"] = None  # It outlives its preset.
+    if _is_record(chosen, agent):
+        chosen = convert(upgraded(chosen, agent.options), options)
+    if _pins_every_value(chosen, agent) and chosen.get("preset") not in agent.presets:
+        chosen["preset"] = None  # It outlives its preset.
     copy = path.with_name(AGENT_COPY)
     if of_users_agent and path.name == "config.toml" and agent.differs_from(copy):
         warnings.warn(

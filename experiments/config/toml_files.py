@@ -8,14 +8,12 @@ from tandemrl._errors import InputError
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The contents of a TOML file in UTF-8, or in UTF-16 with a byte order mark, as Windows PowerShell writes it."""
+    """The contents of a TOML file in UTF-8, with any line ends, and with or without a byte order mark."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.") from None
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None

@@ -67,7 +67,7 @@ def compare(groups: list[Group], metric: str) -> Comparison:
             mean=float(values.mean()),
             std=float(values.std(ddof=1)) if len(values) > 1 else None,
             iqm=float(statistics.interquartile_mean(values)),
-            iqm_interval=statistics.interquartile_interval(values) if name in enough else None,
+            iqm_interval=statistics.interval(statistics.interquartile_mean, values) if name in enough else None,
         )
         for name, values in scores.items()
     ]
@@ -77,7 +77,9 @@ def compare(groups: list[Group], metric: str) -> Comparison:
             group=a,
             other=b,
             probability=float(statistics.chance_of_beating(scores[a], scores[b])),
-            interval=statistics.beating_interval(scores[a], scores[b]) if {a, b} <= enough else None,
+            interval=statistics.interval(statistics.chance_of_beating, scores[a], scores[b])
+            if {a, b} <= enough
+            else None,
         )
         for a, b in itertools.combinations([row["name"] for row in rows], 2)
     ]

@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.env_recipe import in_use, scored_ranges
-from tandemrl.experiments.config.settings import WHEN_NOT_STORED
+from tandemrl.experiments.config.env_recipe import scored_ranges
+from tandemrl.experiments.config.upgrade import has_own_option
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
@@ -22,8 +21,6 @@ _WITHOUT_EFFECT = {
     *("tensorboard", "capture_video", "save_model", "torch_deterministic", "whole_rounds"),
 }
 """Options that may differ within a group."""
-_OWN_EVAL_EVERY = re.compile(rb"^[ \t]+eval_every[ \t]*:", re.MULTILINE)
-"""A field of that name in an agent's Config. It may change what a run learns, which `--eval-every` does not."""
 _MOST_OPTIONS_IN_NAME = 3
 
 
@@ -91,21 +88,20 @@ def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
 
 
 def _options_with_effect(saved: dict[str, Any], code: bytes | None) -> dict[str, Any]:
-    """The options of a config.toml that may change its result, in one form whichever release wrote it.
+    """The options of a config.toml that may change its result.
 
     Args:
         code: The run's agent file, if it is the user's own.
     """
-    config = {name: value for name, value in in_use(WHEN_NOT_STORED | saved).items() if name not in _WITHOUT_EFFECT}
-    if not (code and _OWN_EVAL_EVERY.search(code)):
-        config.pop("eval_every", None)
-    if config.get("init_from") == "none":
-        del config["init_from"]
+    config = {name: value for name, value in saved.items() if name not in _WITHOUT_EFFECT}
+    if not (code and has_own_option(code, "eval_every")):
+        del config["eval_every"]
     # `legacy_spaces` changes nothing on a built-in env's own spaces. Another env's are not known without running it.
-    changes_spaces = "frame_stack" in config or (config.get("scale_obs") and config["normalize_obs"])
+    stacks_frames = config["frame_stack"] != 1
+    changes_spaces = stacks_frames or (config.get("scale_obs") and config.get("normalize_obs"))
     if is_builtin(str(config["env_id"])) and not changes_spaces:
         config["legacy_spaces"] = False
-    if "frame_stack" not in config and not str(config["env_id"]).startswith("gymnasium:"):
+    if not stacks_frames and not str(config["env_id"]).startswith("gymnasium:"):
         config["shapes_only"] = False
     if code is not None:
         config[run_folder.AGENT] = hashlib.sha256(b"\n".join(code.splitlines())).hexdigest()[:8]

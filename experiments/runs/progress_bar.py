@@ -2,32 +2,58 @@
 
 import shutil
 import sys
+import threading
 import time
-from collections import deque
+
+from tqdm import tqdm
 
 from tandemrl.experiments.runs.output import say
 
-_TEXT_WIDTH = 68
-"""The columns that the bar leaves for the text beside it."""
+_TEXT = "  step {n:,}{desc}  {rate_noinv_fmt}  {elapsed}, {remaining} left"
 _NOTEBOOK_COLUMNS = 110
+
+
+class _Meter(tqdm):
+    """A bar that starts no thread, beside which `jit`'s check would be less strict."""
+
+    monitor_interval = 0
+
+
+_Meter.set_lock(threading.RLock())  # Its own would be shared between processes.
+
+
+class _Screen:
+    """Where the bar is written. In a file or a pipe, each drawing of it gets a line."""
+
+    def __init__(self, redraws: bool) -> None:
+        self._redraws = redraws
+
+    def write(self, text: str) -> None:
+        if self._redraws and text:
+            say(text.removesuffix("\n"), end="\n" * text.endswith("\n"))
+        elif text.strip():
+            say(text.strip("\r").rstrip())
 
 
 class ProgressBar:
     """A run's progress: one redrawn line on a terminal or in a notebook, and elsewhere a line every five seconds."""
 
     def __init__(self, total_steps: int, first_step: int = 0) -> None:
-        self._total_steps = max(total_steps, 1)
-        self._first_step = self._step = first_step
-        self._episode_return: float | None = None
-        self._greedy_return: float | None = None
-        self._on_terminal = sys.stdout is not None and sys.stdout.isatty()
-        self._redraws = self._on_terminal or "ipykernel" in sys.modules
-        self._period = 0.2 if self._redraws else 5.0
-        self._start = time.perf_counter()
-        self._next_draw = self._start + self._period
-        self._longest = 0
-        self._recent: deque[tuple[float, int]] = deque(maxlen=15 if self._redraws else 2)
-        """The last few seconds' steps, by a clock that stands still during compiling."""
+        on_terminal = sys.stdout is not None and sys.stdout.isatty()
+        redraws = on_terminal or "ipykernel" in sys.modules
+        self._compiling: float | None = None
+        self._meter = _Meter(
+            total=max(total_steps, 1),
+            initial=first_step,
+            file=_Screen(redraws),
+            bar_format="|{bar}| " * redraws + "{percentage:3.0f}%" + _TEXT,
+            ncols=shutil.get_terminal_size().columns - 1 if on_terminal else _NOTEBOOK_COLUMNS,
+            mininterval=0.2 if redraws else 5.0,
+            miniters=0,
+            position=0,
+            unit=" steps",
+            unit_scale=True,
+        )
 
     def update(
         self, step: int, episode_return: float | None, greedy_return: float | None = None, compiling: float = 0.0
@@ -40,42 +66,17 @@ class ProgressBar:
             greedy_return: The latest score of `--eval-every`.
             compiling: All the seconds spent on compiling so far, which the speed and the time left leave out.
         """
-        self._step = step
-        self._episode_return = episode_return
-        self._greedy_return = greedy_return
-        now = time.perf_counter()
-        if not self._recent:  # The first round also pays for all that is done only once.
-            self._recent.append((now - compiling, step))
-        elif now >= self._next_draw:
-            self._next_draw = now + self._period
-            self._recent.append((now - compiling, step))
-            then, earlier_step = self._recent[0]
-            speed = (step - earlier_step) / max(now - compiling - then, 1e-9)
-            left = _clock(max(self._total_steps - step, 0) / speed) if speed else "?"
-            self._draw(speed, f"{left} left")
+        meter = self._meter
+        scores = {"return": episode_return, "greedy": greedy_return}
+        meter.desc = "".join(f"  {name} {score:.1f}" for name, score in scores.items() if score is not None)
+        meter.total = max(meter.total, step)  # The last rollout may pass the end.
+        if self._compiling is None:  # The first round also pays for all that is done only once.
+            meter.last_print_t, meter.last_print_n = time.time(), step
+        else:
+            meter.last_print_t += compiling - self._compiling
+        self._compiling = compiling
+        meter.update(step - meter.n)
 
     def close(self) -> None:
         """Shows the final state, with the whole run's speed and time."""
-        seconds = max(time.perf_counter() - self._start, 1e-9)
-        self._draw((self._step - self._first_step) / seconds, f"in {_clock(seconds)}")
-        if self._redraws:
-            say("")
-
-    def _draw(self, speed: float, when: str) -> None:
-        share = min(self._step / self._total_steps, 1.0)
-        score = "-" if self._episode_return is None else f"{self._episode_return:.1f}"
-        greedy = "" if self._greedy_return is None else f"  greedy {self._greedy_return:.1f}"
-        line = f"{share:4.0%}  step {self._step:,}  return {score}{greedy}  {speed:,.0f} steps/s  {when}"
-        if not self._redraws:
-            say(line)
-            return
-        available = shutil.get_terminal_size().columns - 1 if self._on_terminal else _NOTEBOOK_COLUMNS
-        width = max(min(available - _TEXT_WIDTH - len(greedy), 30), 8)
-        line = f"[{'#' * int(share * width):-<{width}}] {line}"
-        self._longest = max(self._longest, len(line))
-        say(f"\r{line.ljust(self._longest)[:available]}", end="")  # A notebook has no code for erasing a line.
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+        self._meter.close()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tandemrl._errors import InputError
 from tandemrl.agents.action_ranges import RESCALES, real_bounds
-from tandemrl.experiments.config.settings import WHEN_NOT_STORED, RunOptions, Settings
+from tandemrl.experiments.config.settings import RunOptions, Settings
 from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.jaxenvs.adapters.host import HostEnv
@@ -42,7 +42,7 @@ class WarmStart:
         self._checkpoint = read_checkpoint(folder, name)
         self._env_id = config.get("env_id")
         self._advice = f"To take that run's options too, add --config {folder / run_folder.CONFIG}."
-        self._config = WHEN_NOT_STORED | config
+        self._config = {"squash_actions": False} | config
         for name in ("activation", "squash_actions"):  # The weights would fit, and compute something else.
             theirs, ours = self._config.get(name), settings.values.get(name)
             if None not in (theirs, ours) and theirs != ours:

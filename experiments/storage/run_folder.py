@@ -12,6 +12,7 @@ from tandemrl._errors import InputError
 from tandemrl.experiments.config.agent_files import AGENT_COPY, find_agent
 from tandemrl.experiments.config.settings import Settings, restore
 from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.upgrade import upgraded
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, allow_imports_from, code_named
 from tandemrl.jaxenvs.registry import canonical_id
 
@@ -59,7 +60,7 @@ def file_name(text: str) -> str:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The run's config.toml, as plain data. Nothing that it names is run."""
+    """The run's config.toml, as plain data in today's form. Nothing that it names is run."""
     path = folder / CONFIG
     if not path.is_file():
         if inside := min(folder.glob(f"*/{CONFIG}"), default=None):
@@ -68,7 +69,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
     if missing := [name for name in ("agent", "env_id") if name not in config]:
         raise InputError(f"{path} lacks {' and '.join(missing)}.")
-    return config
+    return upgraded(config)
 
 
 def read_settings(folder: Path, trust_code: bool) -> Settings:

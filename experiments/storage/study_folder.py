@@ -1,5 +1,6 @@
 """A study's folder: where its files and runs lie, and study.toml, which defines the study."""
 
+import contextlib
 import json
 import uuid
 import zlib
@@ -10,6 +11,7 @@ import tomli_w
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.toml_files import read_toml
+from tandemrl.experiments.config.upgrade import upgraded, upgraded_command
 from tandemrl.experiments.storage import atomic, run_folder, versioned
 
 BEST = "best.toml"
@@ -48,22 +50,28 @@ def trial_records(folder: Path) -> list[Path]:
 
 
 def default_name(env_id: str, agent: str, command: dict[str, Any]) -> str:
-    """A study's default name. The same command gives the same name, and so finds its study again.
-
-    Hyperband draws its brackets from the name, so they repeat too.
-    """
+    """A new study's default name. Hyperband draws its brackets from it, so the same command gives the same name."""
     digest = zlib.crc32(json.dumps(command, sort_keys=True).encode())
     return f"{run_folder.file_name(f'{env_id}-{agent}')}-{digest:08x}"
 
 
+def default_folder(name: str, command: dict[str, Any]) -> Path:
+    """The folder in ./studies that holds this command's study, or else a new one of its `default_name`."""
+    for folder in [Path("studies", name), *sorted(Path("studies").glob(f"{name.rpartition('-')[0]}-{'[0-9a-f]' * 8}"))]:
+        with contextlib.suppress(InputError):
+            if not differences(read_definition(folder)["command"], command):
+                return folder
+    return Path("studies", name)
+
+
 def read_definition(folder: Path) -> dict[str, Any]:
-    """The contents of study.toml."""
+    """The contents of study.toml, in today's form."""
     path = folder / DEFINITION
     definition = read_toml(path)
     if missing := {"format_version", "id", "name", "command", "study", "options", "space"} - definition.keys():
         raise InputError(f"{path} lacks {', '.join(sorted(missing))}.")
     versioned.check_version(path, definition["format_version"])
-    return definition
+    return definition | {"options": upgraded(definition["options"])}
 
 
 def existing_definition(folder: Path, command: dict[str, Any]) -> dict[str, Any] | None:
@@ -80,6 +88,7 @@ def existing_definition(folder: Path, command: dict[str, Any]) -> dict[str, Any]
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """Sentences on how two `tune` commands differ. They are empty if the commands are the same."""
+    old = upgraded_command(old, new)
     names = [name for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
     return " ".join(
         "Its search space is a different one."

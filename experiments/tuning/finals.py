@@ -9,7 +9,6 @@ import tomli_w
 from optuna.trial import FrozenTrial
 
 from tandemrl._errors import RunError
-from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.runs.output import say
 from tandemrl.experiments.storage import atomic, run_folder, study_folder, versioned
@@ -22,8 +21,10 @@ from tandemrl.experiments.workers.pool import Pool
 from tandemrl.experiments.workers.training_tasks import in_populations
 from tandemrl.experiments.workers.whole_runs import WholeRun
 
-_RUN_OPTIONS_IN_BEST = "env_id", "env_kwargs", "eval_env_kwargs", "eval_episodes", "whole_rounds"
-_RULES = "legacy_spaces", "shapes_only"
+_RUN_OPTIONS_IN_BEST = (
+    *("env_id", "env_kwargs", "eval_env_kwargs", "frame_stack", "action_repeat", "randomize"),
+    *("eval_episodes", "whole_rounds", "legacy_spaces", "shapes_only"),
+)
 
 SeedScores = list[float | None]
 """A trial's score on each seed of a stage, with None for a run that failed."""
@@ -73,7 +74,7 @@ def best_run(settings: StudySettings, summary: StudySummary) -> Settings:
 
 def train_keywords(best: Settings) -> Values:
     """The keywords for `train` that repeat this run: every value that shapes it, and none of this machine's."""
-    of_run = in_use({name: getattr(best.run, name) for name in (*_RUN_OPTIONS_IN_BEST, *_RULES, *NO_WRAPPERS)})
+    of_run = {name: getattr(best.run, name) for name in _RUN_OPTIONS_IN_BEST}
     if best.run.init_from:
         of_run["init_from"] = best.run.init_from
     return {"preset": "none"} | of_run | best.values

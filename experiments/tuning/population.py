@@ -144,7 +144,7 @@ def _next_generation(
 ) -> list["_MemberTask"]:
     """The tasks of the members that are furthest behind. Selection waits until all are level.
 
-    Members are out of step only if `--trials` was raised before any selection, or in a study that release 0.1 began.
+    Members are out of step if `--trials` was raised before any selection, or if a stored study has them so.
     """
     completed = min(map(len, schedules.values()))
     members = [member for member, schedule in schedules.items() if len(schedule) == completed]

@@ -13,6 +13,7 @@ import shutil
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from tandemrl.experiments.config.upgrade import upgrade_population
 from tandemrl.experiments.storage import atomic, run_folder, versioned
 from tandemrl.experiments.tuning.space import Values
 from tandemrl.experiments.workers.jobs import Summary
@@ -41,7 +42,7 @@ class PopulationFolder:
         self._next = self._root / ".next"
         self._done = self._root / ".done"
         self._move_into_place()
-        self._recover_from_ray_tune()
+        upgrade_population(self._root)
 
     def size(self) -> int:
         """How many members there are, as far as their folders show. It is 0 before any has trained."""
@@ -92,15 +93,6 @@ class PopulationFolder:
             shutil.rmtree(self._root / version.name, ignore_errors=True)
             version.rename(self._root / version.name)
         shutil.rmtree(self._done)
-
-    def _recover_from_ray_tune(self) -> None:
-        """Clears up after release 0.1, which ran on Ray Tune and swapped each member by way of .N.new and .N.old."""
-        for old in list(self._root.glob(".*.old")):
-            member = self._root / old.name.split(".")[1]
-            if not member.exists():
-                old.rename(member)
-        for stale in [*self._root.glob(".*.old"), *self._root.glob(".*.new"), *self._root.parent.glob(".tune-*")]:
-            shutil.rmtree(stale)
 
 
 def _name(member: int) -> str:

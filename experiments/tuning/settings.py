@@ -9,15 +9,8 @@ from tandemrl.experiments.tuning.options import TuneOptions
 from tandemrl.experiments.tuning.space import Space, Values, with_values
 from tandemrl.experiments.workers.jobs import Job
 
-_FREE_OPTIONS = {"track", "device", "cuda", "threads", "checkpoint_every", "eval_every", "quiet"}
-
-
-def free_options(base: Settings) -> set[str]:
-    """The run options that are no part of a study's definition, and so may change when it is resumed.
-
-    They say where runs train and how they are watched. An agent's own option of such a name is not among them.
-    """
-    return _FREE_OPTIONS - base.values.keys()
+FREE_OPTIONS = {"track", "device", "cuda", "threads", "checkpoint_every", "eval_every", "quiet"}
+"""These say where runs train and how they are watched. They are no part of a study, and may change when it resumes."""
 
 
 @dataclass(frozen=True, kw_only=True)

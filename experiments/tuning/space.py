@@ -177,7 +177,7 @@ def with_values(base: Settings, values: Values, seed: int) -> Settings:
     """The settings of a trial's run. However its env is tuned, it is scored on the untuned one."""
     of_env = {name.removeprefix(_ENV_PREFIX): value for name, value in values.items() if name.startswith(_ENV_PREFIX)}
     of_agent = {name: value for name, value in values.items() if not name.startswith(_ENV_PREFIX)}
-    wrappers = [name for name in _TUNABLE_RUN_OPTIONS if name in values and name not in base.agent.options]
+    wrappers = [name for name in _TUNABLE_RUN_OPTIONS if name in values]
     run = replace(base.run, **{name: of_agent.pop(name) for name in wrappers})
     if of_env:
         run = replace(run, env_kwargs=run.env_kwargs | as_saved(of_env), eval_env_kwargs=run.scored_on)

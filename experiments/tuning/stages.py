@@ -16,7 +16,7 @@ from tandemrl.experiments.tuning import algorithms, finals, optuna_storage, popu
 from tandemrl.experiments.tuning.console import StudySummary
 from tandemrl.experiments.tuning.options import DEFINING_OPTIONS
 from tandemrl.experiments.tuning.optuna_logging import quiet_optuna
-from tandemrl.experiments.tuning.settings import StudySettings, free_options
+from tandemrl.experiments.tuning.settings import FREE_OPTIONS, StudySettings
 from tandemrl.experiments.tuning.space import with_values
 from tandemrl.experiments.tuning.trials import COUNTED, Trials, curve_of
 from tandemrl.experiments.workers.pool import Pool
@@ -80,13 +80,12 @@ def _open_trials(settings: StudySettings, external_storage: BaseStorage | None) 
     options = settings.options
     if not study_folder.existing_definition(folder, settings.command):
         defining = {name: settings.command[name] for name in DEFINING_OPTIONS}
-        free = free_options(settings.base)
         study_folder.write_definition(
             folder,
             name=settings.name,
             command=settings.command,
             study=defining | {"external_storage": external_storage is not None},
-            options={name: value for name, value in settings.base.record().items() if name not in free},
+            options={name: value for name, value in settings.base.record().items() if name not in FREE_OPTIONS},
             space=settings.space.record(),
         )
     storage = external_storage or optuna_storage.open_file(folder / study_folder.STORAGE)

@@ -11,22 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.agent_files import AgentFile, find_agent
-from tandemrl.experiments.config.env_recipe import NO_WRAPPERS, in_use
-from tandemrl.experiments.config.settings import (
-    AGENT_OPTIONS_NOT_STORED,
-    Settings,
-    all_options,
-    convert,
-    resolve,
-    restore,
-)
+from tandemrl.experiments.config.settings import Settings, all_options, convert, resolve, restore
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.runs.output import quietly, say
 from tandemrl.experiments.storage import study_folder, versioned
 from tandemrl.experiments.tracking.sidecar import Sidecar
 from tandemrl.experiments.tracking.store import tracking_uri
 from tandemrl.experiments.tuning.options import DEFINING_OPTIONS, TUNE_OPTIONS, TuneOptions, sampler_name
-from tandemrl.experiments.tuning.settings import StudySettings, free_options
+from tandemrl.experiments.tuning.settings import FREE_OPTIONS, StudySettings
 from tandemrl.experiments.tuning.space import Space, default_space, read_space
 from tandemrl.experiments.workers.pool import open_pool
 from tandemrl.experiments.workers.user_code import UserCode
@@ -116,19 +108,16 @@ def _run(settings: StudySettings, started: float) -> Study:
 
 def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     """The settings of a new study with these flags or keywords."""
-    # An agent's own option named vmap comes first.
-    ours = {name: option for name, option in TUNE_OPTIONS.items() if name != "vmap" or name not in agent.options}
-    clashes = sorted(agent.options.keys() & ours.keys())
-    if clashes:
+    if clashes := sorted(agent.options.keys() & TUNE_OPTIONS.keys()):
         raise InputError(f"The Config in {agent.path} has fields that `tune` needs for itself: {', '.join(clashes)}.")
     given = {name: value for name, value in given.items() if value is not None or name in agent.options}
     is_in_python = callable(given.get("space")) or isinstance(given.get("space"), Mapping)
     python_space = given.pop("space") if is_in_python else None
     if isinstance(given.get("metric"), str):
         given["metric"] = given["metric"].replace("_", "-")
-    converted = convert(given, all_options(agent) | ours)
-    fixed = {name: value for name, value in converted.items() if name not in ours}
-    options = _tune_options({name: value for name, value in converted.items() if name in ours})
+    converted = convert(given, all_options(agent) | TUNE_OPTIONS)
+    fixed = {name: value for name, value in converted.items() if name not in TUNE_OPTIONS}
+    options = _tune_options({name: value for name, value in converted.items() if name in TUNE_OPTIONS})
     base = resolve(agent, fixed)
     if base.run.run_dir:
         raise InputError("A study names its own run folders. Choose where with --study-dir.")
@@ -147,12 +136,14 @@ def _read(agent: AgentFile, given: dict[str, Any]) -> StudySettings:
     for name in base.run.randomize:
         if f"env_kwargs.{name}" in space.dimensions:
             raise InputError(f"{name} is both in --randomize and in the search space. Leave out one of them.")
-    if "action_repeat" in space.dimensions.keys() - agent.options.keys() and options.metric == "reward-per-step":
+    if "action_repeat" in space.dimensions and options.metric == "reward-per-step":
         raise InputError("With --metric reward-per-step, more repeats would win by their longer steps. Use return.")
 
     command = _command(base, fixed, options, given_space)
     name = options.study_name or study_folder.default_name(base.run.env_id, agent.name, command)
     folder = Path(options.study_dir).expanduser() if options.study_dir else Path("studies", name)
+    if not (options.study_dir or options.study_name):
+        folder = study_folder.default_folder(name, command)
     return StudySettings(name=name, folder=folder.absolute(), options=options, base=base, space=space, command=command)
 
 
@@ -180,10 +171,10 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
     record = base.record()
     named = {*fixed, "agent", "env_id"}
     if fixed.get("config"):
-        named |= record.keys() - _added_later(base)
-    named -= free_options(base)
-    if base.run.init_from is None and "init_from" not in base.values:
-        named.discard("init_from")  # A study of the first release does not list it.
+        # A study keeps the first three as it began with them, and the last follows from --init-from.
+        unlisted = {"whole_rounds", "legacy_spaces", "shapes_only", *["random_warmup"] * bool(base.run.init_from)}
+        named |= record.keys() - unlisted
+    named -= FREE_OPTIONS
     command = {name: record[name] for name in sorted(named) if name in record}
     command |= {name: getattr(options, name) or "none" for name in DEFINING_OPTIONS}
     command["agent"] = base.agent.name
@@ -192,19 +183,6 @@ def _command(base: Settings, fixed: dict[str, Any], options: TuneOptions, space:
     else:
         command["space"] = "function" if space.function else space.record()
     return json.loads(json.dumps(command))
-
-
-def _added_later(base: Settings) -> set[str]:
-    """The options that a study of an earlier release could not list. Leaving them out lets its command find it."""
-    added = {"legacy_spaces", "shapes_only", "whole_rounds"}
-    added |= NO_WRAPPERS.keys() - in_use(vars(base.run)).keys() - base.values.keys()
-    if base.values.get("random_warmup") or base.run.init_from:
-        added.add("random_warmup")
-    if base.agent.builtin and base.agent.name != "ppo" and not base.values.get("normalize_obs"):
-        added.add("normalize_obs")
-    if base.agent.builtin:
-        added |= {name for name, value in AGENT_OPTIONS_NOT_STORED.items() if base.values.get(name) == value}
-    return added
 
 
 def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySettings:
@@ -217,7 +195,7 @@ def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySet
     given = settings.base
     stored = restore(given.agent, definition["options"], path)
     # The env and the network may name code to run. That is the caller's to name, never the folder's.
-    callers = "env_id", "init_from", *free_options(given)
+    callers = "env_id", "init_from", *FREE_OPTIONS
     run = replace(stored.run, **{name: getattr(given.run, name) for name in callers})
     values = dict(stored.values)
     if "network" in given.values:

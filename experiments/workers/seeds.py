@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError, LoweringError, RunError, counted
-from tandemrl.experiments.config.agent_files import AgentFile
 from tandemrl.experiments.config.options import options_in_class
 from tandemrl.experiments.config.settings import Settings, convert
 from tandemrl.experiments.runs.console import describe_result, describe_scores, resume_command, shown, spread
@@ -53,11 +52,10 @@ class SeedOptions:
 SEED_OPTIONS = options_in_class(SeedOptions)
 
 
-def split(given: dict[str, Any], agent: AgentFile) -> tuple[SeedOptions | None, dict[str, Any]]:
+def split(given: dict[str, Any]) -> tuple[SeedOptions | None, dict[str, Any]]:
     """Separates the options for several seeds, or None if `given` asks for one run, from the options of each run."""
-    ours = SEED_OPTIONS.keys() - ({"vmap"} & agent.options.keys())  # An agent's own option of that name comes first.
-    options = SeedOptions(**convert({name: value for name, value in given.items() if name in ours}, SEED_OPTIONS))
-    rest = {name: value for name, value in given.items() if name not in ours}
+    options = SeedOptions(**convert({name: given[name] for name in given if name in SEED_OPTIONS}, SEED_OPTIONS))
+    rest = {name: value for name, value in given.items() if name not in SEED_OPTIONS}
     check_jobs(options.jobs)
     check_vmap(options.vmap)
     if options.seeds is None:

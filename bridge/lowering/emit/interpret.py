@@ -26,9 +26,12 @@ Arrays = Sequence[jax.Array]
 # JAX's default on a GPU is TensorFloat-32, where torch's is full float32.
 _PRECISION = {"highest": "highest", "high": "high", "medium": "default"}
 _HALVES = (torch.bfloat16, torch.float16)
-# On 16-bit tensors, torch computes these in float32 and rounds once. Rounded first, a factor of 0.99 would be 0.988.
-_TAKE_FULL_SCALARS = {
+# On 16-bit tensors, torch computes these in float32 and rounds once. Rounded first, a factor of 0.99 would be 0.988,
+# and the square of 300 would be infinite.
+_IN_FLOAT32 = {
     *("add", "sub", "rsub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv"),
+    *("linalg_vector_norm", "var", "std", "var_mean", "native_layer_norm", "prod", "cumsum", "cumprod"),
+    *("_softmax", "_log_softmax", "huber_loss", "smooth_l1_loss"),
     *(name + suffix for name in ("leaky_relu", "elu", "softplus", "mse_loss") for suffix in ("", "_backward")),
 }
 
@@ -148,7 +151,7 @@ def _apply(rule: Rule, node: Node, memory: Memory, varied: Arrays) -> None:
     present = [ref for ref in node.outputs if ref is not None]
     if all(0 in ref.shape for ref in present):
         return
-    widened = node.op in _TAKE_FULL_SCALARS and present[0].dtype in _HALVES
+    widened = node.op in _IN_FLOAT32 and present[0].dtype in _HALVES
     out = jax.ShapeDtypeStruct(present[0].shape, jnp.float32 if widened else jax_dtype(present[0].dtype))
     results = rule(out, *map(load, node.args), **{name: load(arg) for name, arg in node.kwargs.items()})
     for ref, result in zip(node.outputs, results if isinstance(results, tuple) else (results,), strict=True):

@@ -91,10 +91,18 @@ def test_flags_as_people_type_them(settings, flags, name, value):
     assert (got, type(got)) == (value, type(value))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_config_files_as_editors_save_them(settings, tmp_path, encoding):
-    (tmp_path / "é.toml").write_bytes('env-id = "Doors-v0"\r\ntotal-timesteps = 1e3\r\n'.encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_config_files_as_editors_save_them(settings, tmp_path, encoding, end):
+    (tmp_path / "é.toml").write_bytes(f'env-id = "Doors-v0"{end}total-timesteps = 1e3{end}'.encode(encoding))
     assert settings("--config é.toml").values["total_timesteps"] == 1000
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_a_config_file_in_another_encoding_is_refused_with_the_remedy(settings, tmp_path, encoding):
+    (tmp_path / "c.toml").write_text('env-id = "Doors-v0"  # café', encoding=encoding)
+    with pytest.raises(ValueError, match=r"c\.toml is not UTF-8 text\. Save it as UTF-8"):
+        settings("--config c.toml")
 
 
 @pytest.mark.parametrize(

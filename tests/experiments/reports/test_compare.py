@@ -31,8 +31,8 @@ def test_the_statistics_are_scipys(count):
 
 def test_intervals_cover_the_truth_about_as_often_as_they_claim():
     samples = np.random.default_rng(0).normal(size=(100, 2, 15))
-    iqm = [statistics.interquartile_interval(ours) for ours, _ in samples]
-    chance = [statistics.beating_interval(ours + 1, theirs) for ours, theirs in samples]
+    iqm = [statistics.interval(statistics.interquartile_mean, ours) for ours, _ in samples]
+    chance = [statistics.interval(statistics.chance_of_beating, ours + 1, theirs) for ours, theirs in samples]
     for intervals, truth in ((iqm, 0), (chance, stats.norm.cdf(0.5**0.5))):
         assert 86 <= sum(low <= truth <= high for low, high in intervals) <= 99
 

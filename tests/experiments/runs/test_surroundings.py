@@ -39,15 +39,18 @@ def test_a_closed_pipe_ends_nothing():
     assert stored(Path("run"))["steps"] >= 2000
 
 
-def test_the_time_left_leaves_compiling_out(monkeypatch, capsys):
+def test_a_log_gets_whole_lines_whose_speed_leaves_compiling_out(monkeypatch, capsys):
     """100 steps a second, with 40 s of compiling in the second round."""
-    times = iter([0.0, 1.0, 42.0])
-    monkeypatch.setattr(progress_bar.time, "perf_counter", lambda: next(times))
-    bar = progress_bar.ProgressBar(4600)
-    bar.update(100, None)
-    bar.update(200, None, compiling=40.0)
-    monkeypatch.undo()
-    assert "100 steps/s  0:44 left" in capsys.readouterr().out
+    now = [0.0]
+    for clock in ("time.time", "tqdm.std.time"):
+        monkeypatch.setattr(clock, lambda: now[0])
+    bar = progress_bar.ProgressBar(5150)
+    for now[0], step, compiling in [(3.0, 100, 2.0), (49.0, 700, 42.0), (50.0, 800, 42.0), (94.0, 5200, 42.0)]:
+        bar.update(step, 12.0, compiling=compiling)
+    bar.close()
+    lines = capsys.readouterr().out.split("\n")
+    assert lines[1] == " 14%  step 700  return 12.0  100 steps/s  00:49, 00:44 left"
+    assert lines[-2].startswith("100%  step 5,200") and "\r" not in "".join(lines)
 
 
 @pytest.mark.parametrize("options", [{}, {"seeds": [1]}])

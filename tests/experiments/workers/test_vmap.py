@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 import subprocess
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,7 @@ from tandemrl.bridge.lowering.running import teams
 from tandemrl.bridge.lowering.running.calls import Call
 from tandemrl.bridge.lowering.running.runner import Runner
 from tandemrl.experiments.config.agent_files import find_agent
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.runs.interrupts import Interrupted
 from tandemrl.experiments.workers import cohort
@@ -45,17 +45,10 @@ def ensembles(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize(
-    ("agent", "env_id"),
-    [
-        pytest.param("dqn", "CartPole-v1", marks=slow),
-        pytest.param("ppo", "Pendulum-v1", marks=long),
-        pytest.param("pqn", "probes:Gated", marks=long),
-        pytest.param("ppo_rnn", "CartPoleNoVel-v1", marks=long),
-        *(pytest.param(agent, "Pendulum-v1", marks=long) for agent in ("ddpg", "td3", "sac", "fast_td3")),
-    ],
-)
-def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, env_id, device, ensembles):
+@slow
+@pytest.mark.parametrize("agent", BUILTIN_AGENTS)
+def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, device, ensembles):
+    env_id = {"dqn": "CartPole-v1", "pqn": "probes:Gated", "ppo_rnn": "CartPoleNoVel-v1"}.get(agent, "Pendulum-v1")
     options = {"device": device, "eval_every": 80, "normalize_obs": True}
     first, _, last = short(agent, env_id, seeds=[1, 2, 3], vmap=3, run_dir="many", **options)
     [alone] = short(agent, env_id, seeds=[3], jit=True, whole_rounds=True, run_dir="one", **options)
@@ -221,12 +214,6 @@ def test_a_population_that_cannot_fit_is_refused_with_the_largest_that_would(mon
     with pytest.raises(InputError, match=r"population of 8 needs .* largest that fits is --vmap 5\."):
         short(seeds=range(8), vmap=8, buffer_size=10**6)
     assert not os.listdir()
-
-
-def test_an_agents_own_option_named_vmap_comes_first():
-    agent = edited(("    seed: int = 1\n", '    vmap: str = "no"\n    """Mine."""\n    seed: int = 1\n'))
-    result = tandemrl.train(agent, "CartPole-v1", vmap="yes", **RUN | SMALL | REPLAY)
-    assert tomllib.loads((result.run_dir / "config.toml").read_text())["vmap"] == "yes"
 
 
 STUDY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1, "finalists": 2, "finalist_seeds": 2, "test_seeds": 2}

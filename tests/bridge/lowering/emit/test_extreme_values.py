@@ -58,3 +58,15 @@ def test_a_factor_is_not_rounded_to_sixteen_bits_but_each_result_is(dtype):
     for ours, theirs in zip(jit(function)(*arguments), function(*arguments), strict=True):
         assert (ours != theirs).float().mean() < 0.02
         assert ours.double().mean().item() == pytest.approx(theirs.double().mean().item(), rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("scale", [200, 1e-4])
+def test_float16_is_not_lost_in_an_op_that_torch_computes_in_float32(scale):
+    def statistics(x):
+        normed = torch.nn.functional.layer_norm(x, [4], eps=1e-12)
+        return x.norm(), x.norm(3), x.std(), torch.std_mean(x)[0], normed, x.repeat(1024).cumsum(0), x.softmax(0)
+
+    x = torch.tensor([1.0, -2.0, 3.0, -2.0], dtype=torch.float16)
+    compiled = jit(statistics)
+    compiled(x)
+    torch.testing.assert_close(compiled(scale * x), statistics(scale * x), rtol=5e-3, atol=1e-7)
