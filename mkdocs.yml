@@ -7,43 +7,42 @@ nav:
   - Overview: index.md
   - getting-started.md
   - Tutorial: tutorial.md
-  - Training:
+  - Train:
       - runs.md
-      - robots.md
-      - watching.md
       - tracking.md
-      - tuning.md
-      - populations.md
-      - scaling.md
-      - deploying.md
-  - Agents:
-      - What they share: agents.md
+      - robots.md
+      - agents.md
+      - The algorithms:
+          - algorithms/dqn.md
+          - algorithms/pqn.md
+          - algorithms/ppo.md
+          - algorithms/ppo_rnn.md
+          - algorithms/ddpg.md
+          - algorithms/td3.md
+          - algorithms/sac.md
+          - algorithms/fast_td3.md
+  - Bring an env:
+      - writing-an-env.md
+      - other-environments.md
+      - environments.md
+      - minatar.md
+      - wrappers.md
       - spaces.md
-      - algorithms/dqn.md
-      - algorithms/pqn.md
-      - algorithms/ppo.md
-      - algorithms/ppo_rnn.md
-      - algorithms/ddpg.md
-      - algorithms/td3.md
-      - algorithms/sac.md
-      - algorithms/fast_td3.md
-      - writing-an-agent.md
-  - Your own learner:
+  - Change an agent: writing-an-agent.md
+  - Speed up a script:
+      - porting.md
       - bridge.md
       - jit.md
       - jit-operations.md
-      - porting.md
-  - Environments:
-      - Built-in environments: environments.md
-      - minatar.md
-      - other-environments.md
-      - writing-an-env.md
-      - wrappers.md
-  - Benchmarks:
-      - On a CPU: benchmarks.md
-      - On a GPU: benchmarks-gpu.md
-  - api.md
-  - architecture.md
+  - Run many seeds:
+      - populations.md
+      - scaling.md
+  - Tune: tuning.md
+  - Deploy: deploying.md
+  - Look up:
+      - benchmarks.md
+      - api.md
+      - architecture.md
 
 # Under --strict, a broken link fails the build.
 validation:

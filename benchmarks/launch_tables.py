@@ -12,7 +12,8 @@ def launches(records: Records) -> str:
     for entry in entries:
         name, ours, theirs = entry.row["work"], entry.figures["tandemrl"], entry.figures["rejax"]
         rows.append([f"`{name}`", WORKS[name].description, f"{ours:,}", f"{theirs:,}", f"{ours / theirs:.2f}"])
-    return paragraphs(table(["Work", "One round", "tandemrl", "rejax", "Share"], rows), versions_sentence(entries))
+    compiler = f"Compiled by XLA for CUDA. {versions_sentence(entries)}"
+    return paragraphs(table(["Work", "One round", "Our launches", "rejax's launches", "Ours ÷ rejax's"], rows), compiler)
 
 
 def options(records: Records) -> str:

@@ -61,7 +61,8 @@ def main() -> None:
     if args.json:
         print(json.dumps({name: figures(sides) for name, sides in counts.items()}))
         return
-    records, counted_with = Records(), origin()
+    sys.path.append(str(overlay("gpu-rejax")))
+    records, counted_with = Records(), origin(packages=("jax", "rejax"))
     for name, sides in counts.items():
         ours, theirs, waits = figures(sides).values()
         print(f"{name:<10}{ours:>6,} launches, {ours / theirs:.2f} of rejax's {theirs:,}, and {waits} waits")

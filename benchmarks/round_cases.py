@@ -36,7 +36,7 @@ def _ppo(envs: int, steps: int, minibatches: int, width: int, members: int = 1) 
     }
     seeds = f"{members} seeds of " * (members > 1)
     description = (
-        f"CartPole, {seeds}{envs:,} envs × {steps} steps, 4 epochs of {minibatches} minibatches, {width}-{width}"
+        f"CartPole, {seeds}{envs:,} envs × {steps} steps, 4 epochs of {minibatches} minibatches, two layers of {width}"
     )
     return Work(description, "ppo", CARTPOLE, ours, rejax, members)
 
@@ -48,7 +48,7 @@ WORKS = {
     "ppo-256": _ppo(envs=32, steps=64, minibatches=4, width=64, members=256),
     "ppo-large": _ppo(envs=4096, steps=32, minibatches=8, width=256),
     "dqn": Work(
-        "CartPole, 10 envs × 10 steps, 50 updates of 100, dueling 64-64",
+        "CartPole, 10 envs × 10 steps, 50 updates on 100 samples, two layers of 64",
         "dqn",
         CARTPOLE,
         OUR_REJAX_DQN | {"num_steps": 10},
@@ -56,7 +56,7 @@ WORKS = {
         iterations=10,
     ),
     "sac": Work(
-        "Pendulum, 128 envs × 1 step, 8 updates of 512, 256-256",
+        "Pendulum, 128 envs × 1 step, 8 updates on 512 samples, two layers of 256",
         "sac",
         PENDULUM,
         _SAC

@@ -18,9 +18,7 @@ def diff(before: str, after: str) -> str:
 
 
 def regions() -> dict[str, str]:
-    """The diff of each agent's second and third rung, by the name of its region."""
+    """The diff of DQN's second and third rung, by the name of its region."""
     return {
-        f"{agent}-rung{rung}": diff(agent + before, agent + after)
-        for agent in ("dqn", "sac")
-        for rung, (before, after) in RUNGS.items()
+        f"dqn-rung{rung}": diff("dqn" + before, "dqn" + after) for rung, (before, after) in RUNGS.items()
     }

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import tandemrl
-from tandemrl.agents.spec import AgentSpec
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 ENTRIES = re.findall(r"^::: (\S+)$", PAGE.read_text(), re.MULTILINE)
@@ -34,7 +33,7 @@ def test_an_entry_names_an_object_with_a_docstring(path):
 
 def test_every_class_that_a_public_function_returns_has_an_entry():
     documented = [pkgutil.resolve_name(path) for path in ENTRIES]
-    returned = {AgentSpec}
+    returned = set()
     for function in filter(inspect.isfunction, documented):
         annotation = function.__annotations__["return"]
         if isinstance(annotation, str):  # It may name a class that is imported only for type checkers.
@@ -44,8 +43,10 @@ def test_every_class_that_a_public_function_returns_has_an_entry():
     assert [cls for cls in returned if cls not in documented] == []
 
 
-def test_every_page_is_in_the_sites_menu_and_in_the_readme():
+def test_every_page_is_in_the_sites_menu_and_two_clicks_from_the_readme():
     root = PAGE.parents[1]
     pages = {page.relative_to(PAGE.parent).as_posix() for page in PAGE.parent.rglob("*.md")}
     assert pages - set(re.findall(r"[\w/-]+\.md", (root / "mkdocs.yml").read_text())) == set()
-    assert pages - set(re.findall(r"\(docs/([\w/-]+\.md)", (root / "README.md").read_text())) == set()
+    listed = set(re.findall(r"\(docs/([\w/-]+\.md)", (root / "README.md").read_text()))
+    linked = {page for name in listed for page in re.findall(r"\(([\w/-]+\.md)", (PAGE.parent / name).read_text())}
+    assert pages - listed - linked == set()

@@ -50,12 +50,11 @@ def in_both_forms(names):
     return theirs, TensorDict(ours, 32)
 
 
-@pytest.mark.parametrize("agent", ["dqn", "sac"])
 @pytest.mark.parametrize("rung", [2, 3])
-def test_the_guides_diff_turns_one_script_into_the_next(agent, rung):
+def test_the_guides_diff_turns_one_script_into_the_next(rung):
     guide = (ROOT / "docs" / "porting.md").read_text()
-    shown = re.search(rf"<!-- {agent}-rung{rung} -->\s*```diff\n(.*?)```", guide, re.DOTALL)[1]
-    texts = ((EXAMPLES / f"{agent}{name}.py").read_text() for name in RUNGS[rung - 2 : rung])
+    shown = re.search(rf"<!-- dqn-rung{rung} -->\s*```diff\n(.*?)```", guide, re.DOTALL)[1]
+    texts = ((EXAMPLES / f"dqn{name}.py").read_text() for name in RUNGS[rung - 2 : rung])
     script, wanted = (re.sub("\n+", "\n", text.partition("import tandemrl\n")[2]) for text in texts)
     for hunk in shown.split(" ...\n"):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
