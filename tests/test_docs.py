@@ -150,10 +150,16 @@ def test_every_link_has_its_target(name):
 
 @pytest.mark.parametrize("agent", BUILTIN_AGENTS)
 def test_an_agents_page_has_its_options_and_their_defaults(agent):
-    shown = dict(re.findall(r"^\| `(--[\w-]+)` \| ([\w.,-]+) \|", PAGES[agent].read_text(), re.MULTILINE))
+    def defaults(name):
+        return dict(re.findall(r"^\| `(--[\w-]+)` \| ([\w.,-]+) \|", PAGES[name].read_text(), re.MULTILINE))
+
+    own = defaults(agent)
+    linked = re.findall(r"\]\((\w+)\.md#options\)", PAGES[agent].read_text())
+    shown = {flag: text for name in linked for flag, text in defaults(name).items()} | own
     shared = PAGES["agents"].read_text().partition("## Options")[2].partition("## ")[0]
-    for option in find_agent(agent).options.values():
-        if f"`{option.flag}`" not in shared:
-            text = shown.pop(option.flag).replace(",", "")
+    options = {option.flag: option for option in find_agent(agent).options.values()}
+    for flag, option in options.items():
+        if not re.search(f"`{flag}[` ]", shared):
+            text = shown[flag].replace(",", "")
             assert option.convert({"on": True, "off": False}.get(text, text)) == option.default
-    assert not shown
+    assert own.keys() <= options.keys()

@@ -1,4 +1,4 @@
-"""Each algorithm's page explains the metrics that its runs log."""
+"""The manual explains the metrics that each agent logs."""
 
 import json
 import re
@@ -9,7 +9,12 @@ from training import AGENTS, ON_POLICY, REPLAY_AGENTS, SMALL
 
 import tandemrl
 
-PAGES = Path(__file__).parents[2] / "docs" / "algorithms"
+PAGES = Path(__file__).parents[2] / "docs"
+
+
+def explained(page):
+    section = (PAGES / page).read_text().partition("## Logged metrics")[2].partition("\n## ")[0]
+    return set(re.findall(r"`(\w+/\w+)`", section))
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -22,6 +27,5 @@ def test_the_page_names_the_metrics_that_a_run_logs_and_no_others(agent, tmp_pat
 
     lines = (result.run_dir / "metrics.jsonl").read_text().splitlines()
     logged = {name for line in lines for name in json.loads(line)} - {"step"}
-    page = "ppo" if agent == "ppo_rnn" else agent  # whose own page points there
-    section = (PAGES / f"{page}.md").read_text().partition("## Logged metrics")[2].partition("\n## ")[0]
-    assert set(re.findall(r"`(\w+/\w+)`", section)) == logged
+    own = explained(f"algorithms/{agent.removesuffix('_rnn')}.md")
+    assert own <= logged <= own | explained("agents.md")
