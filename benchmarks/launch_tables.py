@@ -13,7 +13,9 @@ def launches(records: Records) -> str:
         name, ours, theirs = entry.row["work"], entry.figures["tandemrl"], entry.figures["rejax"]
         rows.append([f"`{name}`", WORKS[name].description, f"{ours:,}", f"{theirs:,}", f"{ours / theirs:.2f}"])
     compiler = f"Compiled by XLA for CUDA. {versions_sentence(entries)}"
-    return paragraphs(table(["Work", "One round", "Our launches", "rejax's launches", "Ours ÷ rejax's"], rows), compiler)
+    return paragraphs(
+        table(["Work", "One round", "Our launches", "rejax's launches", "Ours ÷ rejax's"], rows), compiler
+    )
 
 
 def options(records: Records) -> str:

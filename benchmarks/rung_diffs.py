@@ -19,6 +19,4 @@ def diff(before: str, after: str) -> str:
 
 def regions() -> dict[str, str]:
     """The diff of DQN's second and third rung, by the name of its region."""
-    return {
-        f"dqn-rung{rung}": diff("dqn" + before, "dqn" + after) for rung, (before, after) in RUNGS.items()
-    }
+    return {f"dqn-rung{rung}": diff("dqn" + before, "dqn" + after) for rung, (before, after) in RUNGS.items()}

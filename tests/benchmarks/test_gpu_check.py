@@ -75,7 +75,7 @@ def test_the_deadline_cuts_off_the_least_important_steps_and_keeps_the_others(ch
 
 def test_steps_that_hang_or_fail_leave_time_for_the_others(check):
     takes = {"gpu-only": 9999, "calls-update": 9999, "install-gpu-rejax": None}
-    flags = "--only gpu-only update dqn-rejax sac-sb3"
+    flags = "--minutes 12 --only gpu-only update dqn-rejax sac-sb3"
     status, outcomes, _ = check(lambda name: takes.get(name, 18), flags)
     assert [name for name in outcomes if outcomes[name].startswith("FAILED")] == [
         "gpu-only",

@@ -103,12 +103,12 @@ def test_ratios_compare_like_with_like():
         for env_id, num_envs, power in (("CartPole-v1", 256, 1), ("CartPole-v1", 4, 2), ("Doors-v0", 256, 3))
         for (side, policy), rate in rates.items()
     ]
-    assert [(r["ratio"], r["target"]) for r in report.ratios(points)] == [(30, 25), (0.75, 0.9), (12, 10)]
+    assert [r["ratio"] for r in report.ratios(points)] == [30, 0.75, 12]
 
 
 def test_the_tables_show_ratios_and_no_verdicts():
     setup = {"device": "CPU", "cores": 2, "versions": {}}
-    ratio = {"side": "fused", "against": "sync", "policy": True, "ratio": 30.0, "target": 25.0}
+    ratio = {"side": "fused", "against": "sync", "policy": True, "ratio": 30.0}
     table = report.tables({"setup": setup, "points": [], "ratios": [ratio]}).splitlines()[-3:]
     cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in table]
     assert cells[0] == ["CartPole-v1, 256 envs", "Ratio"]

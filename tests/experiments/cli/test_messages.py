@@ -5,10 +5,10 @@ import pytest
 import tandemrl
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.cli import train
-from tandemrl.experiments.cli.agent_flags import RUN_FLAGS, read_with_agent
+from tandemrl.experiments.cli.agent_flags import read_with_agent
 from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.agent_files import find_agent
-from tandemrl.experiments.config.settings import all_options, resolve
+from tandemrl.experiments.config.settings import RUN_OPTIONS, all_options, resolve
 from tandemrl.experiments.workers.seeds import SEED_OPTIONS
 
 
@@ -34,8 +34,8 @@ def test_a_name_is_suggested_only_if_it_is_near(typed, meant):
 )
 def test_a_flags_value_is_not_taken_for_the_agent(words):
     parser = Parser(prog="tandemrl train", description=train.run.__doc__)
-    parser.add_options("the run", RUN_FLAGS.values())
-    agent, flags = read_with_agent(parser, words.split(), SEED_OPTIONS["vmap"])
+    parser.add_options("the run", [*RUN_OPTIONS.values(), *SEED_OPTIONS.values()])
+    agent, flags = read_with_agent(parser, words.split())
     assert agent.name == "dqn" and {flags.get("exp_name"), flags.get("run_dir")} & {"ppo", "dqn", "a.py"}
 
 

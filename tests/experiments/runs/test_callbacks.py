@@ -116,7 +116,7 @@ def test_ppos_preset_follows_the_script_for_the_action_space(env_id, values):
 def test_an_edited_copy_of_any_agent_trains_by_path(agent, tmp_path):
     shutil.copy(find_agent(agent).path, path := tmp_path / "mine.py")
     path.write_text(path.read_text().replace("metrics=metrics", "metrics=metrics | {'mine': 7}"))
-    env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
+    env_id = "CartPole-v1" if agent in ("dqn", "pqn", "rainbow") else "Pendulum-v1"
     options = {"learning_starts": 50} if "learning_starts" in find_agent(agent).options else {}
     result = tandemrl.train(path, env_id, total_timesteps=64, num_envs=4, eval_episodes=1, track=False, **options)
     assert json.loads((result.run_dir / "metrics.jsonl").read_text().splitlines()[0])["mine"] == 7

@@ -8,10 +8,6 @@ import pytest
 import tandemrl
 from tandemrl._errors import InputError
 from tandemrl.bridge.interop import free_memory
-from tandemrl.experiments.config.agent_files import find_agent
-from tandemrl.experiments.config.settings import resolve
-from tandemrl.experiments.runs import capacity
-from tandemrl.experiments.runs.agent_specs import sizes_of
 
 
 @pytest.fixture(autouse=True)
@@ -77,14 +73,12 @@ def test_a_containers_cap_counts(tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"learning_starts": 150_000}, "150,000 steps make no update. Lower --learning-starts"),
-        ({"num_envs": 4096}, "only 2 rollouts of 4,096 envs, too few to learn from. Lower --num-envs"),
+        ({"num_steps": 4096}, "only 2 rollouts of 32 envs, too few to learn from. Lower --num-envs"),
         ({}, None),
     ],
 )
-def test_too_few_steps_get_a_warning(options, message):
-    settings = resolve(find_agent("dqn"), {"env_id": "CartPole-v1", **options})
-    sizes = sizes_of(settings.agent, settings.build_config())
+def test_too_few_steps_get_a_warning(options, message, no_pictures):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        capacity.warn_if_short(sizes, settings.total_steps, settings.values["num_envs"])
+        tandemrl.train("dqn", "CartPole-v1", callback=lambda progress: True, eval_episodes=1, track=False, **options)
     assert [message in str(warning.message) for warning in caught] == [True] * bool(message)

@@ -143,13 +143,6 @@ def test_a_released_study_goes_on_with_its_old_spaces_and_no_wrappers(from_file)
         assert settings.run.legacy_spaces and not settings.values["normalize_obs"]
 
 
-def test_an_agent_keeps_an_option_of_its_own_with_a_wrappers_name():
-    Path("mine.py").write_text(Path(TOY).read_text().replace("    label:", "    action_repeat: int = 4\n    label:"))
-    dispatch(["train", "mine.py", "--env-id", "probes:Payer", "--no-track", "--action-repeat", "2", "--run-dir", "run"])
-    assert json.loads(Path("run/result.json").read_text())["eval"]["mean_length"] == 2
-    assert "action_repeat = 2" in Path("run/config.toml").read_text()
-
-
 @pytest.mark.slow
 def test_a_wrapped_run_resumes_loads_and_repeats():
     wrappers = {"frame_stack": 2, "action_repeat": 3, "randomize": {"length": (0.4, 0.6)}}

@@ -24,6 +24,7 @@ NAMED = {
     "network": {"network": "theirs:Net"},
     "agent": {"agent": "theirs.py"},
     "env": {"env_id": "theirs:Env"},
+    "scored env": {"eval_env_id": "theirs:Env"},
     "gymnasium env": {"env_id": "gymnasium:theirs:Env-v0"},
     "env argument": {"env_id": "gymnasium:tandemrl/CartPole-v1", "env_kwargs": {"env_id": "theirs:Env"}},
     "scored env's argument": {"env_id": "gymnasium:tandemrl/CartPole-v1", "eval-env-kwargs": {"env_id": "theirs:Env"}},
@@ -48,7 +49,7 @@ def test_code_that_the_config_names_runs_only_when_trusted(kind, opener, folder)
     with pytest.raises(InputError, match=r"theirs.*--trust-code"):
         OPENERS[opener](folder)
     assert not Path("ran").exists()
-    if opener == "load":
+    if opener == ("eval" if "scored" in kind else "load"):
         with pytest.raises(SystemExit):
             OPENERS[opener](folder, trust_code=True)
         assert Path("ran").exists()

@@ -54,7 +54,7 @@ def test_each_is_logged_and_tracked_and_may_be_the_best(monkeypatch, tmp_path):
     assert torch.load(folder / "best.pt")["updates"] == 60
     sync(folder), sync(folder)
     with contextlib.closing(sqlite3.connect("mlflow.db")) as store:
-        points = store.execute("select step, value from metrics where key = 'losses/loss' order by timestamp")
+        points = store.execute("select step, value from metrics where key = 'losses/loss' order by step, timestamp")
         assert list(points) == [(step, loss) for step, _, loss in losses]
 
 

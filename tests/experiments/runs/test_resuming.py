@@ -70,6 +70,7 @@ def assert_same(one, other):
         ("sac", False),
         pytest.param("ppo", True, marks=pytest.mark.slow),
         *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("dqn", "pqn", "ddpg", "td3")),
+        pytest.param("rainbow", True, marks=pytest.mark.slow),
         pytest.param("fast_td3", True, marks=pytest.mark.long),
     ],
 )

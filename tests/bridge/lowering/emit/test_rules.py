@@ -320,7 +320,7 @@ def test_the_cases_reach_every_rule():
     reached = set(map(rule_name, graph.nodes)) | set(exact_rules(graph).values())
     removed = set() if hasattr(aten, "cholesky") else {"cholesky"}
     left = {name for name in RULES.keys() - reached - removed if not name.startswith("assert_")}  # test_assertions.py
-    assert left == {"_standard_gamma_grad", "_dirichlet_grad"}  # test_random_ops.py
+    assert left == {"_standard_gamma_grad", "_dirichlet_grad", "norm_of_all"}  # test_random_ops.py, test_merging.py
 
 
 @pytest.mark.parametrize(
