@@ -2,11 +2,14 @@
 
 import argparse
 import copy
+import importlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,7 +20,9 @@ import torch
 import torch.nn.functional as F
 from cases import CARTPOLE
 from measure import origin
+from overlays import overlay
 from records import RESULTS, Entry, Records, from_runs, spread
+from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
 
@@ -26,6 +31,7 @@ import tandemrl
 BATCH_SIZE = 128
 SCAN_ROWS = 64
 NUM_ENVS = 256
+DRAWN = 256
 ROLLOUT_STEPS = 64
 
 
@@ -142,12 +148,50 @@ def steps(device: torch.device) -> dict[str, Side]:
     }
 
 
+def priorities(device: torch.device) -> dict[str, Side]:
+    """A prioritised draw of CartPole's transitions with its write-back, from a large and a small memory."""
+    sys.path.append(str(overlay("torchrl")))
+    peer = importlib.import_module("torchrl.data")
+
+    def rows(count: int) -> TensorDict:
+        entries = {name: torch.randn(count, 4) for name in ("obs", "next_obs")}
+        entries |= {"reward": torch.randn(count), "action": torch.randint(2, (count,))}
+        return TensorDict(entries | {"terminated": torch.rand(count) < 0.05}, count, device=device)
+
+    def ours(count: int, compiled: bool = True) -> Side:
+        replay = tandemrl.ReplayBuffer(count, prioritized=0.6)
+        replay.add(rows(count))
+
+        def draw() -> TensorDict:
+            batch = replay.sample(DRAWN, beta=0.4)
+            replay.set_priority(batch["index"], batch["reward"].abs())
+            return batch
+
+        return Side(tandemrl.jit(draw) if compiled else draw, compiles=compiled)
+
+    storage = peer.LazyTensorStorage(1_000_000, device=device)
+    theirs = peer.TensorDictPrioritizedReplayBuffer(alpha=0.6, beta=0.4, storage=storage, batch_size=DRAWN)
+    theirs.extend(rows(1_000_000))
+
+    def their_draw() -> None:
+        batch = theirs.sample()
+        theirs.update_priority(batch["index"], batch["reward"].abs())
+
+    return {
+        f"TorchRL {version('torchrl')}, a million rows": Side(their_draw, compiles=False),
+        "Plain torch, a million rows": ours(1_000_000, compiled=False),
+        "One `jit` call, a million rows": ours(1_000_000),
+        "One `jit` call, 10,000 rows": ours(10_000),
+    }
+
+
 WORKS = {
     "update": updates,
     "graphs": partial(updates, graphs=True),
     "collect": collects,
     "rollout": rollouts,
     "step": steps,
+    "priorities": priorities,
 }
 """Each gives its sides by name. The first is the yardstick of the others."""
 
@@ -194,7 +238,7 @@ def describe(entry: Entry) -> str:
     figures = entry.figures
     compiling = "" if figures["compile"] is None else f", after {figures['compile']:.1f} s of compiling"
     return (
-        f"{entry.row['work']:<8}{entry.row['side']:<31}{figures['microseconds']['median']:>9,.0f} µs"
+        f"{entry.row['work']:<11}{entry.row['side']:<33}{figures['microseconds']['median']:>9,.0f} µs"
         f"{figures['times']:>7.2f}× as fast,{1 / figures['times']:>7.1%} of the time{compiling}"
     )
 

@@ -56,3 +56,12 @@ def test_ppo_earns_more_than_the_shops_best_rule():
 def test_the_env_in_jax_agrees_with_the_one_in_numpy(capsys):
     runpy.run_path(str(ROOT / "examples" / "numpy_to_jax.py"), run_name="__main__")
     assert "agree" in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_td3_bc_nears_its_teacher_offline_and_stays_there_online(monkeypatch, capsys):
+    teacher = tandemrl.train("sac", "Pendulum-v1", jit=True, track=False, quiet=True)
+    monkeypatch.setattr("sys.argv", ["td3_bc", str(teacher.run_dir)])
+    runpy.run_path(str(ROOT / "examples" / "td3_bc.py"))
+    scores = dict(re.findall(r"(\w+): (-?\d+)", capsys.readouterr().out))
+    assert min(int(scores["Offline"]), int(scores["Online"])) > -250  # random play scores -1200

@@ -24,9 +24,12 @@ from tandemrl.bridge.nested.count import Count
 Key = str | tuple[str, ...]
 Columns = dict[Key, Tensor]
 
+STREAM = "_stream"
+"""The column of each row's tag. See `streams.py`."""
 _WRITTEN = 2  # its place in `Overlay.counts`
 EMPTY = "The replay memory is empty. Add a batch before sampling."
 _LARGEST_DRAW = 2**31 - 1  # Its remainders favour no row by more than capacity / 2³¹.
+_INDICES = 2**30  # Rows are numbered as they come, and the numbers start again near this.
 _MOST_CALLS = 256
 _OVERLAY_BYTES = 256 << 10, 4 << 20  # between these, the overlay for many calls takes a share of the ring's size
 OVERLAY_SHARE = 1 / 16
@@ -38,19 +41,25 @@ class Ring:
     Attributes:
         columns: Empty until the first rows show their shapes.
         added: How many rows were ever added.
-        stride: For its owner: the rows from a transition to its env's next one, or 0 if that is not known.
+        tag: What the next rows get in the column `STREAM`.
+        width: The first number of that tag, or 0 if only the device knows it.
+        period: The multiple of `capacity` at which the rows' indices start again.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.columns: Columns = {}
         self.added = 0
-        self.stride = 0
+        self.width = 0
+        self.period = capacity * max(_INDICES // capacity, 1)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of format 1 have `added` under a private name."""
-        self.added = state.pop("_added", 0)
-        vars(self).update(state)
+        """Pickles of format 1 have no tags, and the earliest have `added` under a private name."""
+        if "stride" not in state:
+            vars(self).update(state)
+            return
+        Ring.__init__(self, state["capacity"])
+        self.restore(state["columns"], state.get("added", state.get("_added", 0)), state["stride"])
 
     def __tandemrl_parts__(self) -> tuple[Any, ...]:
         """What a recording has of it, besides its `Overlay`."""
@@ -67,17 +76,43 @@ class Ring:
 
     def allocate(self, rows: Mapping[Key, Tensor]) -> None:
         """Makes empty columns for rows like these."""
-        self.columns = untraced(lambda: {key: x.new_empty(self.capacity, *x.shape[1:]) for key, x in rows.items()})
 
-    def append(self, rows: Mapping[Key, Tensor]) -> None:
-        """Adds rows to every column. Of more than `capacity`, only the last are kept."""
+        def make() -> None:
+            self.tag = next(iter(rows.values())).new_zeros(2, dtype=torch.int32)
+            like = {**rows, STREAM: self.tag[None]}
+            self.columns = {key: x.new_empty(self.capacity, *x.shape[1:]) for key, x in like.items()}
+            for column in self.columns.values():
+                column[-1] = 0  # A program takes this for the newest row of an empty ring.
+
+        self.width = 0
+        untraced(make)
+
+    def restore(self, rows: Mapping[Key, Tensor], added: int, tags: Tensor | int) -> None:
+        """Replaces the contents. In place of tags, format 1 has the one width of all rows, or 0 if that is unknown."""
+        self.added, self.columns = added, {}
+        if not added:
+            return
+        self.allocate(rows)
+        if isinstance(tags, int):
+            tags = torch.tensor([[min(tags or self.capacity, self.capacity), 0]])
+        for key, values in {**rows, STREAM: tags}.items():
+            self.columns[key][: self.held] = values[: self.held]
+        self.tag.copy_(self.columns[STREAM][(added - 1) % self.capacity])
+
+    def admit(self, rows: Mapping[Key, Tensor]) -> None:
+        """Prepares to add these rows, and raises unless they are like the earlier ones."""
         if not self.columns:
             self.allocate(rows)
         _check_same_layout(rows, self.columns)
+        if nest := nesting.for_state():
+            _overlay(nest, self, len(next(iter(rows.values()))))
+
+    def append(self, rows: Mapping[Key, Tensor]) -> None:
+        """Adds rows that were admitted to every column. Of more than `capacity`, only the last are kept."""
         count = len(next(iter(rows.values())))
-        nest = nesting.for_state()
-        if nest is not None:
-            _overlay(nest, self, count).append(nest, rows, count)
+        rows = {**rows, STREAM: self.tag.expand(count, 2)}
+        if nest := nesting.for_state():
+            _overlay(nest, self).append(nest, rows, count)
             return
         kept = min(count, self.capacity)
         _write(self.columns, (self.added + count - kept) % self.capacity, rows, count - kept, kept)
@@ -96,19 +131,41 @@ class Reader:
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
-        self.device = next(iter(ring.columns.values())).device
+        self.capacity = ring.capacity
+        self.device = ring.tag.device
+        self._held: Any = ring.held
+        self._next_index: Any = ring.added % ring.period
 
     def draw(self, count: Count, size: int) -> Tensor:
         """`count.rows * size` slots that hold a row, drawn uniformly by torch's generator."""
-        return torch.randint(self._ring.held, (count.rows * size,), device=self.device)
+        return torch.randint(self._held, (count.rows * size,), device=self.device)
 
     def take(self, key: Key, slots: Tensor) -> Tensor:
         """The rows of one column in these slots."""
         return self._ring.columns[key].index_select(0, slots)
 
+    def tags(self, slots: Tensor, part: int) -> Tensor:
+        """One of the two numbers in these slots' tags. Torch gathers single numbers much faster than rows."""
+        return self._ring.columns[STREAM][:, part].index_select(0, slots)
+
     def newer_than(self, slots: Tensor) -> Tensor:
         """How many rows have been added after the one in each slot."""
-        return (self._ring.added - 1 - slots) % self._ring.capacity
+        return (self._next_index - 1 - slots) % self.capacity
+
+    def slots_by_age(self, ages: Tensor) -> Tensor:
+        """The slots of the rows after which so many have been added, or of the oldest row."""
+        return (self._next_index - 1 - ages.clamp(max=self._held - 1)) % self.capacity
+
+    def index_of(self, slots: Tensor) -> Tensor:
+        """The indices of the rows in these slots. A later row in the same slot has another."""
+        return (self._next_index - 1 - self.newer_than(slots)) % self._ring.period
+
+    def find(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """For each index, whether a row has had it, and whether that row is still held."""
+        period = self._ring.period
+        age = (self._next_index - 1 - index.clamp(0, period)) % period
+        is_held = age < self._held
+        return (index >= 0) & (index < period) & (is_held | (age < period // 2)), is_held
 
 
 class Overlay(Proxy):
@@ -117,7 +174,7 @@ class Overlay(Proxy):
     Attributes:
         tables: The ring's columns, in dtypes that JAX can share.
         recent: For each table, room for the added rows.
-        counts: The slot of the overlay's first row, the rows that the ring had before it, and the rows that it has.
+        counts: The index of the overlay's first row, the rows that the ring had before it, and the rows that it has.
         expected: The rows that the host knows the coming calls to add, while it draws their random numbers.
     """
 
@@ -133,22 +190,22 @@ class Overlay(Proxy):
 
     def load(self) -> None:
         self.expected = 0
-        counts = [self.ring.added % self.ring.capacity, self.ring.held, 0]
+        counts = [self.ring.added % self.ring.period, self.ring.held, 0]
         self.counts.copy_(torch.tensor(counts, dtype=torch.int32, device="cpu"), non_blocking=True)
 
     def store(self) -> None:
         if self.room:
             start, _, written = self.counts.tolist()
             if written:
-                _write(self.tables, start, self.recent, 0, min(written, self.ring.capacity))
+                _write(self.tables, start % self.ring.capacity, self.recent, 0, min(written, self.ring.capacity))
+            self.ring.width = 0
             self.ring.added += written
 
     def moved(self, other: Counterparts) -> "Overlay":
         ring = other.of(self.ring)
         if not ring.columns:
             ring.allocate(self._columns)
-            ring.stride = self.ring.stride
-        if ring.stride != self.ring.stride or list(ring.columns) != list(self._columns):
+        if list(ring.columns) != list(self._columns):
             raise MismatchError
         moved = Overlay(ring, self.room)
         vars(moved).update(most_calls=self.most_calls, _length_read=self._length_read)
@@ -170,7 +227,7 @@ class Overlay(Proxy):
                 self.tables[key] = _as_words(self._columns[key])
 
     def _tensors(self) -> list[Tensor]:
-        return [*self.tables.values(), *self.recent.values(), self.counts]
+        return [*self.tables.values(), *self.recent.values(), self.counts, self.ring.tag]
 
     def outdated_by(self) -> str | None:
         if self.ring.columns is not self._columns:
@@ -235,7 +292,9 @@ class _OverlayReader(Reader):
         self._recorder = nest.recorder
         self._overlay = overlay
         start, held, self._written = overlay.counts.clone().unbind()
-        self._start = start.clamp(0, ring.capacity)
+        start = start.clamp(0, ring.period)
+        self._start = start % ring.capacity
+        self._next_index = start + self._written.clamp(0, _INDICES - 1)
         self._held = (held + self._written).clamp(1, ring.capacity)
 
     def draw(self, count: Count, size: int) -> Tensor:
@@ -268,8 +327,8 @@ class _OverlayReader(Reader):
             require(high == low >> 31, f"The replay memory's {key!r} has an integer beyond the 32 bits of a program")
         return low.long()
 
-    def newer_than(self, slots: Tensor) -> Tensor:
-        return ((self._start + self._written) % self._ring.capacity - 1 - slots) % self._ring.capacity
+    def tags(self, slots: Tensor, part: int) -> Tensor:
+        return self.take(STREAM, slots)[:, part]
 
 
 def _overlay(nest: Nest, ring: Ring, first_rows: int = 0) -> Overlay:
@@ -307,20 +366,20 @@ def _as_words(column: Tensor) -> Tensor:
 def _write(columns: Mapping[Key, Tensor], slot: int, rows: Mapping[Key, Tensor], first: int, count: int) -> None:
     """Copies `count` of the rows, from `first` on, to the slots from `slot` on."""
     for key, column in columns.items():
-        before_wrap = min(count, len(column) - slot)
-        column[slot : slot + before_wrap] = rows[key][first : first + before_wrap]
+        new, before_wrap = rows[key], min(count, column.shape[0] - slot)
+        column[slot : slot + before_wrap] = new if before_wrap == new.shape[0] else new[first : first + before_wrap]
         if before_wrap < count:
-            column[: count - before_wrap] = rows[key][first + before_wrap : first + count]
+            column[: count - before_wrap] = new[first + before_wrap : first + count]
 
 
 def _check_same_layout(new: Mapping[Key, Tensor], stored: Mapping[Key, Tensor]) -> None:
     """Raises `InputError` unless the new rows have the keys, shapes and dtypes of the stored ones."""
     found = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in new.items()}
-    wanted = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in stored.items()}
+    wanted = {key: (tuple(rows.shape[1:]), rows.dtype) for key, rows in stored.items() if key != STREAM}
     if found != wanted:
         differences = [
             f"{key!r} is {found.get(key, 'missing')}, was {wanted.get(key, 'missing')}"
             for key in wanted | found
             if found.get(key) != wanted.get(key)
         ]
-        raise InputError(f"The batch differs from earlier ones: {'; '.join(differences)}")
+        raise InputError(f"The batch differs from earlier ones: {'; '.join(differences)}. See `batch.select`.")

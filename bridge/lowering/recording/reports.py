@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from tandemrl._errors import InputError
 from tandemrl.bridge.interop import reads, trees
 from tandemrl.bridge.lowering.capture import nesting
 from tandemrl.bridge.lowering.capture.nesting import Report
+from tandemrl.bridge.lowering.capture.preconditions import require
 
 
 def when(flag: Tensor, callback: Callable[[Any], None], evidence: Any) -> None:
@@ -23,6 +25,20 @@ def when(flag: Tensor, callback: Callable[[Any], None], evidence: Any) -> None:
         tensors, spec = trees.flatten(evidence)
         copies = [tensor.detach().clone() for tensor in (flag, *tensors)]
         nest.reports.append((Report(callback, spec, len(copies)), copies))
+
+
+def demand(valid: Tensor, message: str) -> None:
+    """Raises unless all of `valid` is true. Unlike with `when`, a compiled call that fails takes no effect."""
+
+    def judge(holds: float) -> None:
+        if not holds:
+            raise InputError(f"{message}.")
+
+    nest = nesting.current()
+    if nest is None:
+        reads.check([valid.all()], judge)
+    elif nest.recorder is not None:
+        require(valid, message)
 
 
 def places(reports: Sequence[Report], stop: int) -> Iterator[tuple[Report, slice]]:
