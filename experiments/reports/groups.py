@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tandemrl._errors import InputError
-from tandemrl.experiments.config.env_recipe import scored_ranges
-from tandemrl.experiments.config.upgrade import has_own_option
+from tandemrl.experiments.config.env_recipe import EnvRecipe
+from tandemrl.experiments.config.upgrade import TURNED_OFF, has_own_option
 from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 from tandemrl.experiments.runs.console import shown
 from tandemrl.experiments.storage import run_folder, study_folder, versioned
@@ -57,12 +57,9 @@ class Group:
 
         Stacking frames and repeating actions leave the returns comparable, so they count as the agent's options.
         """
-        kwargs = self.config.get("eval_env_kwargs")
-        own = kwargs if isinstance(kwargs, dict) else None
-        kwargs = self.config.get("env_kwargs", {}) if own is None else own
-        if isinstance(ranges := self.config.get("randomize"), dict):
-            kwargs = kwargs | {name: ":".join(map(str, ends)) for name, ends in scored_ranges(ranges, own).items()}
-        return " ".join([str(self.config["env_id"]), *(f"{key}={value}" for key, value in sorted(kwargs.items()))])
+        config = {name: value for name, value in self.config.items() if value != "none"}
+        trained = EnvRecipe(config["env_id"], config.get("env_kwargs", {}), randomize=config["randomize"])
+        return str(trained.for_scoring(config.get("eval_env_id"), config.get("eval_env_kwargs")))
 
 
 def find_groups(paths: list[Path]) -> dict[str, list[Group]]:
@@ -138,9 +135,8 @@ def _name(rivals: list[Group]) -> None:
 
     for group in rivals:
         same_agent = [other.config for other in rivals if agent(other) == agent(group)]
-        apart = [
-            f"{key}={value}" for key, value in group.config.items() if any(c.get(key) != value for c in same_agent)
-        ]
+        in_use = [option for option in group.config.items() if option not in TURNED_OFF.items()]
+        apart = [f"{key}={value}" for key, value in in_use if any(c.get(key) != value for c in same_agent)]
         first = group.first
         if any(option.startswith(f"{run_folder.AGENT}=") for option in apart):
             group.note = f"its code differs from another group's, and is in {shown(first / run_folder.AGENT)}."

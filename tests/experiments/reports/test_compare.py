@@ -1,5 +1,6 @@
 import json
 import re
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -8,17 +9,22 @@ from scipy import stats
 
 from tandemrl.experiments.cli import dispatch as cli
 from tandemrl.experiments.reports import statistics
-from tandemrl.experiments.reports.comparison_page import _figures, band
-from tandemrl.experiments.reports.groups import find_groups
+from tandemrl.experiments.reports.curves import band
 
 
-def write_run(folder, seed, score, env_id="CartPole-v1", speed=5, **options):
+def write_run(folder, seed, score, env_id="CartPole-v1", speed=5, evaluations=(), **options):
     folder.mkdir(parents=True)
     (folder / "config.toml").write_text(tomli_w.dumps({"agent": "dqn", "env_id": env_id, "seed": seed, **options}))
-    rows = ({"step": step, "charts/episodic_return": step, "charts/SPS": speed} for step in (10, 20))
+    rows = [{"step": step, "charts/episodic_return": step, "charts/SPS": speed} for step in (10, 20)]
+    rows += [{"step": step, "eval/mean": mean} for step, mean in (*evaluations, (20, score))]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if score is not None:
         (folder / "result.json").write_text(json.dumps({"format_version": 1, "seed": seed, "eval": {"mean": score}}))
+
+
+def reported(folder, capsys, out="report.html"):
+    cli.dispatch(["report", str(folder), "--json", "--out", str(folder / out)])
+    return json.loads(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("count", [1, 3, 4, 5, 11])
@@ -47,9 +53,8 @@ def test_a_group_whose_first_seed_compiled_keeps_its_curve_against_seconds(tmp_p
     """The first seed's first line comes after the others' last ones."""
     for seed, speed in enumerate([1, 10, 10]):
         write_run(tmp_path / f"seed-{seed}", seed, 1, speed=speed, total_timesteps=2000, eval_every=10 * seed or "none")
-    _, by_seconds = _figures(find_groups([tmp_path])["CartPole-v1"])
-    line = by_seconds.data[-1]
-    assert (line.x[0], line.x[-1], line.y[0], line.y[-1]) == (1, 2, 10, 20)
+    curve = reported(tmp_path, capsys)["CartPole-v1"]["groups"][0]["curves"]["training"]
+    assert (curve["seconds"], curve["mean"]) == ([1, 2], [10, 20])
     cli.dispatch(["report", str(tmp_path), "--out", str(tmp_path / "report.html")])
     assert re.search(r"Step budget.*\ndqn +3 +2,000 ", capsys.readouterr().out)
 
@@ -93,3 +98,52 @@ def test_runs_of_an_edited_agent_file_are_another_group(tmp_path, monkeypatch, c
         assert any(note.startswith(group["name"]) and f"{folder}/agent.py" in note for note in report["notes"])
     cli.dispatch(["report", "run0", "run1", "--json"])
     assert json.loads(capsys.readouterr().out)["CartPole-v1"]["groups"][0]["name"] == "mine"
+
+
+def test_envs_count_alike_and_are_resampled_apart():
+    few, many = np.array([0.0, 1, 5]), np.array([2.0, 2, 3, 3, 9, 9])
+    assert statistics.interquartile_mean(few, few + 1) == pytest.approx(stats.trim_mean([*few, *(few + 1)], 0.25))
+    assert statistics.interquartile_mean(few.repeat(2), many) == stats.trim_mean([*few.repeat(2), *many], 0.25)
+    assert statistics.interquartile_mean(np.zeros(3), np.ones(9)) == pytest.approx(0.5)
+    assert statistics.interval(statistics.interquartile_mean, np.zeros(4), np.ones(4)) == (0.5, 0.5)
+
+
+def write_two_agents(folder):
+    """On the second env the scores are a thousand times as large, and the other agent leads by a little."""
+    scores = {("a $x^$ <b>", "A"): [8, 9, 10], ("_b", "A"): [0, 1, 2], ("_b", "C"): [5]}
+    scores |= {("a $x^$ <b>", "B"): [-9000, -3000, -2000], ("_b", "B"): [-2500, -1000, 1000]}
+    for number, ((name, env_id), own) in enumerate(scores.items()):
+        for seed, score in enumerate(own):
+            evaluations = [(5, score - 1)] * (env_id == "A")
+            options = {"exp_name": name, "gamma": number, "evaluations": evaluations}
+            write_run(folder / f"{number}-{seed}", seed, score, env_id, **options)
+
+
+def test_agents_are_compared_across_envs_by_normalised_scores(tmp_path, capsys):
+    write_two_agents(tmp_path)
+    report = reported(tmp_path, capsys)
+    first, second = report["All envs"]["groups"]
+    assert first["scores"] == pytest.approx([0.8, 0.9, 1, 0, 0.6, 0.7])
+    assert (first["iqm"], second["iqm"]) == pytest.approx((0.75, (0.1 + 0.2 + 0.65 + 0.8) / 4))
+    assert first["iqm_interval"][0] < 0.75 < first["iqm_interval"][1]
+    assert report["All envs"]["comparisons"][0]["probability"] == pytest.approx((1 + 1 / 9) / 2)
+    assert any(note.startswith("C is left out") for note in report["All envs"]["notes"])
+    curve = report["A"]["groups"][0]["curves"]["evaluation"]
+    assert (curve["steps"], curve["mean"], curve["std"]) == ([5, 20], [8, 9], [1, 1])
+    assert list(report["B"]["groups"][0]["curves"]) == ["training"]
+
+
+def test_a_figure_has_its_suffixs_format_and_keeps_names_as_text(tmp_path, capsys):
+    write_two_agents(tmp_path)
+    for name, start in (("a.pdf", b"%PDF"), ("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml")):
+        reported(tmp_path, capsys, name)
+        assert (tmp_path / name).read_bytes().startswith(start)
+    texts = set(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert texts >= {"a $x^$ <b>", "_b", "All envs", "evaluation return ± 1 SD", "training return ± 1 SD"}
+
+
+def test_runs_are_compared_on_the_env_that_they_were_scored_on(tmp_path, capsys):
+    write_run(tmp_path / "there", 1, 3, "B")
+    write_run(tmp_path / "moved", 1, 2, "A", eval_env_id="B", env_kwargs={"size": 3})
+    [(env, comparison)] = reported(tmp_path, capsys).items()
+    assert env == "B" and "env_id=A" in comparison["groups"][1]["name"]
