@@ -64,6 +64,7 @@ test-ops: $(SETUP)
 
 test-services: $(SETUP)
 	$(call with_overlay,services) tests/services
+	$(call with_overlay,wandb) tests/services/test_wandb.py
 
 test-h100: $(SETUP)
 	export JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 && $(call with_overlay,cuda-compiler) -n $(WORKERS) -m "not long" tests/h100

@@ -14,6 +14,7 @@ nav:
       - agents.md
       - The algorithms:
           - algorithms/dqn.md
+          - algorithms/rainbow.md
           - algorithms/pqn.md
           - algorithms/ppo.md
           - algorithms/ppo_rnn.md
@@ -28,7 +29,9 @@ nav:
       - minatar.md
       - wrappers.md
       - spaces.md
-  - Change an agent: writing-an-agent.md
+  - Change an agent:
+      - writing-an-agent.md
+      - replay.md
   - Speed up a script:
       - porting.md
       - bridge.md

@@ -154,19 +154,6 @@ def td_target(q: nn.Module, target: nn.Module, batch: TensorDict, double: bool) 
     return torch.addcmul(batch["reward"], batch["discount"], next_value)  # (1)
 
 
-def target_rates(config: Config, first: int, count: int, device: torch.device | None = None) -> Tensor:
-    """How far the target network moves after each of `count` updates, the earliest of which is number `first`.
-
-    `target_network_frequency` counts transitions. So a rate is 0 unless a move falls due between the transition that
-    its update belongs to and that of the next update. If several fall due, they are made as one.
-    """
-    numbers = first + torch.arange(count + 1, device=device)
-    first_round = config.learning_starts // config.train_frequency + 1
-    steps = (first_round + numbers // config.gradient_steps) * config.train_frequency
-    moves_before = (steps - 1) // config.target_network_frequency
-    return 1 - (1 - config.tau) ** moves_before.diff()
-
-
 def build_policy(config: Config, spaces: EnvSpaces | VectorEnv) -> Greedy:
     """The untrained policy: observations in, greedy actions out."""
     space = discrete_actions("DQN", spaces.single_action_space)
@@ -257,7 +244,7 @@ def play_round(
     if due.rows:
         batches = learning.draw_batches(agent.replay, (due, config.batch_size), config.gamma)
         batches["action"] -= agent.policy.first_action  # from the env's action to its column of Q
-        batches["tau"] = target_rates(config, updates, due.rows, rollout.device)
+        batches["tau"] = learning.target_rates(config, updates, due.rows, rollout.device)
         metrics |= learn(batches, due)
     return metrics
 

@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from tandemrl import Collector, Progress, ReplayBuffer
 from tandemrl.agents import learning
 from tandemrl.agents.learning import Count, Metrics, Round, episodes, twin_metrics
-from tandemrl.agents.networks import ActionRange, Observation, TwinCritics, encoder, mlp, observe_all
+from tandemrl.agents.networks import ActionRange, Atoms, Observation, TwinCritics, encoder, mlp, observe_all
 from tandemrl.agents.spec import AgentSpec, EnvSpaces, Sizes, VectorEnv, bounded_actions, check_options, check_order
 
 
@@ -150,35 +150,6 @@ class Actor(nn.Module):
         return self.range(self.unit(obs))
 
 
-class Atoms(nn.Module):
-    """The returns z_i, of shape [atoms].
-
-    Its methods take a batch of distributions, as `probabilities` on some `returns`, both of shape [batch, atoms].
-    """
-
-    z: Tensor
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.register_buffer("z", torch.linspace(config.v_min, config.v_max, config.num_atoms))
-
-    def project(self, probabilities: Tensor, returns: Tensor) -> Tensor:
-        """The target m of (4): for each distribution, the nearest one on the atoms."""
-        last = len(self.z) - 1
-        place = ((returns - self.z[0]) * (last / (self.z[-1] - self.z[0]))).clamp(0, last)  # (3)
-        below = place.long().clamp(0, last - 1)
-        to_above = probabilities * (place - below)
-        target = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - to_above)
-        return target.scatter_add(1, below + 1, to_above)  # (4)
-
-    def widen(self, probabilities: Tensor, returns: Tensor) -> None:
-        """Moves each end outwards by the mean amount that `project` would cut off there."""
-        below = (probabilities * (returns - self.z[0]).clamp(max=0)).sum(1).mean()
-        above = (probabilities * (returns - self.z[-1]).clamp(min=0)).sum(1).mean()
-        learning.average_over_ranks([below, above])
-        self.z.add_(below.lerp(above, torch.linspace(0, 1, len(self.z), device=self.z.device)))
-
-
 def value(logits: Tensor, z: Tensor) -> Tensor:
     """Q, of shape [batch], from a critic's output of shape [batch, atoms]."""
     return (logits.float().softmax(1) * z).sum(1)
@@ -239,7 +210,7 @@ def build(config: Config, envs: VectorEnv) -> FastTD3:
         outputs=config.num_atoms,
     ).to(envs.device)
     targets = learning.Target(critics)
-    atoms = Atoms(config).to(envs.device)
+    atoms = Atoms(config.v_min, config.v_max, config.num_atoms).to(envs.device)
     z = atoms.z
     actor_parameters = learning.trainable(actor)
     critic_parameters = learning.trainable(critics)
@@ -262,7 +233,7 @@ def build(config: Config, envs: VectorEnv) -> FastTD3:
             probabilities, returns = td_target(config, actor, targets, z, batch)
             outputs = critics(batch["obs"], batch["action"])
         atoms.widen(probabilities, returns)
-        m = atoms.project(probabilities, returns)
+        m = atoms.project(probabilities, returns)  # (3), (4)
         losses = [-(m * logits.float().log_softmax(1)).sum(1).mean() for logits in outputs]
         learning.descend(critic_optimizer, losses[0] + losses[1], critic_parameters, config.max_grad_norm)  # (5)
         targets.follow(config.tau)

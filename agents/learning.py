@@ -11,6 +11,7 @@ from tandemrl.agents.schedules import (
     made_before,
     set_learning_rate,
     share_left,
+    target_rates,
     updates_due,
     updates_in_a_round,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "share_left",
     "shuffled_batches",
     "shuffled_sequences",
+    "target_rates",
     "trainable",
     "transitions",
     "twin_metrics",

@@ -1,6 +1,6 @@
 """What an agent's networks are built from: encoders, an MLP, policies, critics, action masks and normalisers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import gymnasium
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tandemrl.agents.action_ranges import ActionRange, Rescaling, rescaling
+from tandemrl.agents.atoms import Atoms
 from tandemrl.agents.distributions import StochasticActor
 
 # Stored pickles name these four by this module.
@@ -18,6 +19,7 @@ from tandemrl.agents.observations import Observation
 
 __all__ = [
     "ActionRange",
+    "Atoms",
     "Choices",
     "Critic",
     "Greedy",
@@ -37,7 +39,12 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "silu": nn.SiLU}
 
 
 def mlp(
-    inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str, layer_norm: bool = False
+    inputs: int,
+    hidden_sizes: Sequence[int],
+    outputs: int,
+    activation: str,
+    layer_norm: bool = False,
+    linear: Callable[[int, int], nn.Module] = nn.Linear,
 ) -> nn.Sequential:
     """A multilayer perceptron whose last layer is linear.
 
@@ -47,16 +54,17 @@ def mlp(
         outputs: The width of the output.
         activation: The hidden layers' activation: "relu", "tanh" or "silu".
         layer_norm: Whether a LayerNorm comes before each activation.
+        linear: Makes each linear layer from its numbers of inputs and outputs.
     """
     layers = nn.Sequential()
     width = inputs
     for size in hidden_sizes:
-        layers.append(nn.Linear(width, size))
+        layers.append(linear(width, size))
         if layer_norm:
             layers.append(nn.LayerNorm(size))
         layers.append(_ACTIVATIONS[activation]())
         width = size
-    layers.append(nn.Linear(width, outputs))
+    layers.append(linear(width, outputs))
     return layers
 
 

@@ -31,6 +31,15 @@ class _UpdateSchedule(_RunLength, Protocol):
     def gradient_steps(self) -> int: ...
 
 
+class _TargetSchedule(_UpdateSchedule, Protocol):
+    """The options of a `Config` that say when a target network moves, and how far."""
+
+    @property
+    def target_network_frequency(self) -> int: ...
+    @property
+    def tau(self) -> float: ...
+
+
 class _EpsilonSchedule(_RunLength, Protocol):
     """The options of a `Config` that say how ε-greedy exploration falls."""
 
@@ -77,6 +86,19 @@ def due(config: _UpdateSchedule, step: Any, updates: int, rollout: int, group: i
 def made_before(due: Count, updates: int, group: int = 1) -> np.ndarray:
     """The number of updates before each round of a block, if there were `updates` before its first."""
     return updates + (np.cumsum(due.value) - due.value) * group
+
+
+def target_rates(config: _TargetSchedule, first: int, count: int, device: torch.device | None = None) -> torch.Tensor:
+    """How far the target network moves after each of `count` updates, the earliest of which is number `first`.
+
+    `target_network_frequency` counts transitions. So a rate is 0 unless a move falls due between the transition that
+    its update belongs to and that of the next update. If several fall due, they are made as one.
+    """
+    numbers = first + torch.arange(count + 1, device=device)
+    first_round = config.learning_starts // config.train_frequency + 1
+    steps = (first_round + numbers // config.gradient_steps) * config.train_frequency
+    moves_before = (steps - 1) // config.target_network_frequency
+    return 1 - (1 - config.tau) ** moves_before.diff()
 
 
 def horizon(config: _RunLength) -> int:

@@ -23,6 +23,7 @@ CALLS = {
     "collect": "`collect`, 256 envs",
     "rollout": "64 steps of 256 envs",
     "step": "`step`, one env",
+    "priorities": "A prioritised draw of 256, and its write-back",
 }
 
 

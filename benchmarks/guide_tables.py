@@ -12,6 +12,7 @@ SCORE_DIGITS = {"return": 1, "% at the goal": 0, "reward a step": 3}
 # Young and Tian's training returns on MinAtar, read by eye from their plots.
 PUBLISHED_DQN = {"Asterix": 17, "Breakout": 10, "Freeway": 50, "Seaquest": 20, "SpaceInvaders": 44}
 PUBLISHED_ACTOR_CRITIC = {"Asterix": 20, "Breakout": 17.5, "Freeway": 47, "Seaquest": 15, "SpaceInvaders": 185}
+PUBLISHED_RAINBOW = {"Breakout": 11, "SpaceInvaders": 92}  # Obando-Ceron and Castro's
 
 
 def scores(records: Records, agent: str) -> str:
@@ -34,12 +35,25 @@ def _mean_and_seeds(figure: dict[str, Any]) -> str:
 def minatar(records: Records) -> str:
     """PQN on each game, beside the published scores."""
     rows = []
-    for entry in records.find("minatar-scores"):
+    for entry in records.find("minatar-scores", agent="pqn"):
         game, figures = entry.row["game"], entry.figures
         ours = [_mean_and_seeds(figures[name]) for name in ("greedy", "exploring")]
         published = [f"{scores[game]:g}" for scores in (PUBLISHED_DQN, PUBLISHED_ACTOR_CRITIC)]
         rows.append((entry, [game, *ours, *published, number(figures["minutes"])]))
     return measured_table(["Game", "Greedy", "ε = 0.1", "Published DQN", "Published actor-critic", "Minutes"], rows)
+
+
+def minatar_replay(records: Records) -> str:
+    """Rainbow and DQN on two games, beside the published Rainbow."""
+    rows = []
+    for game, published in PUBLISHED_RAINBOW.items():
+        entries = [
+            entry for agent in ("rainbow", "dqn") for entry in records.find("minatar-scores", agent=agent, game=game)
+        ]
+        for entry in entries:
+            cells = [_mean_and_seeds(entry.figures["greedy"]), str(published), number(entry.figures["minutes"])]
+            rows.append((entry, [game, f"`{entry.row['agent']}`", *cells]))
+    return measured_table(["Game", "Agent", "Greedy", "Published Rainbow", "Minutes"], rows)
 
 
 def porting(records: Records) -> str:

@@ -21,9 +21,10 @@ EPSILON = 0.1
 CURVE_POINTS = 50
 
 
-def runs_of(env_id: str) -> list[Run]:
-    """The runs of one game. Breakout's score varies most between seeds, so it gets eight."""
-    return [Run("pqn", env_id, seed, options_digest("pqn", env_id)) for seed in SEEDS[: 8 if env_id == BREAKOUT else 3]]
+def runs_of(agent: str, env_id: str) -> list[Run]:
+    """An agent's runs on one game. PQN's score on Breakout varies most between seeds, so it gets eight."""
+    seeds = SEEDS[: 8 if (agent, env_id) == ("pqn", BREAKOUT) else 3]
+    return [Run(agent, env_id, seed, options_digest(agent, env_id)) for seed in seeds]
 
 
 def game(env_id: str) -> str:

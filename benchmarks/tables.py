@@ -29,7 +29,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
             "launches": launch_tables.launches(records),
             "gpu": on_a_gpu(records),
         },
-        "docs/minatar.md": {"scores": guides.minatar(records)},
+        "docs/minatar.md": {"scores": guides.minatar(records), "replay": guides.minatar_replay(records)},
         "docs/robots.md": {"scores": physics.scores(records)},
         "docs/porting.md": {"speed": guides.porting(records), **rung_diffs.regions()},
         **{f"docs/algorithms/{agent}.md": {"scores": guides.scores(records, agent)} for agent in agents},
@@ -63,7 +63,7 @@ def draw_plots(records: Records, folder: Path) -> None:
     physics.curves(records, folder / "physics.png")
     for entry in records.find("seeds", side=cases.OURS):
         plots.seeds(entry.runs[0]["curves"], folder / "population.png")
-    if games := [entry for entry in records.find("minatar-scores") if entry.runs]:
+    if games := records.find("minatar-scores", agent="pqn"):
         plots.learning_curves(games, folder / "minatar-pqn.png")
 
 

@@ -123,6 +123,8 @@ def test_the_snippets_run(name, short):
     names |= ASSUMED.get(name, dict)()
     for language, text in BLOCK.findall(PAGES[name].read_text()):
         short.clear()
+        if text.startswith("import wandb"):  # tests/services/test_wandb.py runs it.
+            continue
         if language == "python":
             short.update(["ppo_rnn"] * (name == "deploying"))  # That page loads the model from MLflow.
             if file := re.match(r"# (\w+\.py)\n", text):

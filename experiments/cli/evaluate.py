@@ -30,13 +30,10 @@ _OPTIONS = [
         help="Of Gymnasium's own envs, the most to open at once (default: as in the run, or 10).",
     ),
     RUN_OPTIONS["device"],
+    replace(RUN_OPTIONS["env_id"], help="The environment to play (default: the one that the run is scored on)."),
+    replace(RUN_OPTIONS["env_kwargs"], help="Arguments for the environment, in place of all of the run's."),
 ]
-_ENV_OPTIONS = [
-    replace(RUN_OPTIONS["env_id"], help="The environment to play, with --random or a CleanRL model file."),
-    RUN_OPTIONS["env_kwargs"],
-    RUN_OPTIONS["frame_stack"],
-    RUN_OPTIONS["action_repeat"],
-]
+_ENV_OPTIONS = [RUN_OPTIONS["frame_stack"], RUN_OPTIONS["action_repeat"]]
 
 
 def run(parser: Parser, arguments: list[str]) -> None:
@@ -71,10 +68,11 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
     use_compilation_cache()
     if args.run_dir and not model_file:
         saved = open_run(args.run_dir, given.get("device"), args.trust_code, args.best)
-        env_id = saved.settings.run.env_id
-        env, device, policy = saved.env, saved.device, saved.policy
+        options = _with_env(saved.settings.run, given)
+        env_id = options.evaluation_env.env_id
+        env, device, policy = saved.scored_env(options), saved.device, saved.policy
         if "randomize" in given:
-            recipe = saved.settings.run.evaluation_env
+            recipe = options.evaluation_env
             env = build_env(replace(recipe, randomize=as_ranges(recipe.randomize | given["randomize"])))
         defaults = {"episodes": saved.settings.run.eval_episodes, "seed": evaluation_seed(saved.settings.seed)}
         defaults["num_envs"] = saved.settings.num_envs
@@ -106,6 +104,13 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         print(f"Env info: {info}")
 
 
+def _with_env(options: RunOptions, given: dict[str, Any]) -> RunOptions:
+    """A run's options, with `--env-id` and `--env-kwargs` as those of its evaluation."""
+    if given.get("env_id") and (env_id := registry.canonical_id(given["env_id"])) != options.evaluation_env.env_id:
+        options = replace(options, eval_env_id=env_id, eval_env_kwargs=None)
+    return replace(options, eval_env_kwargs=as_saved(given["env_kwargs"])) if "env_kwargs" in given else options
+
+
 def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) -> None:
     """Refuses flags that do not go together."""
     if model and not model.is_file():
@@ -119,8 +124,6 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
         raise InputError("--best scores a policy in a run's folder. It takes neither --random nor a model file.")
     if args.agent and not model:
         raise InputError("--agent goes with a .cleanrl_model file. A run folder names its own agent.")
-    if args.run_dir and not model and given.keys() & {"env_id", "env_kwargs"}:
-        raise InputError("A run is scored on its own env. --env-id and --env-kwargs are for --random without a run.")
     if args.run_dir and not model and given.keys() & {"frame_stack", "action_repeat"}:
         raise InputError("A run is scored with its own --frame-stack and --action-repeat. Leave them out.")
     if args.run_dir and not args.run_dir.exists() and registry.is_builtin(args.run_dir.as_posix()):

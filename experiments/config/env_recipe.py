@@ -1,7 +1,7 @@
 """Which env a run's options describe: an id, its arguments, and the wrappers around it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tandemrl._errors import InputError
@@ -26,10 +26,20 @@ class EnvRecipe:
         integer("frame_stack", self.frame_stack, minimum=1)
         integer("action_repeat", self.action_repeat, minimum=1)
 
+    def for_scoring(self, env_id: str | None, kwargs: dict[str, Any] | None) -> "EnvRecipe":
+        """The env that a run on this one is scored on, given its `eval_env_id` and `eval_env_kwargs`.
 
-def scored_ranges(ranges: Mapping[str, Any], eval_env_kwargs: Mapping[str, Any] | None) -> Ranges:
-    """The ranges of an evaluation: those of training, except for the parameters that it is given a value for."""
-    return {name: ends for name, ends in ranges.items() if name not in (eval_env_kwargs or {})}
+        Another env shares only the wrappers. The same one draws the parameters that it is given no value for.
+        """
+        if env_id and env_id != self.env_id:
+            return replace(self, env_id=env_id, kwargs=kwargs or {}, randomize={})
+        ranges = {name: ends for name, ends in self.randomize.items() if name not in (kwargs or {})}
+        return replace(self, kwargs=self.kwargs if kwargs is None else kwargs, randomize=ranges)
+
+    def __str__(self) -> str:
+        """Its id, with its arguments and ranges."""
+        arguments = self.kwargs | {name: ":".join(map(str, ends)) for name, ends in self.randomize.items()}
+        return " ".join([self.env_id, *(f"{key}={value}" for key, value in sorted(arguments.items()))])
 
 
 def as_ranges(given: Mapping[str, Any]) -> Ranges:

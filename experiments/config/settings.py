@@ -14,7 +14,7 @@ from gymnasium.spaces import Box
 from tandemrl._errors import InputError, unknown
 from tandemrl.experiments.config import gpus
 from tandemrl.experiments.config.agent_files import AGENT_COPY, AgentFile
-from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges, scored_ranges
+from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges
 from tandemrl.experiments.config.options import Option, options_in_class, replaced_option
 from tandemrl.experiments.config.toml_files import read_toml
 from tandemrl.experiments.config.upgrade import upgraded
@@ -30,6 +30,8 @@ class RunOptions:
     """The environment to train on. `tandemrl envs` lists the built-in ones."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the environment, as in size=9."""
+    eval_env_id: str | None = None
+    """Score the policy on this environment, whose spaces have to fit. It gets neither --env-kwargs nor --randomize."""
     eval_env_kwargs: dict[str, Any] | None = None
     """Score the policy on the environment with these arguments, in place of all of --env-kwargs."""
     frame_stack: int = 1
@@ -99,11 +101,6 @@ class RunOptions:
         return not self.cuda or self.device == "cpu"
 
     @property
-    def scored_on(self) -> dict[str, Any]:
-        """The arguments for the evaluation's environment."""
-        return self.env_kwargs if self.eval_env_kwargs is None else self.eval_env_kwargs
-
-    @property
     def training_env(self) -> EnvRecipe:
         """The environment that the run trains on."""
         wrappers = self.frame_stack, self.action_repeat, self.randomize, self.shapes_only
@@ -112,8 +109,7 @@ class RunOptions:
     @property
     def evaluation_env(self) -> EnvRecipe:
         """The environment that the run is scored on."""
-        ranges = scored_ranges(self.randomize, self.eval_env_kwargs)
-        return replace(self.training_env, kwargs=self.scored_on, randomize=ranges)
+        return self.training_env.for_scoring(self.eval_env_id, self.eval_env_kwargs)
 
 
 RUN_OPTIONS = options_in_class(RunOptions)
@@ -250,6 +246,8 @@ def _run_options(chosen: dict[str, Any]) -> RunOptions:
     values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
     if values.get("init_from"):  # so that the run can be resumed or repeated from another working folder
         values["init_from"] = str(Path(values["init_from"]).expanduser().absolute())
+    if values.get("eval_env_id"):
+        values["eval_env_id"] = canonical_id(values["eval_env_id"])
     values["randomize"] = as_ranges(values.get("randomize", {}))
     values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
     return RunOptions(**values)

@@ -13,7 +13,8 @@ Record = dict[str, Any]
 """A run's options, as its config.toml holds them."""
 
 _RULES: Record = {"whole_rounds": False, "legacy_spaces": True, "shapes_only": True}
-_RUN_OPTIONS: Record = {
+TURNED_OFF: Record = {
+    "eval_env_id": "none",
     "frame_stack": 1,
     "action_repeat": 1,
     "randomize": {},
@@ -40,7 +41,7 @@ def upgraded(record: Record, agent_options: Collection[str] | None = None) -> Re
     """
     if agent_options is None:
         agent_options = find_agent(record["agent"]).options if record.get("agent") in BUILTIN_AGENTS else ()
-    added = _RULES | _RUN_OPTIONS | {name: value for name, value in _AGENT_OPTIONS.items() if name in agent_options}
+    added = _RULES | TURNED_OFF | {name: value for name, value in _AGENT_OPTIONS.items() if name in agent_options}
     return record | {name: value for name, value in added.items() if name not in record}
 
 
@@ -48,7 +49,7 @@ def upgraded_command(stored: Record, given: Record) -> Record:
     """A stored study's command, to compare with the given one. With --config, each lists all of a run's options."""
     if not stored.keys() >= {"exp_name", "torch_deterministic"}:
         return stored
-    return {name: value for name, value in (_RUN_OPTIONS | _AGENT_OPTIONS).items() if name in given} | stored
+    return {name: value for name, value in (TURNED_OFF | _AGENT_OPTIONS).items() if name in given} | stored
 
 
 def has_own_option(agent_copy: bytes, name: str) -> bool:

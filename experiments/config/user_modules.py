@@ -10,7 +10,7 @@ from typing import Any
 import tandemrl.agents
 from tandemrl.jaxenvs.registry import is_builtin, names_code
 
-BUILTIN_AGENTS = "dqn", "pqn", "ppo", "ppo_rnn", "ddpg", "td3", "sac", "fast_td3"
+BUILTIN_AGENTS = "dqn", "rainbow", "pqn", "ppo", "ppo_rnn", "ddpg", "td3", "sac", "fast_td3"
 """Any other agent is a file of the user's."""
 _OUR_FOLDERS = "jaxenvs", "bridge", "agents", "experiments"
 
@@ -54,14 +54,14 @@ def code_named(config: dict[str, Any]) -> str | None:
     tandemrl itself and installed env packages do not count.
     """
     agent = str(config["agent"])
-    env_id = str(config["env_id"])
     if agent not in BUILTIN_AGENTS:
         return f"its agent file, a copy of {agent}"
     if str(config.get("network", "none")).lower() != "none":
         return f"the network {config['network']}"
-    if names_code(env_id):
+    env_ids = [str(config[name]) for name in ("env_id", "eval_env_id") if str(config.get(name)).lower() != "none"]
+    if env_id := next(filter(names_code, env_ids), None):
         return f"the env {env_id}"
-    if not is_builtin(env_id):  # Some envs import what an argument names, as our own in Gymnasium do.
+    if not all(map(is_builtin, env_ids)):  # Some envs import what an argument names, as our own in Gymnasium do.
         for text in _strings([config.get("env_kwargs"), config.get("eval_env_kwargs")]):
             if ":" in text:
                 return f"any code that its env's argument {text!r} names"

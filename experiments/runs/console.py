@@ -46,7 +46,7 @@ def describe_result(result: dict[str, Any], folder: Path) -> str:
     if info := describe_info(result["eval"]):
         lines.append(f"Env info    {info}")
     if best := result.get("best"):
-        fresh = f"return {best['eval']['mean']:.2f} +/- {best['eval']['std']:.2f} on the same episodes"
+        fresh = f"return {best['eval']['mean']:.2f} +/- {best['eval']['std']:.2f} on the final episodes"
         lines.append(f"Best        step {best['step']:,}: {fresh}, {best['selected']['mean']:.2f} when it was chosen")
     lines += [
         f"Work        {counted(result['steps'], 'step')}, {counted(result['updates'], 'update')}",
@@ -65,7 +65,7 @@ def mlflow_lines(run_id: str | None) -> list[str]:
 def resume_command(folder: Path, settings: Settings) -> str:
     """The shell command that continues the run in `folder`, or the Python call if a shell would not know its env."""
     names_code = code_named(settings.record())
-    if registered(settings.run.env_id):
+    if registered(settings.run.env_id) or registered(settings.run.evaluation_env.env_id):
         return f"tandemrl.resume({shown(folder)!r}{', trust_code=True' if names_code else ''})"
     trust = " --trust-code" if names_code else ""
     size = torchrun.world_size()

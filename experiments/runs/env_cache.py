@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import gymnasium
 import torch
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
-from tandemrl.experiments.runs.envs import build_env
+from tandemrl.experiments.runs.envs import build_env, check_fit
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 
@@ -31,13 +30,7 @@ class EnvCache:
         """The env that the run trains on. Its spaces must fit those of the env that the run is scored on."""
         options = settings.run
         env = self._env(options.training_env)
-        scored = self._env(options.evaluation_env)
-        for name in ("observation_space", "action_space"):
-            if not _interchangeable(getattr(env, name), getattr(scored, name)):
-                raise InputError(
-                    f"With {options.env_kwargs}, {options.env_id} has another {name.replace('_', ' ')} than the env "
-                    "that the policy is scored on."
-                )
+        check_fit(options, env, self._env(options.evaluation_env))
         return env
 
     def evaluator(self, settings: Settings, device: torch.device) -> Evaluator:
@@ -57,10 +50,10 @@ class EnvCache:
                 evaluator.try_out()
             except Exception as error:
                 raise InputError(
-                    f"Scoring or filming in mid-run needs an instance of {settings.run.env_id} beside the "
-                    f"{settings.num_envs} that training keeps open, and opening it raised {type(error).__name__}: "
-                    f"{str(error).rstrip('.')}. Lower --num-envs. Or score only at the end: leave out "
-                    "--eval-every and --capture-video, and give a study --evaluations 1."
+                    f"Scoring or filming in mid-run needs an instance of {settings.run.evaluation_env.env_id} "
+                    f"beside the {settings.num_envs} that training keeps open, and opening it raised "
+                    f"{type(error).__name__}: {str(error).rstrip('.')}. Lower --num-envs. Or score only at the end: "
+                    "leave out --eval-every and --capture-video, and give a study --evaluations 1."
                 ) from error
             return evaluator
 
@@ -74,10 +67,3 @@ class EnvCache:
         if not holder:
             holder.append(build())
         return holder[0]
-
-
-def _interchangeable(first: gymnasium.Space, second: gymnasium.Space) -> bool:
-    """Whether one network fits both spaces. Boxes may differ in their bounds."""
-    if type(first) is not type(second):
-        return False
-    return first.shape == second.shape if isinstance(first, gymnasium.spaces.Box) else first == second

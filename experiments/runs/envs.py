@@ -1,7 +1,10 @@
-"""Building the env that a run's options describe."""
+"""Building the envs that a run's options describe."""
+
+from gymnasium import Space, spaces
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.env_recipe import EnvRecipe
+from tandemrl.experiments.config.settings import RunOptions
 from tandemrl.experiments.evaluation.wrapping import wrapped
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
@@ -17,3 +20,27 @@ def build_env(recipe: EnvRecipe) -> Env:
             raise InputError(f"--randomize needs an env that is written in JAX, and {recipe.env_id} is not.")
         env = Randomize(env, **recipe.randomize)
     return wrapped(env, recipe.action_repeat, recipe.frame_stack, recipe.shapes_only)
+
+
+def check_fit(options: RunOptions, trained: Env, scored: Env) -> None:
+    """Raises unless a policy for the run's training env can play the env that it is scored on."""
+    ours, theirs = options.training_env, options.evaluation_env
+    for name in ("observation_space", "action_space"):
+        own, other = getattr(trained, name), getattr(scored, name)
+        fits = _interchangeable(own, other)
+        if fits and name == "action_space" and ours.env_id != theirs.env_id and isinstance(own, spaces.Box):
+            fits = bool((own.low >= other.low).all() and (own.high <= other.high).all())
+        if not fits:
+            raise InputError(
+                f"{ours} has another {name.replace('_', ' ')} than the env that the policy is scored on. "
+                f"Its own is {own}, and that of {theirs} is {other}."
+            )
+
+
+def _interchangeable(first: Space, second: Space) -> bool:
+    """Whether one network fits both spaces. Boxes may differ in their bounds."""
+    if isinstance(first, spaces.Dict) and isinstance(second, spaces.Dict):
+        return first.keys() == second.keys() and all(_interchangeable(first[key], second[key]) for key in first)
+    if isinstance(first, spaces.Box) and isinstance(second, spaces.Box):
+        return first.shape == second.shape and first.low.dtype.kind == second.low.dtype.kind
+    return first == second

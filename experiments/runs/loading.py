@@ -12,12 +12,12 @@ from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.bridge.vector import make_vec
-from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.config.settings import RunOptions, Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
 from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.evaluation.wrapping import note_wrappers
 from tandemrl.experiments.runs.agent_specs import spec_of
-from tandemrl.experiments.runs.envs import build_env
+from tandemrl.experiments.runs.envs import build_env, check_fit
 from tandemrl.experiments.runs.result import Result
 from tandemrl.experiments.runs.scoring import evaluation_seed
 from tandemrl.experiments.storage import run_folder, study_folder
@@ -31,9 +31,16 @@ class SavedRun:
 
     policy: nn.Module
     env: Env
-    """The env that the run is scored on."""
+    """The env that the run has trained on."""
     device: torch.device
     settings: Settings
+
+    def scored_env(self, options: RunOptions) -> Env:
+        """The env that a run with these options is scored on, if the policy can play it."""
+        recipe = options.evaluation_env
+        env = self.env if recipe == self.settings.run.training_env else build_env(recipe)
+        check_fit(options, self.env, env)
+        return env
 
 
 def load(
@@ -67,12 +74,12 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
     settings = run_folder.read_settings(folder, trust_code)
     checkpoint = read_checkpoint(folder, run_folder.BEST if best else run_folder.CHECKPOINT)
     options = settings.run
-    env = build_env(options.evaluation_env)
+    trained = build_env(options.training_env)
     device = resolve_device(device)
     # Initialising a network draws random numbers, which must not move the caller's generators.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with GENERATORS, torch.random.fork_rng(gpus), legacy_spaces(options.legacy_spaces, options.shapes_only):
-        policy = _untrained_policy(settings, env, device)
+        policy = _untrained_policy(settings, trained, device)
     try:
         policy.load_state_dict(checkpoint["policy"])
     except (KeyError, RuntimeError) as error:
@@ -80,14 +87,16 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
             f"The weights in {folder} do not fit the network that {run_folder.CONFIG} describes: {error}"
         ) from None
     note_wrappers(policy, options.evaluation_env)
-    return SavedRun(policy.eval(), env, device, settings)
+    return SavedRun(policy.eval(), trained, device, settings)
 
 
 def result_of_finished(folder: Path, device: str | None, trust_code: bool) -> Result:
     """The result of a finished run. Its final evaluation is played again, to get each episode's score."""
     saved = open_run(folder, device, trust_code)
     settings = saved.settings
-    evaluator = Evaluator(saved.env, settings.run.eval_episodes, saved.device, most_open=settings.num_envs)
+    evaluator = Evaluator(
+        saved.scored_env(settings.run), settings.run.eval_episodes, saved.device, most_open=settings.num_envs
+    )
     scores = evaluator.run(saved.policy, evaluation_seed(settings.seed))
     return Result(policy=saved.policy, eval=scores, run_dir=folder)
 

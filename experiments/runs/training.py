@@ -31,6 +31,8 @@ def headline(run: Run, resumed: bool) -> str:
     subject = f"{settings.agent.name} on {options.env_id}"
     task = f"Resuming {subject} from step {run.progress.step:,}" if resumed else f"Training {subject}"
     lines = [f"{task}: {details}"]
+    if options.eval_env_id:
+        lines.append(f"Scored on: {options.evaluation_env}")
     if run.encoder:
         lines.append(f"Encoder: {run.encoder}")
     if options.init_from and run.saved_step is None:

@@ -22,7 +22,7 @@ from tandemrl.experiments.workers.training_tasks import in_populations
 from tandemrl.experiments.workers.whole_runs import WholeRun
 
 _RUN_OPTIONS_IN_BEST = (
-    *("env_id", "env_kwargs", "eval_env_kwargs", "frame_stack", "action_repeat", "randomize"),
+    *("env_id", "env_kwargs", "eval_env_id", "eval_env_kwargs", "frame_stack", "action_repeat", "randomize"),
     *("eval_episodes", "whole_rounds", "legacy_spaces", "shapes_only"),
 )
 

@@ -180,7 +180,7 @@ def with_values(base: Settings, values: Values, seed: int) -> Settings:
     wrappers = [name for name in _TUNABLE_RUN_OPTIONS if name in values]
     run = replace(base.run, **{name: of_agent.pop(name) for name in wrappers})
     if of_env:
-        run = replace(run, env_kwargs=run.env_kwargs | as_saved(of_env), eval_env_kwargs=run.scored_on)
+        run = replace(run, env_kwargs=run.env_kwargs | as_saved(of_env), eval_env_kwargs=run.evaluation_env.kwargs)
     return Settings(base.agent, run, base.values | convert(of_agent, base.agent.options) | {"seed": seed})
 
 

@@ -41,14 +41,12 @@ class UserCode:
                 find out which modules it needs.
         """
         agent = settings.agent
-        env_id = settings.run.env_id
-        factory = registry.registered(env_id)
-        registered = cloudpickle.dumps({env_id: factory} if factory else {})
+        env_ids = settings.run.env_id, settings.run.evaluation_env.env_id
+        registered = cloudpickle.dumps({name: factory for name in env_ids if (factory := registry.registered(name))})
         if shares_disk:
             return cls(agent, [str(Path(entry).absolute()) for entry in sys.path], {}, registered)
         names = [*networks, settings.values.get("network")]
-        if registry.names_code(env_id):
-            names.append(env_id.removeprefix("gymnasium:"))
+        names += [env_id.removeprefix("gymnasium:") for env_id in env_ids if registry.names_code(env_id)]
         for name in names:
             if isinstance(name, str) and ":" in name:
                 with contextlib.suppress(ImportError):  # The worker meets it too, and says which option is wrong.

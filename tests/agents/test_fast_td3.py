@@ -8,10 +8,10 @@ from training import configured, finished
 
 import tandemrl
 from tandemrl.agents import fast_td3
+from tandemrl.agents.networks import Atoms
 
 
 def test_the_projection_is_equation_4():
-    config = fast_td3.Config(num_atoms=5, v_min=-1, v_max=3)
     generator = torch.Generator().manual_seed(0)
     probabilities = torch.randn(64, 5, generator=generator).softmax(1)
     returns = 1 + 3 * torch.randn(64, 5, generator=generator)
@@ -19,7 +19,7 @@ def test_the_projection_is_equation_4():
     expected = np.zeros((64, 5))
     for row, i, j in np.ndindex(64, 5, 5):
         expected[row, j] += probabilities[row, i] * max(0, 1 - abs(returns[row, i].clamp(-1, 3) + 1 - j))
-    np.testing.assert_allclose(fast_td3.Atoms(config).project(probabilities, returns), expected, atol=1e-6)
+    np.testing.assert_allclose(Atoms(-1, 3, 5).project(probabilities, returns), expected, atol=1e-6)
 
 
 def test_the_target_is_the_distribution_with_the_lower_mean():
@@ -31,7 +31,7 @@ def test_the_target_is_the_distribution_with_the_lower_mean():
     def targets(obs, action):
         return torch.stack([low, high]), torch.stack([high, low])
 
-    atoms = fast_td3.Atoms(config)
+    atoms = Atoms(0, 2, 3)
     m = atoms.project(*fast_td3.td_target(config, actor, targets, atoms.z, batch))
     torch.testing.assert_close(m, torch.tensor([[0.25, 0.5, 0.25], [0.0, 1.0, 0.0]]))
 

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from probes import TWO, Constant, Delayed
-from training import AGENTS, REPLAY_AGENTS, actions_for, finished, greedy, loop
+from training import AGENTS, DISCRETE_AGENTS, REPLAY_AGENTS, actions_for, finished, greedy, loop
 
 import tandemrl
 
 QUICK = {
     "dqn": {"learning_rate": 0.01, "target_network_frequency": 20},
+    "rainbow": {"learning_rate": 0.01, "target_network_frequency": 20, "n_atoms": 13, "v_min": 0.0, "v_max": 3.0},
     "ddpg": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
     "td3": {"learning_rate": 0.01, "tau": 0.2, "exploration_noise": 0.5},
     "sac": {"policy_lr": 0.01, "q_lr": 0.01, "tau": 0.2, "autotune": False, "alpha": 0.0},
@@ -22,7 +23,9 @@ QUICK = {
 def test_values_bootstrap_through_a_time_limit_but_not_a_termination(device, agent, terminates, value):
     env = Constant(actions_for(agent), terminates)
     last = finished(agent, env, device, gamma=0.5, total_timesteps=480, learning_starts=32, **QUICK[agent])
-    assert last.metrics["losses/q_values" if agent == "dqn" else "losses/qf1_values"] == pytest.approx(value, abs=0.03)
+    assert last.metrics["losses/q_values" if agent in DISCRETE_AGENTS else "losses/qf1_values"] == pytest.approx(
+        value, abs=0.03
+    )
 
 
 CUES = [[-0.5, 0.0], [0.5, 0.0]]
@@ -89,6 +92,7 @@ def test_a_fixed_entropy_weight_adds_the_entropy_of_a_uniform_policy():
     [
         ("pqn", "CartPole-v1", 400),
         ("dqn", "CartPole-v1", 400),
+        ("rainbow", "CartPole-v1", 400),
         ("ddpg", "Pendulum-v1", -250),
         ("td3", "Pendulum-v1", -250),
         ("sac", "Pendulum-v1", -250),

@@ -21,7 +21,7 @@ def explained(page):
 @pytest.mark.slow
 def test_the_page_names_the_metrics_that_a_run_logs_and_no_others(agent, tmp_path, no_pictures):
     options = SMALL | {"learning_starts": 300} if agent in REPLAY_AGENTS else ON_POLICY | {"update_epochs": 1}
-    env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
+    env_id = "CartPole-v1" if agent in ("dqn", "pqn", "rainbow") else "Pendulum-v1"
     run = {"total_timesteps": 320, "eval_episodes": 1, "track": False, "device": "cpu", "run_dir": tmp_path / "run"}
     result = tandemrl.train(agent, env_id, preset="none", env_kwargs={"max_episode_steps": 5}, **run, **options)
 

@@ -13,15 +13,14 @@ from tandemrl.bridge.lowering.capture import repeats
 from tandemrl.bridge.lowering.capture.random_ops import Turns
 from tandemrl.bridge.nested import ring
 
-ENVS = dict.fromkeys(REPLAY_AGENTS, "Pendulum-v1") | {"dqn": "CartPole-v1"}
+ENVS = dict.fromkeys(REPLAY_AGENTS, "Pendulum-v1") | {"dqn": "CartPole-v1", "rainbow": "CartPole-v1"}
 
 
 def draw_as_eager_torch_does(monkeypatch):
     """A compiled round on a GPU draws its slots in another way, and the updates' noise for all rows at once."""
 
     def slots(reader, count, size):
-        held = reader._held if hasattr(reader, "_held") else reader._ring.held
-        return 7919 * torch.arange(count.rows * size, device=reader.device) % held
+        return 7919 * torch.arange(count.rows * size, device=reader.device) % reader._held
 
     monkeypatch.setattr(ring.Reader, "draw", slots)
     monkeypatch.setattr(ring._OverlayReader, "draw", slots)
@@ -93,7 +92,14 @@ def test_a_saved_state_continues_a_compiled_run_exactly(agent):
 
 @pytest.mark.parametrize(
     ("agent", "options"),
-    [("dqn", {"start_e": 0.5, "end_e": 0.5}), ("ddpg", {}), ("td3", {}), ("sac", {}), ("fast_td3", {})],
+    [
+        ("dqn", {"start_e": 0.5, "end_e": 0.5}),
+        ("ddpg", {}),
+        ("td3", {}),
+        ("sac", {}),
+        ("fast_td3", {}),
+        ("rainbow", {"start_e": 1.0, "end_e": 1.0}),
+    ],
     ids=REPLAY_AGENTS,
 )
 def test_exploration_is_independent_across_envs_and_steps(agent, options):

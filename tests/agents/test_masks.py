@@ -13,7 +13,7 @@ from training import configured, finished, loop
 import tandemrl
 from tandemrl.agents.spec import EnvSpaces
 
-MASKED_AGENTS = ["dqn", "pqn", "ppo", "ppo_rnn"]
+MASKED_AGENTS = ["dqn", "rainbow", "pqn", "ppo", "ppo_rnn"]
 UNEVEN = spaces.MultiDiscrete([3, 4], start=[-1, 2])
 LEARNING = {
     "dqn": {"learning_starts": 64, "target_network_frequency": 50, "train_frequency": 4, "num_envs": 16, "end_e": 0.3},

@@ -62,7 +62,7 @@ def test_one_minatar_game_is_scored(run, checkout, monkeypatch):
     result = {"return": 70, "exploring": 20, "steps": 100, "updates": 8, "seconds": 90, "capped": 1}
     train_with(monkeypatch, minatar_scores, result | {"curve": [(50, 1.0), (95, 3.0), (100, 5.0)]})
     monkeypatch.setattr(minatar_scores, "save_film", lambda run, path: None)
-    assert run(minatar_scores, "--only", "Breakout") == (0, 1)
+    assert run(minatar_scores, "--only", "Breakout", "--agent", "pqn") == (0, 1)
     assert f"| Breakout | **70.0** ({', '.join(['70'] * 8)}) |" in (checkout / "docs" / "minatar.md").read_text()
 
 

@@ -349,9 +349,9 @@ def test_replay_memories_stay_where_they_are(device):
     learners = [Learner(seed, device=device, capacity=100_000) for seed in (1, 2, 3)]
     with vmap([learner.round for learner in learners]) as members:
         members(torch.ones(3))
-        with without_audits(), watching() as traffic:
-            addresses = [learner.replay._ring.columns["obs"].data_ptr() for learner in learners]
+        with without_audits(), watching() as traffic, torch.profiler.profile(record_shapes=True) as profile:
             members(torch.ones(3))
-    assert addresses == [learner.replay._ring.columns["obs"].data_ptr() for learner in learners] and traffic.programs
+    copies = [event for event in profile.events() if event.name in ("aten::copy_", "aten::cat")]
+    assert copies and all(100_000 not in shape for event in copies for shape in event.input_shapes) and traffic.programs
     for memory in (program.memory_analysis() for program in traffic.programs):
         assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 100_000

@@ -19,7 +19,7 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("agent", "env_id", "members"),
     [
-        *((agent, "CartPole-v1", 1) for agent in ("dqn", "pqn", "ppo", "ppo_rnn")),
+        *((agent, "CartPole-v1", 1) for agent in ("dqn", "rainbow", "pqn", "ppo", "ppo_rnn")),
         *((agent, "Pendulum-v1", 1) for agent in ("ddpg", "td3", "sac", "fast_td3")),
         ("dqn", "CartPole-v1", 4),
         ("ppo", "probes:Lottery", 4),

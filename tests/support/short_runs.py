@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from training import REPLAY_AGENTS
 
 import tandemrl
 from tandemrl.agents import dqn
@@ -16,7 +17,7 @@ REPLAY = {"learning_starts": 32, "train_frequency": 8, "batch_size": 8, "buffer_
 
 def short(agent="dqn", env_id="CartPole-v1", **options):
     """Trains a built-in agent for ten rollouts."""
-    own = REPLAY if agent in ("dqn", "ddpg", "td3", "sac", "fast_td3") else {"num_minibatches": 1, "update_epochs": 1}
+    own = REPLAY if agent in REPLAY_AGENTS else {"num_minibatches": 1, "update_epochs": 1}
     return tandemrl.train(agent, env_id, **RUN | SMALL | own | options)
 
 

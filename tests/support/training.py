@@ -14,15 +14,16 @@ from tandemrl.bridge.nested.count import Count
 
 RELEASED_AGENTS = ["dqn", "pqn", "ppo", "ddpg", "td3", "sac"]
 """Those of which tests/fixtures holds runs."""
-AGENTS = [*RELEASED_AGENTS, "ppo_rnn", "fast_td3"]
-REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac", "fast_td3"]
+AGENTS = [*RELEASED_AGENTS, "ppo_rnn", "fast_td3", "rainbow"]
+REPLAY_AGENTS = ["dqn", "ddpg", "td3", "sac", "fast_td3", "rainbow"]
+DISCRETE_AGENTS = ["dqn", "pqn", "rainbow"]
 SMALL = {"hidden_sizes": (16,), "batch_size": 32, "train_frequency": 1, "num_envs": 4, "num_steps": 8}
 ON_POLICY = {"hidden_sizes": (16,), "num_minibatches": 2, "update_epochs": 5, "num_envs": 4, "num_steps": 8}
 
 
 def actions_for(agent):
     """The smallest action space that the agent takes. PPO takes both, and gets the continuous one."""
-    return TWO if agent in ("dqn", "pqn") else UNIT
+    return TWO if agent in DISCRETE_AGENTS else UNIT
 
 
 def configured(agent, **options):

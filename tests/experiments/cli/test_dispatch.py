@@ -77,7 +77,7 @@ def test_help_and_typos_import_nothing_heavy():
         ("eval --random", "--env-id"),
         ("eval --random --env-id Breakout", "Did you mean 'MinAtar/Breakout-v"),
         ("eval --random --env-id Doors-v0 --epsilon 0.1", "takes no --epsilon"),
-        ("eval run --env-id Doors-v0", "its own env"),
+        ("eval run --frame-stack 2", "its own --frame-stack"),
         ("eval run --epsilon 1.5", "between 0 and 1"),
         ("train pqn --env-id CartPole-v1 --num-minibatches 7", "must divide the 2048 transitions"),
         ("train dqn --preset cleanrl --wandb_project_name x", "MLFLOW_EXPERIMENT_NAME"),
@@ -152,7 +152,7 @@ def test_a_fault_of_our_own_keeps_its_whole_traceback(monkeypatch):
 def test_envs_lists_the_agents_that_fit(capsys):
     cli.main(["envs"])
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
-    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, pqn, ppo, ppo_rnn")
+    assert "Discrete(2)" in lines["CartPole-v1"] and lines["CartPole-v1"].endswith("dqn, rainbow, pqn, ppo, ppo_rnn")
     assert lines["Pendulum-v1"].endswith("ppo, ppo_rnn, ddpg, td3, sac, fast_td3")
 
 
@@ -221,7 +221,7 @@ def test_a_run_on_the_cpu_hides_the_gpus_from_both_libraries(flags, tmp_path, mo
     assert seen == [("", "cpu") if flags else ("3", None), ("3", None)]
 
 
-@pytest.mark.parametrize("command", ["report . --out figure.pdf", "eval --random --env-id CartPole-v1 --gif film.mp4"])
+@pytest.mark.parametrize("command", ["report . --out figure.docx", "eval --random --env-id CartPole-v1 --gif film.mp4"])
 def test_no_file_gets_another_format_than_its_suffix_says(command, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(command.split())

@@ -66,7 +66,7 @@ def test_every_kind_of_range_reaches_the_run_in_its_options_type():
     assert repr(sorted(seen("buffer_size"))) == "[1000, 5000, 9000]"
     assert (seen("hidden_sizes"), seen("optimizer")) == ({(8,), (16, 16)}, {"adam", "rmsprop"})
     assert (seen("max_episode_steps"), seen("doors"), seen("size"), seen("seed")) == ({5, 6}, {(0, 4), 2}, {9}, {7})
-    assert all(run.run.scored_on == {"size": 9} for run in runs)
+    assert all(run.run.evaluation_env.kwargs == {"size": 9} for run in runs)
 
 
 @pytest.mark.parametrize("name", BUILTIN_AGENTS)

@@ -48,7 +48,9 @@ def ensembles(monkeypatch):
 @slow
 @pytest.mark.parametrize("agent", BUILTIN_AGENTS)
 def test_each_member_has_an_ordinary_run_that_is_the_same_alone(agent, device, ensembles):
-    env_id = {"dqn": "CartPole-v1", "pqn": "probes:Gated", "ppo_rnn": "CartPoleNoVel-v1"}.get(agent, "Pendulum-v1")
+    env_id = {"dqn": "CartPole-v1", "rainbow": "CartPole-v1", "pqn": "probes:Gated", "ppo_rnn": "CartPoleNoVel-v1"}.get(
+        agent, "Pendulum-v1"
+    )
     options = {"device": device, "eval_every": 80, "normalize_obs": True}
     first, _, last = short(agent, env_id, seeds=[1, 2, 3], vmap=3, run_dir="many", **options)
     [alone] = short(agent, env_id, seeds=[3], jit=True, whole_rounds=True, run_dir="one", **options)
@@ -125,7 +127,7 @@ ON_POLICY = RUN | SMALL | {"num_minibatches": 1, "update_epochs": 1}
 @long
 @pytest.mark.parametrize("agent", [agent for agent in AGENTS if (RELEASED / f"{agent}.py").exists()])
 def test_a_copy_of_a_released_agent_trains_to_the_weights_of_todays(agent):
-    env_id = "CartPole-v1" if agent in ("dqn", "pqn") else "Pendulum-v1"
+    env_id = "CartPole-v1" if agent in ("dqn", "pqn", "rainbow") else "Pendulum-v1"
     options = RUN | SMALL | REPLAY if agent in REPLAY_AGENTS else ON_POLICY
     copy = shutil.copy(RELEASED / f"{agent}.py", "mine.py")
     copied, ours = (tandemrl.train(each, env_id, seeds=[1, 2], vmap=2, **options)[1] for each in (copy, agent))
