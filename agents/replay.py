@@ -209,13 +209,13 @@ class ReplayBuffer:
         """`_draw`, with all the slots of each sequence. It draws many first steps, and keeps those that have room."""
         first, chances = self._draw(reader, Count(1, 1), 4 * count + 32 * length)
         steps = torch.arange(length, device=reader.device)
-        made, _, same = streams.ahead(reader, first, steps[-1:])
-        fitting = (same & (made == length - 1)).cumsum(0)
+        _, fits = streams.ahead(reader, first, steps[-1:])
+        fitting = fits.cumsum(0)
         problem = f"The replay memory has too few sequences of {length} steps"
         demand(fitting[-1] > 0, f"{problem}. Add more batches of shape [steps, envs] first")
         wanted = torch.arange(count, device=reader.device) % fitting[-1].clamp(min=1)
         chosen = torch.searchsorted(fitting, wanted, right=True).clamp(max=len(first) - 1)
-        _, slots, _ = streams.ahead(reader, first[chosen], steps[:, None])
+        slots, _ = streams.ahead(reader, first[chosen], steps[:, None])
         return slots.T.flatten(), None if chances is None else chances[chosen]
 
     def _gather(self, reader: Reader, slots: Tensor) -> dict[Key, Tensor]:
@@ -225,13 +225,13 @@ class ReplayBuffer:
         """The n-step transitions that start in these slots."""
         # All the steps are read at once. If each read waited for the last, XLA's code would grow as n_step².
         steps = torch.arange(self._n_step, device=first.device)[:, None]
-        ahead, slots, same = streams.ahead(reader, first, steps)
+        slots, follows = streams.ahead(reader, first, steps)
         rewards, terminated, truncated = (
             reader.take(key, slots.flatten()).view(slots.shape) for key in ("reward", *streams.ENDS)
         )
-        stops = terminated.logical_or(truncated) | ~torch.cat([same[1:], same[-1:]])
-        taken = torch.where(stops, ahead, ahead[-1]).amin(0)
-        last = slots.gather(0, taken.clamp(0, self._n_step - 1)[None])[0]
+        stops = terminated.logical_or(truncated) | ~follows.roll(-1, 0)
+        taken = torch.where(stops, steps.float(), self._n_step - 1).amin(0)  # Torch's amin is slow for integers.
+        last = slots.gather(0, taken.long().clamp(0, self._n_step - 1)[None])[0]
 
         reward = rewards[0]
         discount = torch.full_like(reward, self._gamma)

@@ -4,7 +4,6 @@ import argparse
 import copy
 import importlib
 import os
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ import torch
 import torch.nn.functional as F
 from cases import CARTPOLE
 from measure import origin
-from overlays import overlay
 from records import RESULTS, Entry, Records, from_runs, spread
 from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule
@@ -149,8 +147,10 @@ def steps(device: torch.device) -> dict[str, Side]:
 
 
 def priorities(device: torch.device) -> dict[str, Side]:
-    """A prioritised draw of CartPole's transitions with its write-back, from a large and a small memory."""
-    sys.path.append(str(overlay("torchrl")))
+    """A prioritised draw of CartPole's transitions with its write-back, from a large and a small memory.
+
+    It needs TorchRL, and the version of torch for which TorchRL's wheel was built.
+    """
     peer = importlib.import_module("torchrl.data")
 
     def rows(count: int) -> TensorDict:
@@ -158,15 +158,17 @@ def priorities(device: torch.device) -> dict[str, Side]:
         entries |= {"reward": torch.randn(count), "action": torch.randint(2, (count,))}
         return TensorDict(entries | {"terminated": torch.rand(count) < 0.05}, count, device=device)
 
-    def ours(count: int, compiled: bool = True) -> Side:
+    def ours(count: int, compiled: bool = True, scanned: bool = False) -> Side:
         replay = tandemrl.ReplayBuffer(count, prioritized=0.6)
         replay.add(rows(count))
 
-        def draw() -> TensorDict:
+        def draw(*_: Tensor) -> TensorDict:
             batch = replay.sample(DRAWN, beta=0.4)
             replay.set_priority(batch["index"], batch["reward"].abs())
             return batch
 
+        if scanned:
+            return Side(partial(tandemrl.jit(draw).scan, torch.zeros(SCAN_ROWS, device=device)), SCAN_ROWS)
         return Side(tandemrl.jit(draw) if compiled else draw, compiles=compiled)
 
     storage = peer.LazyTensorStorage(1_000_000, device=device)
@@ -182,6 +184,8 @@ def priorities(device: torch.device) -> dict[str, Side]:
         "Plain torch, a million rows": ours(1_000_000, compiled=False),
         "One `jit` call, a million rows": ours(1_000_000),
         "One `jit` call, 10,000 rows": ours(10_000),
+        f"In a scan of {SCAN_ROWS}, a million rows": ours(1_000_000, scanned=True),
+        f"In a scan of {SCAN_ROWS}, 10,000 rows": ours(10_000, scanned=True),
     }
 
 
@@ -246,7 +250,7 @@ def describe(entry: Entry) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=WORKS, help="the work to time (default: all, but graphs only on a GPU)"
+        "--only", nargs="+", choices=WORKS, help="the work to time (default: all but priorities; graphs need a GPU)"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=15, help="how many turns each side has")
@@ -263,7 +267,8 @@ def main() -> None:
     folder = args.out or RESULTS
     folder.mkdir(parents=True, exist_ok=True)
     records = Records(folder)
-    for work in args.only or [name for name in WORKS if name != "graphs" or args.device == "cuda"]:
+    left_out = {"priorities"} if args.device == "cuda" else {"priorities", "graphs"}
+    for work in args.only or [name for name in WORKS if name not in left_out]:
         entries = compare(work, torch.device(args.device), args.rounds, args.seconds)
         print(*map(describe, entries), sep="\n", flush=True)
         records.put(entries)

@@ -5,6 +5,7 @@ A program changes a copy of the tree. If it changes few of many leaves, it copie
 """
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -42,7 +43,8 @@ class Priorities:
         while size > _WIDEST_ROOT:
             size = -(-size // _PAGE)
             shapes.append((size, _PAGE))
-        self.levels = untraced(lambda: [_zeros(shape, device) for shape in (*shapes, (1, size))])
+        shapes.append((1, (math.isqrt(size - 1) + 1) ** 2))
+        self.levels = untraced(lambda: [_zeros(shape, device) for shape in shapes])
         self.highest = untraced(lambda: _zeros((), device) + 1)
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
@@ -50,7 +52,7 @@ class Priorities:
         copies = self._copies()
         *lower, weights = self.levels
         # Each level has numbers of its own. One float32 could not tell a million rows apart.
-        first, *uniforms = torch.rand(len(self.levels), count, 1, dtype=torch.float32, device=weights.device)
+        first, *uniforms = torch.rand(len(self.levels), 2, count, 1, dtype=torch.float32, device=weights.device)
         child = place = _choose(weights, first)
         for level, uniform in zip(reversed(lower), uniforms, strict=True):
             page = place.clamp(max=len(level) - 1)
@@ -174,9 +176,18 @@ def _read(level: Tensor, pages: Tensor, copies: _Copies | None) -> Tensor:
     return copies.read(pages) if copies and level is copies.leaves else level.index_select(0, pages)
 
 
-def _choose(weights: Tensor, uniform: Tensor) -> Tensor:
+def _choose(pages: Tensor, uniforms: Tensor) -> Tensor:
+    """A place on each page. Running sums are slow, so it takes the page as a square, and draws a row of that first."""
+    side = math.isqrt(pages.shape[1])
+    squares = pages.view(-1, side, side)
+    row = _column(squares.sum(2), uniforms[0])
+    among_all = row if len(pages) == 1 else row + side * torch.arange(len(row), device=row.device)
+    return row * side + _column(squares.view(-1, side).index_select(0, among_all), uniforms[1])
+
+
+def _column(weights: Tensor, uniform: Tensor) -> Tensor:
     """For each row, the last column that begins below its share of the total. No rounding picks a weight of 0."""
     sums = weights.cumsum(1)
     begun = (weights > 0) & (sums - weights <= uniform * sums[:, -1:])
     columns = torch.arange(weights.shape[1], dtype=torch.int32, device=weights.device)
-    return (begun * columns).amax(1).long()
+    return (begun * columns).amax(1).long().clamp(0, len(columns) - 1)

@@ -51,17 +51,14 @@ def with_cuts(rows: dict[Key, Tensor]) -> dict[Key, Tensor]:
     return rows | {"truncated": flags.masked_fill(cuts.view(flags.shape), 1)}
 
 
-def ahead(reader: Reader, slots: Tensor, steps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Follows the envs of these slots for so many steps, or as far as the newest row.
-
-    Returns:
-        The steps that were made, the slots that they led to, and whether those are of the same stream.
-    """
+def ahead(reader: Reader, slots: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """The slots that lie so many steps after these, and whether each really holds that later step of the same env."""
     width = reader.tags(slots, 0).long().clamp(1, reader.capacity)
-    steps = steps.minimum(reader.newer_than(slots) // width)
-    later = slots + steps * width
-    later = torch.where(later >= reader.capacity, later - reader.capacity, later)
-    return steps, later, reader.tags(later.flatten(), 1).view(later.shape) == reader.tags(slots, 1)
+    distance = steps * width
+    is_added = distance <= reader.newer_than(slots)
+    later = slots + distance * is_added
+    later = later - reader.capacity * (later >= reader.capacity)
+    return later, is_added & (reader.tags(later.flatten(), 1).view(later.shape) == reader.tags(slots, 1))
 
 
 def ended(sequences: Mapping[Key, Tensor]) -> Tensor:
