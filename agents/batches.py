@@ -12,11 +12,24 @@ from tandemrl.bridge.interop import devices, trees
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.nested.count import Count
+from tandemrl.jaxenvs.players import TURN_SIGN
 
 
 def transitions(rollout: TensorDict) -> TensorDict:
     """The entries of a rollout that a replay memory has to keep."""
-    return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    signs = [] if rollout.get(TURN_SIGN, None) is None else [TURN_SIGN]
+    return rollout.select("obs", "action", "reward", "next_obs", "terminated", "truncated", *signs)
+
+
+def discounts(batch: TensorDict, gamma: float) -> Tensor:
+    """The factor on the value of each transition's next state.
+
+    It is γ, or an n-step sample's own "discount", and 0 after a terminal state. In self-play it is negative where the
+    other player moves next, since that value is theirs.
+    """
+    discount = batch.get("discount", gamma) * ~batch["terminated"]
+    sign = batch.get(TURN_SIGN, None)
+    return discount if sign is None else discount * sign
 
 
 def draw_batches(replay: ReplayBuffer, shape: tuple[int | Count, ...], gamma: float) -> TensorDict:
@@ -28,11 +41,11 @@ def draw_batches(replay: ReplayBuffer, shape: tuple[int | Count, ...], gamma: fl
         gamma: The discount for one step. An n-step memory gives its own.
 
     Returns:
-        A TensorDict of batch size `shape[:-1]`. In place of "terminated" and "truncated" it has "discount", the factor
-        on the next state's value, which is 0 after a terminal state.
+        A TensorDict of batch size `shape[:-1]`. In place of "terminated" and "truncated" it has "discount", which is
+        their `discounts`.
     """
     batches = replay.sample(shape)
-    batches["discount"] = batches.get("discount", gamma) * ~batches["terminated"]
+    batches["discount"] = discounts(batches, gamma)
     del batches["terminated"], batches["truncated"]
     batches.batch_size = batches.batch_size[:-1]
     return batches

@@ -12,6 +12,7 @@ Options:
 
 A time limit is not a terminal state, so (1) bootstraps through `truncated`. With an action mask, every max and
 argmax is over the legal actions, and so is exploration.
+In self-play, γ has a minus sign where the other player moves next.
 """
 
 from collections.abc import Callable, Iterator
@@ -289,4 +290,4 @@ def sizes(config: Config) -> Sizes:
     )
 
 
-SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)
+SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes, self_play=True)

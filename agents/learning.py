@@ -1,6 +1,13 @@
 """The parts of an agent's training loop: its round, schedules, batches, gradient steps, metrics and checkpoints."""
 
-from tandemrl.agents.batches import draw_batches, replace_where, shuffled_batches, shuffled_sequences, transitions
+from tandemrl.agents.batches import (
+    discounts,
+    draw_batches,
+    replace_where,
+    shuffled_batches,
+    shuffled_sequences,
+    transitions,
+)
 from tandemrl.agents.progress import Metrics, as_floats, episode_metrics, episodes, round_metrics, twin_metrics
 from tandemrl.agents.ranks import average_over_ranks
 from tandemrl.agents.rounds import Round
@@ -28,6 +35,7 @@ __all__ = [
     "average_over_ranks",
     "descend",
     "discounted_sums",
+    "discounts",
     "draw_batches",
     "due",
     "episode_metrics",

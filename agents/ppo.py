@@ -13,6 +13,7 @@ With ρ = π(a|s) / π_old(a|s), the clip takes away any gain from moving far fr
 
 s_t+1 is the observation before any reset. So at a time limit (1) bootstraps from the true last state, while (2) stops.
 With an action mask, π gives illegal actions no probability, so they count in neither ρ nor the entropy.
+In self-play, γ has a minus sign where the other player moves next.
 """
 
 import math
@@ -150,8 +151,9 @@ def advantages(rollout: TensorDict, next_value: Tensor, gamma: float, gae_lambda
         gamma: The discount γ.
         gae_lambda: λ.
     """
-    delta = rollout["reward"] + gamma * ~rollout["terminated"] * next_value - rollout["value"]  # (1)
-    trace = gamma * gae_lambda * ~(rollout["terminated"] | rollout["truncated"])
+    discount = learning.discounts(rollout, gamma)
+    delta = rollout["reward"] + discount * next_value - rollout["value"]  # (1)
+    trace = learning.discounts(rollout, gamma * gae_lambda) * ~rollout["truncated"]
     return discounted_sums(delta, trace)  # (2)
 
 
@@ -335,4 +337,6 @@ def sizes(config: Config) -> Sizes:
     return Sizes(rollout=rollout, drawn=config.update_epochs * rollout)
 
 
-SPEC = AgentSpec(action_spaces=(Discrete, MultiDiscrete, MultiBinary, Box), build_policy=build_policy, sizes=sizes)
+SPEC = AgentSpec(
+    action_spaces=(Discrete, MultiDiscrete, MultiBinary, Box), build_policy=build_policy, sizes=sizes, self_play=True
+)

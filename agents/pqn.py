@@ -8,6 +8,7 @@ bootstrap stable. Each rollout is fitted to its own λ-returns (Peng and William
     L = mean of (Q(s_t, a_t) - G_t)²                                                              (2)
 
 Where an episode meets its time limit, or the rollout ends, there is no G_t+1, and V(s_t+1) takes its place.
+In self-play, γ has a minus sign where the other player moves next.
 """
 
 from collections.abc import Callable, Iterator
@@ -112,7 +113,7 @@ def lambda_returns(q: nn.Module, rollout: TensorDict, gamma: float, q_lambda: fl
         cut, next_value, lambda obs: only_legal(q(obs), obs).amax(1), rollout["next_obs"]
     )
 
-    discount = gamma * ~rollout["terminated"]
+    discount = learning.discounts(rollout, gamma)
     trace = q_lambda * discount * ~cut  # the weight of G_t+1
     return discounted_sums(rollout["reward"] + (discount - trace) * next_value, trace)  # (1)
 
@@ -230,4 +231,4 @@ def sizes(config: Config) -> Sizes:
     return Sizes(rollout=rollout, drawn=config.update_epochs * rollout)
 
 
-SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)
+SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes, self_play=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tandemrl.bridge.interop import reads
 from tandemrl.bridge.lowering.capture import nesting
+from tandemrl.jaxenvs.players import IN_PLAY, TURN_SIGN
 
 _EPISODES = "charts/episodes"
 
@@ -83,12 +84,13 @@ def measured(means: Iterable[tuple[str, Sequence[float]]]) -> dict[str, float]:
 def episodes(rollout: TensorDict) -> Metrics:
     """The count, mean return and mean length of the episodes that ended in a rollout, before they are read."""
     ended = rollout["terminated"] | rollout["truncated"]
+    if (in_play := rollout.get(IN_PLAY, None)) is not None:
+        ended = ended & in_play
     count = ended.sum()
-    return {
-        _EPISODES: Mean(count, count.clamp(max=1)),
-        "charts/episodic_return": Mean(rollout["episode_return"].where(ended, 0).sum(), count),
-        "charts/episodic_length": Mean(rollout["episode_length"].where(ended, 0).sum(), count),
-    }
+    metrics: Metrics = {_EPISODES: Mean(count, count.clamp(max=1))}
+    if rollout.get(TURN_SIGN, None) is None:  # What a policy wins from itself says nothing of its strength.
+        metrics["charts/episodic_return"] = Mean(rollout["episode_return"].where(ended, 0).sum(), count)
+    return metrics | {"charts/episodic_length": Mean(rollout["episode_length"].where(ended, 0).sum(), count)}
 
 
 def round_metrics(rollout: TensorDict, metrics: Mapping[str, Tensor | float | Mean]) -> dict[str, float]:

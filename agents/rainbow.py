@@ -17,7 +17,7 @@ Here p' comes from a trailing copy of the network. An end of the atoms moves out
     n_step        r becomes the discounted sum of the next n rewards, s' the state after them, and γ becomes γⁿ.
 
 A time limit is not a terminal state, so (2) bootstraps through `truncated`. With an action mask, every argmax is over
-the legal actions, and so is exploration.
+the legal actions, and so is exploration. In self-play, γ has a minus sign where the other player moves next.
 """
 
 from collections.abc import Callable, Iterator
@@ -281,7 +281,7 @@ def build(config: Config, envs: VectorEnv) -> Rainbow:
 
     def update(schedule: TensorDict) -> dict[str, Tensor]:
         batch = replay.sample(config.batch_size, beta=schedule["beta"])
-        batch["discount"] = batch.get("discount", config.gamma) * ~batch["terminated"]
+        batch["discount"] = learning.discounts(batch, config.gamma)
         m = td_target(config, q, target.network, batch)
         outputs = of_action(q.outputs(batch["obs"], noisy=True), batch["action"] - greedy.first_action)
         losses, errors = losses_and_errors(config, outputs, m)
@@ -373,4 +373,4 @@ def sizes(config: Config) -> Sizes:
     )
 
 
-SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes)
+SPEC = AgentSpec(action_spaces=(Discrete,), build_policy=build_policy, sizes=sizes, self_play=True)

@@ -15,6 +15,7 @@ from tandemrl.bridge.nested.count import Count
 from tandemrl.bridge.nested.priorities import Priorities
 from tandemrl.bridge.nested.ring import EMPTY, STREAM, Key, Reader, Ring
 from tandemrl.jaxenvs.parameters import integer, number, probability
+from tandemrl.jaxenvs.players import TURN_SIGN
 
 _FROM_LAST_STEP = ("next_obs", *streams.ENDS)
 _MOST_PRIORITIES = 2**28
@@ -235,14 +236,19 @@ class ReplayBuffer:
 
         reward = rewards[0]
         discount = torch.full_like(reward, self._gamma)
+        made: dict[Key, Tensor] = {}
+        if TURN_SIGN in self._ring.columns:  # Each reward counts from the side of the first step's mover.
+            signs = reader.take(TURN_SIGN, slots.flatten()).view(slots.shape).where(steps <= taken, 1).cumprod(0)
+            rewards, made[TURN_SIGN] = rewards * signs.roll(1, 0), signs[-1]
         for step in range(1, self._n_step):
             goes_on = taken >= step
             reward = torch.where(goes_on, reward + discount * rewards[step], reward)
             discount = torch.where(goes_on, discount * self._gamma, discount)
+        made["reward"] = reward
 
         def entry(key: Key) -> Tensor:
             name = key if isinstance(key, str) else key[0]
-            return reward if key == "reward" else reader.take(key, last if name in _FROM_LAST_STEP else first)
+            return made[key] if key in made else reader.take(key, last if name in _FROM_LAST_STEP else first)
 
         return {key: entry(key) for key in self._ring.columns if key != STREAM} | {"discount": discount}
 

@@ -66,3 +66,5 @@ class AgentSpec:
     """`build_policy(config, spaces)` makes the module that `Progress.policy` is, untrained and on the CPU."""
     sizes: Callable[[Any], Sizes]
     """`sizes(config)` says how many transitions the agent handles at a time."""
+    self_play: bool = False
+    """Whether the agent can learn a game with turns, since it takes all its discounts from `learning.discounts`."""

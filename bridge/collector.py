@@ -21,9 +21,11 @@ from tandemrl.bridge.lowering.running.function import is_enabled
 from tandemrl.bridge.lowering.source import user_line, user_stacklevel
 from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Memory, Policy
+from tandemrl.bridge.rollout.stand_ins import with_stand_ins
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
+from tandemrl.jaxenvs.players import IN_PLAY
 
 _MODES = ("auto", "fused", "stepwise")
 
@@ -63,7 +65,7 @@ class Collector:
         self._steps = integer("steps", steps, minimum=1)
         if carry is None and hasattr(policy, "initial_carry") and _requires_carry(policy):
             carry = policy.initial_carry(envs.num_envs)
-        self._policy = Policy(policy, envs.actions, carry, envs.device)
+        self._policy = Policy(policy, envs.actions, carry, envs.device, envs.marks)
         self._stepwise = StepwiseRollouts(envs, self._policy, self._steps)
         self.__wrapped__ = policy  # where the search for a jitted function's guards finds it
         if mode == "fused" and not isinstance(envs, JaxVectorEnv):
@@ -144,6 +146,8 @@ class Collector:
         return self._fused
 
     def _batch(self, entries: dict[str, Any]) -> TensorDict:
+        if IN_PLAY in self._envs.marks:
+            entries = with_stand_ins(entries, self._envs.num_agents)
         return TensorDict(entries, batch_size=(self._steps, self._envs.num_envs), device=self._envs.device)
 
     def _needs_no_keywords(self) -> bool:

@@ -14,7 +14,7 @@ from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import integer, limit_for
 from tandemrl.jaxenvs.registry import as_env
-from tandemrl.jaxenvs.wrappers.batched import Batched
+from tandemrl.jaxenvs.wrappers.multiplayer import batch_of
 
 __all__ = ["VectorEnv", "make_vec"]
 
@@ -31,7 +31,7 @@ def make_vec(
 
     Args:
         env: An id, an `Env`, or one of Gymnasium's `FuncEnv`s.
-        num_envs: How many copies to make.
+        num_envs: How many copies to make. A team's batch has a row for each agent of each copy.
         device: Where the envs run and their tensors lie. `None` takes the current GPU if torch has one.
         max_episode_steps: The time limit. `None` takes the env's own.
         env_kwargs: The env's parameters, if `env` is an id.
@@ -46,5 +46,5 @@ def vectorize(
     if isinstance(env, HostEnv):
         return HostVectorEnv(HostBatch(env, num_envs, limit_for(env, max_episode_steps)), device, hooks)
     key = ByIdentity(env), integer("num_envs", num_envs, minimum=1), limit_for(env, max_episode_steps), "program"
-    program = kept(key, lambda: EnvProgram(Batched(env, num_envs, max_episode_steps)))  # one that is traced, if any
+    program = kept(key, lambda: EnvProgram(batch_of(env, num_envs, max_episode_steps)))  # one that is traced, if any
     return JaxVectorEnv(program, device, hooks)

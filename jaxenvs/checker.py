@@ -14,6 +14,7 @@ import numpy as np
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, overrides
 from tandemrl.jaxenvs.keys import seed_data
+from tandemrl.jaxenvs.players import env_structs, has_turns
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import can_render
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
@@ -25,6 +26,7 @@ from tandemrl.jaxenvs.wrappers.legal import (
     legal_actions,
     refuse_a_misnamed_mask,
 )
+from tandemrl.jaxenvs.wrappers.multiplayer import batch_of
 
 _NUM_ENVS = 8
 _NUM_STEPS = 256
@@ -44,16 +46,16 @@ def check_env(env: Env) -> None:
     name = type(env).__name__
     attributes = _attributes(env)
     with _explained(f"{name}.reset or step"):
-        batched = Batched(env, _NUM_ENVS)
+        batched = batch_of(env, _NUM_ENVS)
     _check_attributes(env, attributes)
 
     legal = legal_actions(env)
     refuse_a_misnamed_mask(env)
     if legal is None and MASK in getattr(env.observation_space, "spaces", ()):
         warnings.warn(f'No built-in agent takes an "{MASK}" with the actions {env.action_space}.', stacklevel=2)
-    actions = _random_actions(env.action_space)
+    actions = _random_actions(env.action_space, batched.num_envs)
     with _explained(f"{name}.reset or step"):
-        _check_one_step(env, actions[0, 0])
+        _check_one_step(env, actions[0, : env.num_agents].reshape(env_structs(env, env.action_space).shape))
     with _explained(f"{name} under jax.vmap"):
         state = _check_rollout(batched, actions, legal)
     _check_render(env, batched.env_states(state, [0])[0])
@@ -108,12 +110,12 @@ def _check_attributes(env: Env, before: dict[str, list[Any]]) -> None:
             )
 
 
-def _random_actions(space: gymnasium.Space) -> jax.Array:
+def _random_actions(space: gymnasium.Space, rows: int) -> jax.Array:
     space = copy.deepcopy(space)  # seeding must not disturb the env's own
     space.seed(0)
-    samples = [space.sample() for _ in range(_NUM_STEPS * _NUM_ENVS)]
+    samples = [space.sample() for _ in range(_NUM_STEPS * rows)]
     struct = space_structs(space)
-    return jnp.asarray(np.array(samples, struct.dtype).reshape(_NUM_STEPS, _NUM_ENVS, *struct.shape))
+    return jnp.asarray(np.array(samples, struct.dtype).reshape(_NUM_STEPS, rows, *struct.shape))
 
 
 def _check_one_step(env: Env, action: Any) -> None:
@@ -140,6 +142,9 @@ def _check_one_step(env: Env, action: Any) -> None:
                     f"{label} from {name}.{method} has dtype {dtype}, but its space holds {wanted}, so fractions "
                     "would be lost. Cast it with .astype, or change the space."
                 )
+    for position in (state, step.state) if has_turns(env) else ():
+        if np.asarray(player := env.player_to_move(position)).tolist() not in (0, 1):
+            raise InputError(f"{name}.player_to_move must return 0 or 1, not {player}.")
     for field in ("terminated", "truncated"):
         dtype = jnp.result_type(getattr(step, field))
         if dtype != np.bool_:
@@ -185,7 +190,7 @@ def _check_rollout(batched: Batched, actions: jax.Array, legal: LegalActions | N
     @jax.jit
     def play(stream: jax.Array, actions: Any) -> Any:
         state, obs = batched.reset(stream)
-        keys = jax.random.split(jax.random.key(0), (_NUM_STEPS, _NUM_ENVS))
+        keys = jax.random.split(jax.random.key(0), (_NUM_STEPS, batched.num_envs))
         (state, _), transitions = jax.lax.scan(step, (state, obs), (keys, actions))
         return obs, state, transitions
 

@@ -19,8 +19,9 @@ class Step:
     Attributes:
         state: The next state, a pytree. Parameters that vary by env or episode live here.
         obs: The next observation: an array, or a dict of arrays.
-        reward: A scalar.
-        terminated: Whether the episode reached a true end, after which nothing more can be earned.
+        reward: A scalar. In a team, each agent has one. In a game with turns, it is that of the player who has moved.
+        terminated: Whether the episode reached a true end, after which nothing more can be earned. A team may give a
+            flag for each agent, and has ended once all are true.
         truncated: For envs with a cut-off of their own. The time limit is applied outside.
         info: Arrays to pass on in the vector env's info and the batch's "info".
     """
@@ -64,11 +65,14 @@ class Env:
         observation_space: A `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a `Dict` of them.
         action_space: One of the same, but not a `Dict`.
         max_episode_steps: The time limit, or `None` for no limit.
+        num_agents: Above 1, the env is a team, whose agents move at once. Observations, actions and rewards then have
+            a leading axis of agents, and the spaces describe one agent.
     """
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     max_episode_steps: int | None = None
+    num_agents: int = 1
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """Starts an episode, and returns its first state and observation."""
@@ -81,6 +85,11 @@ class Env:
     def render(self, state: Any) -> np.ndarray:
         """Draws one state as an RGB uint8 image. Optional, and never traced: it gets NumPy arrays and typed keys."""
         raise NotImplementedError(f"{type(self).__name__} does not define render(state).")
+
+    def player_to_move(self, state: Any) -> Any:
+        """Whose turn it is, 0 or 1. Defining it makes the env a game of two players, in which one's gain is the other's
+        loss. Each observation is then from the side of the player to move."""
+        raise NotImplementedError(f"{type(self).__name__} does not define player_to_move(state).")
 
     def __tandemrl_hints__(self) -> Hints:
         """How this env is best run. The name is one that no attribute of a user's subclass can clash with."""

@@ -42,6 +42,7 @@ _SOURCES = {
     "gymnax": "gymnax:make",
     "brax": "physics:brax",
     "playground": "physics:playground",
+    "jaxmarl": "jaxmarl:make",
     "jumanji": "jumanji:make",
     "pgx": "pgx:make",
     "xminigrid": "xminigrid:make",
@@ -145,6 +146,11 @@ def make(id: Any, **kwargs: Any) -> "Env":
     if source in _SOURCES:
         return pkgutil.resolve_name(f"tandemrl.jaxenvs.adapters.{_SOURCES[source]}")(name, **kwargs)
     return _objects().from_factory(id, _imported(source, name), kwargs)
+
+
+def with_turns(id: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which a game leaves both players' moves to the caller. pgx's otherwise play one at random."""
+    return kwargs | {"self_play": True} if canonical_id(id).startswith("pgx:") else kwargs
 
 
 def as_env(given: Any, env_kwargs: dict[str, Any] | None = None) -> "Env":

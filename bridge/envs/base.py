@@ -69,10 +69,14 @@ class VectorEnv(gymnasium.vector.VectorEnv):
 
     Attributes:
         env: The env that is copied.
-        num_envs: How many copies there are.
+        num_envs: The rows of a batch: one for each copy, or in a team for each agent of each copy.
+        num_agents: How many neighbouring rows belong to one copy.
+        marks: The entries that a team or a game adds to each step's info, and to a rollout.
         max_episode_steps: The time limit, or `None` for no limit.
         device: Where the tensors lie.
     """
+
+    marks: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -85,6 +89,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     ) -> None:
         self.env = env
         self.num_envs = num_envs
+        self.num_agents = env.num_agents
         self.max_episode_steps = max_episode_steps
         self.device = device
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "render_modes": ["rgb_array"]}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tandemrl._errors import counted
 from tandemrl.bridge.envs.actions import StagedActions, as_tensor
-from tandemrl.bridge.envs.base import Hooks, VectorEnv, begin_reset
+from tandemrl.bridge.envs.base import Hooks, Infos, VectorEnv, begin_reset
 from tandemrl.bridge.envs.lent_state import LentState
 from tandemrl.bridge.envs.program import EnvProgram, ProgramState
 from tandemrl.bridge.envs.saved_state import restored
@@ -22,6 +22,7 @@ from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for, cpu_options_for_costly_envs
 from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.keys import random_seed, seed_data
+from tandemrl.jaxenvs.players import IN_PLAY
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
 _GPU_STEPS_AHEAD = 2
@@ -48,6 +49,7 @@ class JaxVectorEnv(VectorEnv):
         batched = program.batched
         super().__init__(batched.env, batched.num_envs, batched.max_episode_steps, device, hooks=hooks)
         self.program = program
+        self.marks = batched.marks
         self._packed: Packed | None = None
         self._lent: LentState | None = None
         self._steps: dict[bool, _Step] = {}  # for integer actions, and for any others
@@ -84,7 +86,7 @@ class JaxVectorEnv(VectorEnv):
         taken = self._provide_starts()
         state, carriers, starts = step.program(state, step.actions.send(actions), self._stock.arrays() if taken else ())
         results = step.results.export_tree(carriers, self.device)
-        obs, final_obs, reward, returns, lengths, terminated, truncated, ended, invalid, info = results
+        obs, final_obs, reward, returns, lengths, terminated, truncated, ended, invalid, info, marks = results
         if self._asynchronous:
             self._unchecked_steps += 1
             if self._unchecked_steps >= _GPU_STEPS_BETWEEN_CHECKS:
@@ -94,14 +96,22 @@ class JaxVectorEnv(VectorEnv):
         self._move_to(state)
         if taken:
             self._starts_taken = [*taken, starts][-_GPU_STEPS_AHEAD if self._asynchronous else -1 :]
-        if info and self.hooks.infos:
-            self.hooks.infos.observe(info, ended)
-        episode = {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": ended}
-        return obs, reward, terminated, truncated, info | episode
+        if info:
+            self.observe_infos(info, ended)
+        just_ended = ended & marks[IN_PLAY] if IN_PLAY in marks else ended
+        episode = {"final_obs": final_obs, "episode": {"r": returns, "l": lengths}, "_episode": just_ended}
+        return obs, reward, terminated, truncated, info | marks | episode
+
+    def observe_infos(self, infos: Infos, ended: Tensor) -> None:
+        """Shows one step or a rollout to the hooks' observer, for whom a team's episode ends with its last agent's."""
+        if self.hooks.infos:
+            if self.num_agents > 1:
+                ended = ended.unflatten(-1, (-1, self.num_agents)).all(-1).repeat_interleave(self.num_agents, -1)
+            self.hooks.infos.observe(infos, ended)
 
     def render(self) -> tuple[np.ndarray, ...]:
         """One RGB frame for each env."""
-        return tuple(map(self.env.render, self.env_states(range(self.num_envs))))
+        return tuple(map(self.env.render, self.env_states(range(self.program.batched.copies))))
 
     def env_states(self, indices: Iterable[int]) -> list[Any]:
         """Copies of some envs' own states, as `Env.render` takes them."""
@@ -247,7 +257,7 @@ class JaxVectorEnv(VectorEnv):
             )
             numbers = new.reward, new.episode_return, new.episode_length
             flags = new.terminated, new.truncated, new.ended
-            results = new.obs, new.final_obs, *numbers, *flags, state.invalid_action, new.info
+            results = new.obs, new.final_obs, *numbers, *flags, state.invalid_action, new.info, new.marks
             return packing.pack_tree(state), results, state.batched.starts
 
         arguments = packing.carriers, actions.structs, self._stock.structs if self.starts else ()
@@ -264,5 +274,5 @@ class JaxVectorEnv(VectorEnv):
     def _compile(self, name: str, function: Program, *args: Any, variant: object = None) -> Program:
         work = self.program.identity, name, variant
         options = cpu_options_for_costly_envs() if self.starts else IN_SEQUENCE
-        with clock.waiting_for(f"the {name} of {counted(self.num_envs, 'env')}"):
+        with clock.waiting_for(f"the {name} of {counted(self.program.batched.copies, 'env')}"):
             return compile_for(self.device, function, *args, cpu_options=options, work=work)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from tandemrl._errors import InputError
 from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.interop.devices import wait_for_torch
 from tandemrl.bridge.interop.packing import TreePacking
@@ -18,6 +19,7 @@ from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 from tandemrl.jaxenvs.parameters import integer, step_limit
+from tandemrl.jaxenvs.players import agent_axes, has_turns
 from tandemrl.jaxenvs.wrappers.batched import Batched
 
 _CPU = torch.device("cpu")
@@ -105,6 +107,8 @@ class JaxBatch(NumpyBatch):
     """
 
     def __init__(self, env: Env, num_envs: int, limit: int | None, device: torch.device = _CPU) -> None:
+        if agent_axes(env) or has_turns(env):
+            raise InputError(f"{type(env).__name__} has several players, which only tandemrl.make_vec can step.")
         super().__init__(env, num_envs, limit)
         self._batched = Batched(env, num_envs, limit, use_env_limit=False)
         self._device = device

@@ -22,7 +22,7 @@ def restored(program: EnvProgram, tensors: Sequence[Tensor]) -> ProgramState:
     if _forms(arrays) != _forms(expected) and batched.hints.costly_reset:
         arrays = _from_format_1(arrays, jax.tree.leaves(batched.kept))
     if _forms(arrays) != _forms(expected):
-        raise InputError(f"This state was not saved from {batched.num_envs} envs of {type(batched.env).__name__}.")
+        raise InputError(f"This state was not saved from {batched.copies} envs of {type(batched.env).__name__}.")
     return jax.tree.unflatten(structure, arrays)
 
 

@@ -94,7 +94,7 @@ class FusedRollouts:
             _copy(memory.carry, policy.restarted(next_carry, new.ended))
             row = new._asdict() | {"obs": obs, "next_obs": new.final_obs}
             row = {name: row[name] for name in self._names if name != "info" or new.info}
-            return row | {"action": action} | policy.recorded(extras, carry)
+            return row | new.marks | {"action": action} | policy.recorded(extras, carry)
 
         with contextlib.nullcontext() if nest.recorder else as_default(self._generator, envs.device):
             entries = repeat(nest, Repetition(step=step, length=self.steps, generator=self._generator))
@@ -131,8 +131,7 @@ class FusedRollouts:
         reads.check([invalid_action], self._envs.actions.raise_if_invalid)
 
     def _observe(self, evidence: tuple[Any, Tensor]) -> None:
-        if self._envs.hooks.infos:
-            self._envs.hooks.infos.observe(*evidence)
+        self._envs.observe_infos(*evidence)
 
 
 class _RolloutCall(PlainCall):

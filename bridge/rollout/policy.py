@@ -55,14 +55,23 @@ class Policy:
         actions: The envs' rules for a batch of actions.
         carry: The initial value of the policy's memory, or `None`. Past this class, a carry is a flat list of tensors.
         device: Where the envs' tensors lie.
+        marks: The envs' entries of a batch besides `ENV_ENTRIES`.
     """
 
-    def __init__(self, function: Callable[..., Any], actions: Actions, carry: Any, device: torch.device) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        actions: Actions,
+        carry: Any,
+        device: torch.device,
+        marks: tuple[str, ...] = (),
+    ) -> None:
         if not callable(function):
             raise InputError(f"A policy is a function or nn.Module from observations to actions, not {function!r}.")
         self.function = function
         self._actions = actions
         self._device = device
+        self._taken = *ENV_ENTRIES, *marks
         self._rows = actions.shape[0]
         self._floats: set[str] = set()  # keywords
         tensors, self._carry_spec = trees.flatten(carry)
@@ -117,7 +126,7 @@ class Policy:
         if not isinstance(action, Tensor):
             raise InputError(f'The policy must return a tensor, or a dict with "action", not {type(action).__name__}.')
         self._actions.check_shape(action.shape)
-        clashes = extras.keys() & ENV_ENTRIES
+        clashes = extras.keys() & self._taken
         if clashes:
             raise InputError(
                 f"The policy returned {sorted(clashes)}, which the batch has already. Choose another name."

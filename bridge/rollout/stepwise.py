@@ -43,6 +43,7 @@ def play(
             "episode_return": totals["r"],
             "episode_length": totals["l"],
         }
+        row |= {name: info.pop(name) for name in envs.marks}
         if info:
             row["info"] = info
         row |= policy.recorded(extras, carry)

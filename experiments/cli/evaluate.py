@@ -11,7 +11,7 @@ from tandemrl.experiments.cli.parser import Parser
 from tandemrl.experiments.config.env_recipe import EnvRecipe, as_ranges
 from tandemrl.experiments.config.options import Option
 from tandemrl.experiments.config.resume_options import RESUME_OPTIONS
-from tandemrl.experiments.config.settings import RUN_OPTIONS, RunOptions, as_saved, convert
+from tandemrl.experiments.config.settings import RUN_OPTIONS, RunOptions, as_saved, convert, opponent_named
 from tandemrl.experiments.runs.console import describe_info, describe_scores
 from tandemrl.jaxenvs import registry
 
@@ -32,6 +32,8 @@ _OPTIONS = [
     RUN_OPTIONS["device"],
     replace(RUN_OPTIONS["env_id"], help="The environment to play (default: the one that the run is scored on)."),
     replace(RUN_OPTIONS["env_kwargs"], help="Arguments for the environment, in place of all of the run's."),
+    replace(RUN_OPTIONS["opponent"], help='In a game with turns, play the run in this folder, or "random".'),
+    Option(name="opening_moves", kind="int", help="A game's first moves that are random (default: 2 against a run)."),
 ]
 _ENV_OPTIONS = [RUN_OPTIONS["frame_stack"], RUN_OPTIONS["action_repeat"]]
 
@@ -60,12 +62,15 @@ def run(parser: Parser, arguments: list[str]) -> None:
 def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | None) -> None:
     from tandemrl.bridge.interop.devices import resolve_device, use_compilation_cache
     from tandemrl.experiments.evaluation.evaluator import Evaluator
+    from tandemrl.experiments.evaluation.matches import Opponent
     from tandemrl.experiments.runs.envs import build_env
-    from tandemrl.experiments.runs.loading import open_run
+    from tandemrl.experiments.runs.loading import open_opponent, open_run
     from tandemrl.experiments.runs.scoring import evaluation_seed
     from tandemrl.experiments.storage import cleanrl_models
+    from tandemrl.jaxenvs.players import has_turns
 
     use_compilation_cache()
+    opponent = Opponent()
     if args.run_dir and not model_file:
         saved = open_run(args.run_dir, given.get("device"), args.trust_code, args.best)
         options = _with_env(saved.settings.run, given)
@@ -74,6 +79,7 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         if "randomize" in given:
             recipe = options.evaluation_env
             env = build_env(replace(recipe, randomize=as_ranges(recipe.randomize | given["randomize"])))
+        opponent = open_opponent(replace(saved.settings, run=options), env, device, args.trust_code)
         defaults = {"episodes": saved.settings.run.eval_episodes, "seed": evaluation_seed(saved.settings.seed)}
         defaults["num_envs"] = saved.settings.num_envs
     else:
@@ -88,7 +94,11 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
         defaults = {"episodes": RunOptions.eval_episodes, "seed": 0}
     chosen: dict[str, Any] = defaults | {"epsilon": float(args.random)} | given
 
-    evaluator = Evaluator(env, chosen["episodes"], device, chosen.get("max_steps"), most_open=chosen.get("num_envs"))
+    if "opening_moves" in given and not has_turns(env):
+        raise InputError("--opening-moves goes with a self-play run, or with --opponent.")
+    opponent = replace(opponent, opening_moves=given.get("opening_moves"))
+    limit, most_open = chosen.get("max_steps"), chosen.get("num_envs")
+    evaluator = Evaluator(env, chosen["episodes"], device, limit, most_open=most_open, opponent=opponent)
     film = args.gif is not None
     if film and not evaluator.renders:
         raise InputError(f"{env_id} has no render(state), so there can be no GIF.")
@@ -105,7 +115,9 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
 
 
 def _with_env(options: RunOptions, given: dict[str, Any]) -> RunOptions:
-    """A run's options, with `--env-id` and `--env-kwargs` as those of its evaluation."""
+    """A run's options, with `--env-id`, `--env-kwargs` and `--opponent` as those of its evaluation."""
+    if given.get("opponent"):
+        options = replace(options, opponent=opponent_named(given["opponent"], options.self_play))
     if given.get("env_id") and (env_id := registry.canonical_id(given["env_id"])) != options.evaluation_env.env_id:
         options = replace(options, eval_env_id=env_id, eval_env_kwargs=None)
     return replace(options, eval_env_kwargs=as_saved(given["env_kwargs"])) if "env_kwargs" in given else options
@@ -122,6 +134,8 @@ def _check(args: argparse.Namespace, given: dict[str, Any], model: Path | None) 
         )
     if args.best and (model or args.random or not args.run_dir):
         raise InputError("--best scores a policy in a run's folder. It takes neither --random nor a model file.")
+    if given.get("opponent") and (model or not args.run_dir):
+        raise InputError("--opponent plays against a run's policy, so name that run's folder first.")
     if args.agent and not model:
         raise InputError("--agent goes with a .cleanrl_model file. A run folder names its own agent.")
     if args.run_dir and not model and given.keys() & {"frame_stack", "action_repeat"}:

@@ -11,7 +11,7 @@ from tandemrl.experiments.config.options import Option, parse_literal, replaced_
 _METAVARS = {"int": "N", "float": "X", "dict": "K=V"}
 _NAMED_METAVARS = {
     **dict.fromkeys(("config", "space"), "FILE"),
-    **dict.fromkeys(("run_dir", "study_dir", "init_from"), "DIR"),
+    **dict.fromkeys(("run_dir", "study_dir", "init_from", "opponent"), "DIR"),
     **dict.fromkeys(("preset", "study_name", "sampler"), "NAME"),
     "network": "MODULE:CLASS",
     "env_id": "ID",

@@ -13,7 +13,7 @@ Ranges = dict[str, tuple[float, float]]
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """All that is needed to build an env, as plain data. The last four fields are the options of those names."""
+    """All that is needed to build an env, as plain data. The last five fields are the options of those names."""
 
     env_id: str
     kwargs: dict[str, Any]
@@ -21,6 +21,7 @@ class EnvRecipe:
     action_repeat: int = 1
     randomize: Ranges = field(default_factory=dict)
     shapes_only: bool = False
+    self_play: bool = False
 
     def __post_init__(self) -> None:
         integer("frame_stack", self.frame_stack, minimum=1)

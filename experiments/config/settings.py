@@ -34,6 +34,10 @@ class RunOptions:
     """Score the policy on this environment, whose spaces have to fit. It gets neither --env-kwargs nor --randomize."""
     eval_env_kwargs: dict[str, Any] | None = None
     """Score the policy on the environment with these arguments, in place of all of --env-kwargs."""
+    self_play: bool = False
+    """In a game of two players who take turns, let the policy move for both."""
+    opponent: str | None = None
+    """Score the policy against that of the run in this folder, or against "random" (default with --self-play)."""
     frame_stack: int = 1
     """Observe the last N observations, stacked on a new leading axis. 1 leaves them as they are."""
     action_repeat: int = 1
@@ -103,17 +107,20 @@ class RunOptions:
     @property
     def training_env(self) -> EnvRecipe:
         """The environment that the run trains on."""
-        wrappers = self.frame_stack, self.action_repeat, self.randomize, self.shapes_only
+        wrappers = self.frame_stack, self.action_repeat, self.randomize, self.shapes_only, self.self_play
         return EnvRecipe(self.env_id, self.env_kwargs, *wrappers)
 
     @property
     def evaluation_env(self) -> EnvRecipe:
         """The environment that the run is scored on."""
-        return self.training_env.for_scoring(self.eval_env_id, self.eval_env_kwargs)
+        recipe = self.training_env.for_scoring(self.eval_env_id, self.eval_env_kwargs)
+        return replace(recipe, self_play=True) if self.opponent else recipe
 
 
+RANDOM_PLAY = "random"
 RUN_OPTIONS = options_in_class(RunOptions)
 _TAKEN = {"agent", "callback", "seeds", "jobs", "ray", "vmap", *RUN_OPTIONS}
+_COUNTS_OF_ENVS = "num_envs", "total_timesteps", "schedule_timesteps"
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
 
@@ -159,9 +166,13 @@ class Settings:
         """What the agent is called in the names of folders and files."""
         return self.run.exp_name or self.agent.name
 
-    def build_config(self) -> Any:
-        """An instance of the agent's Config, which checks the values' ranges. This runs the agent's file."""
-        return self.agent.module.Config(**self.values)
+    def build_config(self, num_agents: int = 1) -> Any:
+        """An instance of the agent's Config, which checks the values' ranges. This runs the agent's file.
+
+        To the agent, each of a team's `num_agents` is an env of its own. So its run has that many times the steps.
+        """
+        counts = {name: self.values[name] * num_agents for name in _COUNTS_OF_ENVS if self.values.get(name)}
+        return self.agent.module.Config(**self.values | counts)
 
     def record(self) -> dict[str, Any]:
         """The settings as config.toml holds them. What belongs to one command, such as its folder, is left out."""
@@ -246,11 +257,20 @@ def _run_options(chosen: dict[str, Any]) -> RunOptions:
     values = {name: value for name, value in chosen.items() if name in RUN_OPTIONS}
     if values.get("init_from"):  # so that the run can be resumed or repeated from another working folder
         values["init_from"] = str(Path(values["init_from"]).expanduser().absolute())
+    if values.get("opponent"):
+        values["opponent"] = opponent_named(values["opponent"], values.get("self_play", False))
     if values.get("eval_env_id"):
         values["eval_env_id"] = canonical_id(values["eval_env_id"])
     values["randomize"] = as_ranges(values.get("randomize", {}))
     values |= {name: as_saved(value) for name, value in values.items() if isinstance(value, dict)}
     return RunOptions(**values)
+
+
+def opponent_named(name: str, self_play: bool) -> str | None:
+    """The value of `opponent` in one spelling, which holds in any working folder."""
+    if name.lower() == RANDOM_PLAY:
+        return None if self_play else RANDOM_PLAY
+    return str(Path(name).expanduser().resolve())
 
 
 def convert(values: dict[str, Any], options: dict[str, Option], source: str = "") -> dict[str, Any]:

@@ -15,6 +15,8 @@ Record = dict[str, Any]
 _RULES: Record = {"whole_rounds": False, "legacy_spaces": True, "shapes_only": True}
 TURNED_OFF: Record = {
     "eval_env_id": "none",
+    "self_play": False,
+    "opponent": "none",
     "frame_stack": 1,
     "action_repeat": 1,
     "randomize": {},

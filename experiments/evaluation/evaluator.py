@@ -3,26 +3,24 @@
 import contextlib
 import copy
 import math
-import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tandemrl._errors import InputError, LoweringError, counted
+from tandemrl._errors import InputError, LoweringError
 from tandemrl.bridge.envs.actions import Actions
 from tandemrl.bridge.envs.base import Hooks, VectorEnv
 from tandemrl.bridge.envs.host_envs import HostBatch, HostVectorEnv
 from tandemrl.bridge.envs.jax_envs import JaxVectorEnv
 from tandemrl.bridge.envs.program import EnvProgram
 from tandemrl.bridge.interop import trees
-from tandemrl.bridge.interop.devices import default_generator, resolve_device
+from tandemrl.bridge.interop.devices import default_generator
 from tandemrl.bridge.interop.free_memory import free_memory, in_words
 from tandemrl.bridge.lowering.running.function import Library, is_enabled
 from tandemrl.bridge.rollout import stepwise
@@ -30,6 +28,7 @@ from tandemrl.bridge.rollout.fused import FusedRollouts
 from tandemrl.bridge.rollout.policy import Memory, Policy
 from tandemrl.experiments.evaluation import media
 from tandemrl.experiments.evaluation.infos import InfoTally
+from tandemrl.experiments.evaluation.matches import Opponent, Refereed, from_the_policys_side, on_the_board
 from tandemrl.experiments.evaluation.policies import (
     RandomActions,
     epsilon_greedy,
@@ -40,18 +39,17 @@ from tandemrl.experiments.evaluation.policies import (
     without_extras,
 )
 from tandemrl.experiments.evaluation.scoreboard import BYTES_PER_EPISODE, Scoreboard
-from tandemrl.experiments.evaluation.wrapping import wrapped_for
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.registry import as_env
+from tandemrl.jaxenvs.players import has_turns
 from tandemrl.jaxenvs.wrappers.base import can_render
-from tandemrl.jaxenvs.wrappers.batched import Batched
+from tandemrl.jaxenvs.wrappers.multiplayer import batch_of
 
 _MAX_ENVS = 1024
 _MAX_HOST_ENVS = 10
-_FALLBACK_STEP_LIMIT = 10_000
+FALLBACK_STEP_LIMIT = 10_000
 _GIF_FRAMES = 60
 _GIF_STEPS = 240
 # Compiling a policy costs about what fusing saves over this many steps. So an evaluation is fused only once it has
@@ -68,7 +66,7 @@ class Scores:
     """The result of an evaluation, with one entry for each episode in each array.
 
     Attributes:
-        returns: The sum of the episode's rewards.
+        returns: The sum of the episode's rewards. A team's is the mean over its agents.
         lengths: Its number of steps.
         terminated: Whether it reached a true end, rather than a time limit.
         info: One figure for each scalar entry of the env's info. For a number it is the mean over all steps. For a
@@ -100,64 +98,6 @@ class Scores:
         return f"Scores(episodes={len(self.returns)}, mean={self.mean:.6g}, std={self.std:.6g})"
 
 
-def evaluate(
-    policy: Callable[..., Any],
-    env_id: str | Env,
-    *,
-    episodes: int = 100,
-    seed: int = 0,
-    epsilon: float = 0.0,
-    max_steps: int | None = None,
-    env_kwargs: dict[str, Any] | None = None,
-    device: str | torch.device | None = None,
-    num_envs: int | None = None,
-) -> Scores:
-    """Scores a policy on whole episodes.
-
-    A module runs in eval mode, and is put back afterwards. One that is made only of torch's and tandemrl's own layers
-    is compiled if the episodes run long. Any other policy is called at every step.
-
-    Args:
-        policy: Any callable from a batch of observations to actions, or to a dict with "action". One with memory has
-            `initial_carry(num_envs)`, takes the keyword `carry`, and returns the next under "carry".
-        env_id: An id, an `Env` or a `FuncEnv`. For a run's policy, an id gets that run's `frame_stack` and
-            `action_repeat`.
-        episodes: How many episodes to play.
-        seed: Seeds the env, `epsilon` and the policy's draws from torch. The caller's generators are left alone.
-        epsilon: The chance of a random action at each step.
-        max_steps: Cuts episodes off earlier than the env's own limit. Without either, the limit is 10,000 steps.
-        env_kwargs: The env's parameters, if `env_id` is an id.
-        device: Where observations arrive. By default, the device of the policy's weights.
-        num_envs: Of Gymnasium's own envs, the most to open at once. By default 10. The episodes do not depend on it.
-    """
-    if not callable(policy):
-        is_path = isinstance(policy, str | os.PathLike)
-        hint = f" For a saved run, pass tandemrl.load({str(policy)!r})." if is_path else ""
-        raise InputError(f"evaluate takes a policy that can be called, not a {type(policy).__name__}.{hint}")
-    env = as_env(env_id, env_kwargs)
-    if isinstance(env_id, str):
-        env = wrapped_for(policy, env)
-    if device is None and isinstance(policy, nn.Module):
-        device = next((tensor.device for tensor in (*policy.parameters(), *policy.buffers())), None)
-    evaluator = Evaluator(
-        env, episodes, resolve_device(device), max_steps, most_open=num_envs, compile_users_code=False
-    )
-    try:
-        scores = evaluator.run(policy, seed, epsilon)
-    except (RuntimeError, LookupError) as error:  # what torch raises for observations of another shape
-        error.add_note(
-            f"The env's observations are {env.observation_space}. A policy that was trained with wrappers or "
-            "env_kwargs needs the same ones here. For a saved run, `tandemrl eval DIR` applies them."
-        )
-        raise
-    cut = evaluator.capped(scores)
-    if cut and max_steps is None:
-        subject = f"{counted(cut, 'episode')} {'was' if cut == 1 else 'were'}"
-        message = f"{subject} cut off at {_FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
-        warnings.warn(message, stacklevel=2)
-    return scores
-
-
 class Evaluator:
     """Scores policies on one env, with the collector's rollouts. It keeps its compiled envs from one to the next.
 
@@ -171,6 +111,7 @@ class Evaluator:
         max_steps: Cuts episodes off earlier than the env's own limit.
         most_open: Of Gymnasium's own envs, the most to open at once. The same episodes are then played in waves.
         compile_users_code: Whether a module of the user's own may be fused. A run's may, as in the run's collector.
+        opponent: Whom the policy plays if the env is a game with turns. By default, random play.
     """
 
     def __init__(
@@ -182,7 +123,10 @@ class Evaluator:
         *,
         most_open: int | None = None,
         compile_users_code: bool = True,
+        opponent: Opponent | None = None,
     ) -> None:
+        self._opponent = (opponent or Opponent()) if has_turns(env) else None
+        env = Refereed(env) if self._opponent else env
         self._compiles_users_code = compile_users_code
         self._env = env
         self.device = device
@@ -192,13 +136,13 @@ class Evaluator:
         self._lanes = self._num_envs = min(self._episodes, _MAX_HOST_ENVS if isinstance(env, HostEnv) else _MAX_ENVS)
         if isinstance(env, HostEnv):
             self._num_envs = min(self._lanes, most_open)
-        self._actions = Actions(env.action_space, self._num_envs)
+        self._actions = Actions(env.action_space, self._rows)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
-        self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
+        self._limit = min(limits, default=FALLBACK_STEP_LIMIT)
         self._jax_envs = None
         if not isinstance(env, HostEnv):
-            self._jax_envs = JaxVectorEnv(EnvProgram(Batched(env, self._num_envs, self._limit)), device)
+            self._jax_envs = JaxVectorEnv(EnvProgram(batch_of(env, self._num_envs, self._limit)), device)
         self._choices = None
         with contextlib.suppress(InputError):  # A mask in a layout of the user's own is for their policy to read.
             self._choices = masked_choices(env, device)
@@ -208,6 +152,10 @@ class Evaluator:
         """Whether the env is one like a physics engine, whose own step takes most of the time, and compiles slowly."""
         self.library = Library()
         """For the evaluations of a population."""
+
+    @property
+    def _rows(self) -> int:
+        return self._num_envs * self._env.num_agents
 
     def compile(self) -> None:
         """Compiles the envs ahead of the first `run`. It draws no random numbers, and runs no program.
@@ -222,7 +170,8 @@ class Evaluator:
         """Scores `policy`, as `evaluate` describes. With `film`, keeps the first episode's start for `write_gif`."""
         if not 0 <= epsilon <= 1:
             raise InputError(f"epsilon must be between 0 and 1, not {epsilon}.")
-        return Scores.of(*self._run(policy, seed, epsilon, film, to_the_end=True))
+        scores = Scores.of(*self._run(policy, seed, epsilon, film, to_the_end=True))
+        return replace(scores, returns=from_the_policys_side(scores.returns)) if self._opponent else scores
 
     def film(self, policy: Callable[..., Any], seed: int) -> None:
         """Plays only as much of an evaluation as `write_gif` shows."""
@@ -231,15 +180,19 @@ class Evaluator:
     def _run(
         self, policy: Callable[..., Any], seed: int, epsilon: float, film: bool, to_the_end: bool
     ) -> tuple[Scoreboard, InfoTally]:
-        board = Scoreboard(self._episodes, self._lanes)
+        board = Scoreboard(self._episodes, self._lanes, self._env.num_agents)
         self._snapshots = []
-        with self._opened(film) as batch, evaluating(policy, seed, self.device):
-            act = without_extras(policy)
+        opponent = self._opponent
+        theirs = evaluating(opponent.policy, seed, self.device) if opponent else contextlib.nullcontext()
+        with self._opened(film) as batch, theirs, evaluating(policy, seed, self.device):
+            act = on_the_board(policy) if opponent else without_extras(policy)
             if epsilon:
                 act = epsilon_greedy(act, float(epsilon), self._random_actions(seed), self._actions)
-            infos = InfoTally(self._num_envs)
-            player = Policy(act, self._actions, initial_carry(policy, self._num_envs), self.device)
-            fuses = may_compile(policy, self._compiles_users_code)
+            if opponent:
+                act = opponent.against(act, self._random_actions(seed + 1))
+            infos = InfoTally(self._rows)
+            player = Policy(act, self._actions, initial_carry(policy, self._rows), self.device)
+            fuses = not opponent and may_compile(policy, self._compiles_users_code)
             for first_lane in range(0, self._lanes, self._num_envs):
                 infos.restart(quotas=board.begin(first_lane, self._num_envs))
                 envs = self._start(batch, seed, Hooks(infos=infos), first_lane)
@@ -248,17 +201,18 @@ class Evaluator:
 
     def pays_to_fuse(self, policies: int) -> bool:
         """Whether one program for so many policies may take less time to compile than it saves."""
-        has_slow_steps = self.is_costly and self.device.type == "cpu"
-        return policies >= _FEWEST_TOGETHER and policies * self._limit >= _STEPS_TOGETHER and not has_slow_steps
+        if self._opponent or (self.is_costly and self.device.type == "cpu"):
+            return False
+        return policies >= _FEWEST_TOGETHER and policies * self._limit >= _STEPS_TOGETHER
 
     def begin_fused(self, policy: Callable[..., Any], seed: int) -> tuple[Scoreboard, InfoTally, FusedRollouts]:
         """The start of an evaluation on JAX envs of its own, whose rollouts the caller plays and gives to `enter`."""
         assert self._jax_envs is not None
-        board, infos = Scoreboard(self._episodes, self._lanes), InfoTally(self._num_envs)
+        board, infos = Scoreboard(self._episodes, self._lanes, self._env.num_agents), InfoTally(self._rows)
         infos.restart(quotas=board.begin(0, self._num_envs))
         envs = JaxVectorEnv(self._jax_envs.program, self.device)
         self._reset(envs, seed, Hooks(infos=infos))
-        player = Policy(without_extras(policy), self._actions, initial_carry(policy, self._num_envs), self.device)
+        player = Policy(without_extras(policy), self._actions, initial_carry(policy, self._rows), self.device)
         return board, infos, self._fused(envs, player, Memory(player.initial_carry, envs.episode_counts()))
 
     def enter(self, rows: Mapping[str, Any], board: Scoreboard) -> None:
@@ -288,6 +242,7 @@ class Evaluator:
             "epsilon": epsilon,
             "seed": seed,
             **({"info": finite} if finite else {}),
+            **(self._opponent.summarize(scores.returns) if self._opponent else {}),
         }
 
     def play_randomly(self, seed: int, *, film: bool = False) -> Scores:

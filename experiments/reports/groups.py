@@ -59,7 +59,9 @@ class Group:
         """
         config = {name: value for name, value in self.config.items() if value != "none"}
         trained = EnvRecipe(config["env_id"], config.get("env_kwargs", {}), randomize=config["randomize"])
-        return str(trained.for_scoring(config.get("eval_env_id"), config.get("eval_env_kwargs")))
+        scored = str(trained.for_scoring(config.get("eval_env_id"), config.get("eval_env_kwargs")))
+        opponent = Path(str(config.get("opponent")))  # Random play is also what a run without self-play meets.
+        return f"{scored} against {shown(opponent)}" if opponent.is_absolute() else scored
 
 
 def find_groups(paths: list[Path]) -> dict[str, list[Group]]:

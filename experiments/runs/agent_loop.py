@@ -5,6 +5,7 @@ import copy
 import inspect
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class AgentLoop(contextlib.ExitStack):
 
     Making it runs `train` up to its first `Progress`, which builds the agent and restores `checkpoint`.
 
+    The agent counts a transition for each member of a team. Outside this class, steps are the env's.
+
     Args:
         config: An instance of the agent's `Config`.
         checkpoint: The checkpoint to go on from. It is empty for a new run.
@@ -64,14 +67,15 @@ class AgentLoop(contextlib.ExitStack):
         self.infos = InfoTally(config.num_envs)
         """Sees the info of every step that the agent's envs take."""
         self._director = director
-        director.whole, director.check.step = bool(settings.run.whole_rounds), first_step
+        self._agents = director.check.agents = env.num_agents
+        director.whole, director.check.step = bool(settings.run.whole_rounds), first_step * self._agents
         director.knows_loop = settings.agent.has_builtin_loop
         self._last_calls = LastCalls()
         seed_offset = ranks.rank * _SEEDS_BETWEEN_RANKS
         hooks = Hooks(check_rollout=director.check, infos=self.infos, seed_offset=seed_offset)
 
         def start(state: dict[str, Any] | None) -> None:
-            self.envs = self.enter_context(contextlib.closing(vectorize(env, config.num_envs, device, hooks)))
+            self.envs = self.enter_context(contextlib.closing(vectorize(env, settings.num_envs, device, hooks)))
             seed_streams(settings.seed + seed_offset)
             torch.manual_seed(settings.seed)  # Every rank starts with the same weights.
             arguments = (config, self.envs) if state is None else (config, self.envs, state)
@@ -101,13 +105,14 @@ class AgentLoop(contextlib.ExitStack):
 
         Returns False if the agent has ended instead.
         """
-        self._director.stop = stop
-        self._director.check.step = self.progress.step  # Of a compiled round's rollouts it sees only the faulty ones.
+        self._director.stop = stop * self._agents
+        # Of a compiled round's rollouts, the check sees only the faulty ones.
+        self._director.check.step = self.progress.step * self._agents
         before = clock.totals()
         started = time.perf_counter()
         try:
             with GENERATORS, self._director.directing(), self._last_calls.noting(), self._round():
-                report = next(self._reports, None)
+                report = self._next_report()
         except (InputError, BadValueError):  # An invalid action or probability may be the first sign of divergence.
             check_weights(self.progress.step, self.progress.policy)
             raise
@@ -120,7 +125,7 @@ class AgentLoop(contextlib.ExitStack):
 
     def rounds(self, report: Progress) -> list[tuple[int, dict[str, float]]]:
         """The step and the metrics of each round since the previous call. The last are those of `report`."""
-        earlier = self._director.take_earlier_rounds()
+        earlier = [(step // self._agents, metrics) for step, metrics in self._director.take_earlier_rounds()]
         if earlier and report.step <= earlier[-1][0]:
             raise InputError(
                 f"train() has played a block beyond step {earlier[-1][0]:,}, but reports step {report.step:,}. After "
@@ -146,10 +151,14 @@ class AgentLoop(contextlib.ExitStack):
             start(state)
         self.progress.policy.load_state_dict(policy)
 
+    def _next_report(self) -> Progress | None:
+        report = next(self._reports, None)
+        return replace(report, step=report.step // self._agents) if report and self._agents > 1 else report
+
     def _first_report(self, settings: Settings, first_step: int) -> Progress:
         agent = settings.agent
         try:
-            report = next(self._reports, None)
+            report = self._next_report()
         except ActionSpaceError as error:
             fitting = agents_for(self.envs.single_action_space)
             if fitting and agent.name not in fitting:

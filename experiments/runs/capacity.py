@@ -89,13 +89,14 @@ def out_of_memory_as(kind: type[Exception], advice: str) -> Iterator[None]:
         raise kind(f"There is not enough memory ({cause}). {advice}") from None
 
 
-def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int) -> None:
+def warn_if_short(sizes: Sizes, total_steps: int, num_envs: int, num_agents: int = 1) -> None:
     """Warns if the run would make no update, or only a handful of rollouts."""
-    if sizes.warmup >= total_steps:
+    transitions = total_steps * num_agents
+    if sizes.warmup >= transitions:
         message = f"learning_starts is {sizes.warmup:,}, so these {total_steps:,} steps make no update."
         warnings.warn(f"{message} Lower --learning-starts, or raise --total-timesteps.", stacklevel=2)
-    elif total_steps < _FEWEST_ROLLOUTS * sizes.rollout:
-        rollouts = math.ceil(total_steps / sizes.rollout)
+    elif transitions < _FEWEST_ROLLOUTS * sizes.rollout:
+        rollouts = math.ceil(transitions / sizes.rollout)
         size = f"{counted(rollouts, 'rollout')} of {counted(num_envs, 'env')}"
         message = f"{total_steps:,} steps are only {size}, too few to learn from."
         warnings.warn(f"{message} Lower --num-envs, or raise --total-timesteps.", stacklevel=2)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tandemrl._errors import counted
-from tandemrl.experiments.config.settings import Settings
+from tandemrl.experiments.config.settings import RANDOM_PLAY, Settings
 from tandemrl.experiments.config.user_modules import code_named
 from tandemrl.experiments.runs import torchrun
 from tandemrl.experiments.runs.output import quietly as quietly
@@ -24,10 +24,11 @@ def describe_scores(summary: dict[str, Any]) -> str:
     episodes = counted(summary["episodes"], "episode" if epsilon else "greedy episode")
     episodes += {0: "", 1: " of random play"}.get(epsilon, f" at epsilon {epsilon:g}")
     capped = f"; {summary['capped']} cut off at {summary['max_steps']:,} steps" if summary["capped"] else ""
-    return (
-        f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {episodes} "
-        f"(mean length {summary['mean_length']:.1f}, {summary['terminated']:.0%} terminated{capped})"
-    )
+    details = f"mean length {summary['mean_length']:.1f}, {summary['terminated']:.0%} terminated{capped}"
+    if opponent := summary.get("opponent"):
+        episodes += f" against {'random play' if opponent == RANDOM_PLAY else shown(Path(opponent))}"
+        details = ", ".join(f"{name} {summary[name]:,}" for name in ("wins", "draws", "losses")) + capped
+    return f"return {summary['mean']:.2f} +/- {summary['std']:.2f} over {episodes} ({details})"
 
 
 def describe_info(summary: dict[str, Any]) -> str:

@@ -21,19 +21,22 @@ class RolloutCheck:
 
     Attributes:
         step: The transitions before the next rollout. It counts those of the rollouts that it sees.
+        agents: How many transitions one step of the env gives.
     """
 
     def __init__(self, step: int) -> None:
         self.step = step
+        self.agents = 1
 
     def __call__(self, rollout: Mapping[str, Any]) -> None:
         parts = [(quantity, *part) for key, quantity in _QUANTITIES.items() for part in _floats(rollout.get(key, None))]
-        reads.check([tensor.sum() for _, _, tensor in parts], functools.partial(_check_sums, self.step, parts))
+        check = functools.partial(_check_sums, self.step, self.agents, parts)
+        reads.check([tensor.sum() for _, _, tensor in parts], check)
         if "reward" in rollout:
             self.step += rollout["reward"].numel()
 
 
-def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -> None:
+def _check_sums(step: int, agents: int, parts: list[tuple[str, str, Tensor]], *sums: float) -> None:
     """A sum is the quickest look. It may merely have overflowed, so a search of its tensor decides."""
     found = []
     for (quantity, path, tensor), total in zip(parts, sums, strict=True):
@@ -41,10 +44,10 @@ def _check_sums(step: int, parts: list[tuple[str, str, Tensor]], *sums: float) -
             rows = tensor.reshape(tensor.shape[0] * tensor.shape[1], -1)
             for row, column in (~rows.isfinite()).nonzero()[:1].tolist():
                 name = f"{quantity} {path!r}" if path else quantity
-                found.append((row, f"the {name} of env {row % tensor.shape[1]} is {rows[row, column]:g}"))
+                found.append((row, f"the {name} of env {row % tensor.shape[1] // agents} is {rows[row, column]:g}"))
     if found:
         row, fault = min(found, key=lambda entry: entry[0])
-        raise _diverged(step + row + 1, fault)
+        raise _diverged((step + row) // agents + 1, fault)
 
 
 def first_faulty_loss(

@@ -10,9 +10,12 @@ from tandemrl._errors import InputError
 from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.config.settings import Settings
 from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.runs.agent_specs import spec_of
 from tandemrl.experiments.runs.envs import build_env, check_fit
+from tandemrl.experiments.runs.loading import open_opponent
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
+from tandemrl.jaxenvs.players import has_turns
 
 _MOST_KEPT = 32
 
@@ -30,7 +33,9 @@ class EnvCache:
         """The env that the run trains on. Its spaces must fit those of the env that the run is scored on."""
         options = settings.run
         env = self._env(options.training_env)
-        check_fit(options, env, self._env(options.evaluation_env))
+        if has_turns(env):
+            _check_self_play(settings)
+        check_fit(options.training_env, env, options.evaluation_env, self._env(options.evaluation_env))
         return env
 
     def evaluator(self, settings: Settings, device: torch.device) -> Evaluator:
@@ -38,8 +43,13 @@ class EnvCache:
         options = settings.run
         env = self._env(options.evaluation_env)
         most_open = settings.num_envs if isinstance(env, HostEnv) else None
-        key = options.evaluation_env, options.eval_episodes, device, most_open
-        return self._once(key, lambda: Evaluator(env, options.eval_episodes, device, most_open=most_open))
+        key = options.evaluation_env, options.eval_episodes, device, most_open, options.opponent
+
+        def build() -> Evaluator:
+            opponent = open_opponent(settings, env, device)
+            return Evaluator(env, options.eval_episodes, device, most_open=most_open, opponent=opponent)
+
+        return self._once(key, build)
 
     def check_scoring_beside_training(self, settings: Settings, device: torch.device) -> None:
         """Raises unless the evaluator can open a Gymnasium env beside the run's. A simulator may allow only a few."""
@@ -67,3 +77,15 @@ class EnvCache:
         if not holder:
             holder.append(build())
         return holder[0]
+
+
+def _check_self_play(settings: Settings) -> None:
+    """Raises unless the run asks for self-play, and its agent would count the other player's gains as losses."""
+    if not settings.run.self_play:
+        raise InputError(f"{settings.run.env_id} is a game with turns, so it needs --self-play.")
+    spec = spec_of(settings.agent)
+    if not (spec and spec.self_play):
+        raise InputError(
+            f"{settings.agent.name} cannot learn by self-play, as dqn, rainbow, pqn and ppo can. An agent of your own "
+            "has to take its discounts from learning.discounts, and to have self_play=True in its SPEC."
+        )

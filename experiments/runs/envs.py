@@ -4,17 +4,22 @@ from gymnasium import Space, spaces
 
 from tandemrl._errors import InputError
 from tandemrl.experiments.config.env_recipe import EnvRecipe
-from tandemrl.experiments.config.settings import RunOptions
 from tandemrl.experiments.evaluation.wrapping import wrapped
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.registry import make
+from tandemrl.jaxenvs.players import has_turns
+from tandemrl.jaxenvs.registry import make, with_turns
 from tandemrl.jaxenvs.wrappers.randomize import Randomize
 
 
 def build_env(recipe: EnvRecipe) -> Env:
     """The env, inside `Randomize`, then `ActionRepeat`, then `FrameStack`, as far as the recipe asks for them."""
-    env = make(recipe.env_id, **recipe.kwargs)
+    env = make(recipe.env_id, **with_turns(recipe.env_id, recipe.kwargs) if recipe.self_play else recipe.kwargs)
+    if recipe.self_play and not has_turns(env):
+        raise InputError(
+            f"{recipe.env_id} has no turns, which --self-play and --opponent need. pgx's games of two players have "
+            "them, and so has an env of your own that defines player_to_move(state)."
+        )
     if recipe.randomize:
         if isinstance(env, HostEnv):
             raise InputError(f"--randomize needs an env that is written in JAX, and {recipe.env_id} is not.")
@@ -22,9 +27,8 @@ def build_env(recipe: EnvRecipe) -> Env:
     return wrapped(env, recipe.action_repeat, recipe.frame_stack, recipe.shapes_only)
 
 
-def check_fit(options: RunOptions, trained: Env, scored: Env) -> None:
-    """Raises unless a policy for the run's training env can play the env that it is scored on."""
-    ours, theirs = options.training_env, options.evaluation_env
+def check_fit(ours: EnvRecipe, trained: Env, theirs: EnvRecipe, scored: Env) -> None:
+    """Raises unless a policy that was trained on one env can play the env that it is scored on."""
     for name in ("observation_space", "action_space"):
         own, other = getattr(trained, name), getattr(scored, name)
         fits = _interchangeable(own, other)

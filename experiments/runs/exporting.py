@@ -83,7 +83,7 @@ def _played(saved: SavedRun) -> Inputs:
 
     with contextlib.closing(make_vec(saved.env, count, device="cpu")) as envs, evaluating(saved.policy, 0, envs.device):
         envs.reset(seed=0)
-        player = Policy(noting, envs.actions, initial_carry(saved.policy, count), envs.device)
+        player = Policy(noting, envs.actions, initial_carry(saved.policy, envs.num_envs), envs.device)
         steps = stepwise.play(envs, player, player.initial_carry, {})
         while len(seen) * count < CHECKED_STATES:
             next(steps)

@@ -1,6 +1,7 @@
 """Loading a saved run's policy."""
 
 import os
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from tandemrl.agents.legacy import legacy_spaces
 from tandemrl.agents.spec import EnvSpaces
 from tandemrl.bridge.interop.devices import resolve_device
 from tandemrl.bridge.vector import make_vec
-from tandemrl.experiments.config.settings import RunOptions, Settings
+from tandemrl.experiments.config.settings import RANDOM_PLAY, RunOptions, Settings
+from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS, code_named
 from tandemrl.experiments.evaluation.evaluator import Evaluator
+from tandemrl.experiments.evaluation.matches import Opponent, on_the_board
 from tandemrl.experiments.evaluation.policies import GENERATORS
 from tandemrl.experiments.evaluation.wrapping import note_wrappers
 from tandemrl.experiments.runs.agent_specs import spec_of
@@ -23,6 +26,8 @@ from tandemrl.experiments.runs.scoring import evaluation_seed
 from tandemrl.experiments.storage import run_folder, study_folder
 from tandemrl.experiments.storage.checkpoints import read_checkpoint
 from tandemrl.jaxenvs.core import Env
+
+_MAY_NAME_CODE = "network", "env_id", "env_kwargs", "eval_env_id", "eval_env_kwargs"
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class SavedRun:
         """The env that a run with these options is scored on, if the policy can play it."""
         recipe = options.evaluation_env
         env = self.env if recipe == self.settings.run.training_env else build_env(recipe)
-        check_fit(options, self.env, env)
+        check_fit(options.training_env, self.env, recipe, env)
         return env
 
 
@@ -90,23 +95,44 @@ def open_run(folder: Path, device: str | torch.device | None, trust_code: bool, 
     return SavedRun(policy.eval(), trained, device, settings)
 
 
+def open_opponent(settings: Settings, env: Env, device: torch.device, trust_code: bool = False) -> Opponent:
+    """Whom a run with these settings plays on `env`. Without `trust_code`, that run may name only this one's code."""
+    name = settings.run.opponent
+    if name is None or name == RANDOM_PLAY:
+        return Opponent()
+    folder = Path(name)
+    theirs = run_folder.read_config(folder)
+    if not trust_code and (code := code_named(theirs)):
+        ours, copy = tomllib.loads(settings.to_toml()), folder / run_folder.AGENT
+        same_agent = theirs["agent"] in BUILTIN_AGENTS or (copy.is_file() and not settings.agent.differs_from(copy))
+        if not same_agent or any(theirs.get(key) != ours.get(key) for key in _MAY_NAME_CODE):
+            raise InputError(
+                f"Loading the opponent {folder} would run {code}, and its agent, network and env are not all this "
+                "run's own. If you trust it, play it with `tandemrl eval DIR --opponent DIR --trust-code`."
+            )
+    saved = open_run(folder, device, trust_code=True)
+    check_fit(saved.settings.run.training_env, saved.env, settings.run.evaluation_env, env)
+    on_the_board(saved.policy)  # It refuses one with memory.
+    return Opponent(saved.policy, name)
+
+
 def result_of_finished(folder: Path, device: str | None, trust_code: bool) -> Result:
     """The result of a finished run. Its final evaluation is played again, to get each episode's score."""
     saved = open_run(folder, device, trust_code)
     settings = saved.settings
-    evaluator = Evaluator(
-        saved.scored_env(settings.run), settings.run.eval_episodes, saved.device, most_open=settings.num_envs
-    )
+    env = saved.scored_env(settings.run)
+    opponent = open_opponent(settings, env, saved.device, trust_code)
+    evaluator = Evaluator(env, settings.run.eval_episodes, saved.device, most_open=settings.num_envs, opponent=opponent)
     scores = evaluator.run(saved.policy, evaluation_seed(settings.seed))
     return Result(policy=saved.policy, eval=scores, run_dir=folder)
 
 
 def _untrained_policy(settings: Settings, env: Env, device: torch.device) -> nn.Module:
-    config = settings.build_config()
+    config = settings.build_config(env.num_agents)
     if spec := spec_of(settings.agent):
         return spec.build_policy(config, EnvSpaces(env.observation_space, env.action_space)).to(device)
     # A file without a SPEC shows its policy only in its first report, for which `train` needs real envs.
-    envs = make_vec(env, config.num_envs, device=device)
+    envs = make_vec(env, settings.num_envs, device=device)
     try:
         return next(iter(settings.agent.module.train(config, envs))).policy
     finally:

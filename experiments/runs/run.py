@@ -127,7 +127,7 @@ class Run(contextlib.ExitStack):
 
     def warn_of_likely_mistakes(self) -> None:
         """Warns if the run has too few steps to learn anything."""
-        capacity.warn_if_short(self._sizes, self.total_steps, self._loop.envs.num_envs)
+        capacity.warn_if_short(self._sizes, self.total_steps, self.settings.num_envs, self._loop.envs.num_agents)
 
     def create(self, requested: Path | None) -> None:
         """Starts the run's folder: `requested`, or else a new one in ./runs."""
@@ -181,7 +181,7 @@ class Run(contextlib.ExitStack):
 
     def check_room_for(self, members: int) -> None:
         """Refuses a population of so many runs like this one, if it cannot fit."""
-        config = self.settings.build_config()
+        config = self.settings.build_config(self._loop.envs.num_agents)
         capacity.check_population(members, self._sizes, config, self._loop.envs.env, self.device, self.progress.policy)
 
     def save(self) -> None:
@@ -274,14 +274,14 @@ class Run(contextlib.ExitStack):
         if warm_start:
             settings = replace(settings, run=warm_start.with_its_rules(settings.run, cache.for_training(settings)))
         options = settings.run
-        config = settings.build_config()
+        env = cache.for_training(settings)
+        config = settings.build_config(env.num_agents)
         self.device = resolve_device(options.device if options.cuda else "cpu")
         self.enter_context(deterministic_cudnn(options.torch_deterministic))
         if options.whole_rounds is None:
             pays = self.device.type != "cpu" or settings.total_steps >= _STEPS_FOR_WHOLE_ROUNDS
             options = replace(options, whole_rounds=pays)
             settings = replace(settings, run=options)
-        env = cache.for_training(settings)
         if not options.shapes_only:
             refuse_a_misnamed_mask(env)
         self._sizes = sizes_of(settings.agent, config)

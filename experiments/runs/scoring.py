@@ -32,7 +32,8 @@ def evaluation_seed(seed: int, purpose: str = "evaluation") -> int:
 
 def as_metrics(summary: Summary) -> dict[str, float]:
     """An evaluation's figures under the names that they are logged by."""
-    scores = {f"eval/{name}": summary[name] for name in ("mean", "std", "mean_length", "terminated")}
+    names = "mean", "std", "mean_length", "terminated", "wins", "draws", "losses"
+    scores = {f"eval/{name}": summary[name] for name in names if name in summary}
     return scores | {f"eval/env/{name}": value for name, value in summary.get("info", {}).items() if value is not None}
 
 

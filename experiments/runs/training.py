@@ -28,7 +28,7 @@ def headline(run: Run, resumed: bool) -> str:
     options = settings.run
     preset = f"preset {options.preset}" if options.preset else "no preset"
     details = f"{preset}, seed {settings.seed}, {options.device}, {'jit' if settings.jit else 'eager'}"
-    subject = f"{settings.agent.name} on {options.env_id}"
+    subject = f"{settings.agent.name} on {options.env_id}{' by self-play' * options.self_play}"
     task = f"Resuming {subject} from step {run.progress.step:,}" if resumed else f"Training {subject}"
     lines = [f"{task}: {details}"]
     if options.eval_env_id:

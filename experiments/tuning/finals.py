@@ -23,7 +23,7 @@ from tandemrl.experiments.workers.whole_runs import WholeRun
 
 _RUN_OPTIONS_IN_BEST = (
     *("env_id", "env_kwargs", "eval_env_id", "eval_env_kwargs", "frame_stack", "action_repeat", "randomize"),
-    *("eval_episodes", "whole_rounds", "legacy_spaces", "shapes_only"),
+    *("self_play", "opponent", "eval_episodes", "whole_rounds", "legacy_spaces", "shapes_only"),
 )
 
 SeedScores = list[float | None]

@@ -195,7 +195,7 @@ def _as_defined(settings: StudySettings, definition: dict[str, Any]) -> StudySet
     given = settings.base
     stored = restore(given.agent, definition["options"], path)
     # The env and the network may name code to run. That is the caller's to name, never the folder's.
-    callers = "env_id", "eval_env_id", "init_from", *FREE_OPTIONS
+    callers = "env_id", "eval_env_id", "init_from", "opponent", *FREE_OPTIONS
     run = replace(stored.run, **{name: getattr(given.run, name) for name in callers})
     values = dict(stored.values)
     if "network" in given.values:

@@ -1,6 +1,7 @@
-"""pgx's games, with every player but the agent choosing its legal moves at random."""
+"""pgx's games: in self-play, or with every player but the agent choosing its legal moves at random."""
 
 import warnings
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -22,8 +23,8 @@ _BOUNDS = {"animal_shogi": (0, 1), "chess": (0, 1), "gardner_chess": (0, 1), "ba
 """The range of each observation that is not boolean. pgx declares none."""
 
 
-def make(name: str, /, **kwargs: Any) -> "Solitaire":
-    """Builds the env `pgx:name`. Keywords go to the game's constructor."""
+def make(name: str, /, self_play: bool = False, **kwargs: Any) -> "Solitaire":
+    """Builds the env `pgx:name`. With `self_play` it has turns. Other keywords go to the game's constructor."""
     pgx = require("pgx", "pgx")
     if name.lower() == _BRIDGE:
         raise InputError(f"pgx:{_BRIDGE} is not supported, since it needs tables of deals that have to be downloaded.")
@@ -34,6 +35,10 @@ def make(name: str, /, **kwargs: Any) -> "Solitaire":
     with blaming(id, kwargs):
         if kwargs:
             game = type(game)(**_DEFAULTS.get(name, {}) | kwargs)
+        if self_play:
+            if game.num_players != 2:
+                raise InputError(f"Self-play needs two players who take turns, and {id} has {game.num_players}.")
+            return TakingTurns(game)
         if game.num_players == 1:
             return Solitaire(game)
         env = AgainstRandom(game)
@@ -67,6 +72,20 @@ class Solitaire(Env):
         position = self.game.step(state, action, key)
         obs = _with_mask(position.observation, position)
         return Step(position, obs, position.rewards[0], position.terminated, position.truncated)
+
+
+class TakingTurns(Solitaire):
+    """A pgx game for two players, of whom each step moves one."""
+
+    def __tandemrl_hints__(self) -> Hints:
+        return Hints(key_impl=FAST_IMPL)
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Step:
+        step = super().step(key, state, action)
+        return replace(step, reward=step.state.rewards[state.current_player])
+
+    def player_to_move(self, state: Any) -> jax.Array:
+        return state.current_player
 
 
 class Match(NamedTuple):

@@ -17,8 +17,8 @@ from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
 class Wrapper(Env):
     """An env that behaves as `env` does, except where a subclass overrides something.
 
-    It forwards `reset`, `step`, `render`, both spaces, the time limit and the speed hints. Set a space or the limit on
-    the subclass or on `self` to replace it. A subclass that keeps state of its own also overrides `inner_state`.
+    It forwards all of an `Env`'s methods and attributes. Set a space or the time limit on the subclass or on `self` to
+    replace it. A subclass that keeps state of its own also overrides `inner_state`.
 
     Args:
         env: The env to wrap, kept as `self.env`.
@@ -50,6 +50,11 @@ class Wrapper(Env):
         """The wrapped env's time limit."""
         return self.env.max_episode_steps
 
+    @cached_property
+    def num_agents(self) -> int:  # type: ignore[override]
+        """The wrapped env's number of agents."""
+        return self.env.num_agents
+
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         """Starts an episode of the wrapped env."""
         return self.env.reset(key)
@@ -64,6 +69,10 @@ class Wrapper(Env):
         inner = self.inner_state(state)
         with self._explaining_state(inner, "Override inner_state(state) to return the wrapped env's part."):
             return self._env_to_draw(state).render(inner)
+
+    def player_to_move(self, state: Any) -> Any:
+        """Whose turn it is in the wrapped game."""
+        return self.env.player_to_move(self.inner_state(state))
 
     def inner_state(self, state: Any) -> Any:
         """The wrapped env's part of this env's state. By default, that is all of it."""

@@ -1,6 +1,7 @@
 """A batch of envs as pure functions, with the time limit, episode statistics and auto-reset.
 
-This is the only code that steps or resets a JAX env. Every vector env, rollout and evaluation compiles it.
+With its subclasses in `multiplayer.py`, this is the only code that steps or resets a JAX env. Every vector env,
+rollout and evaluation compiles it.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,6 +25,7 @@ class Episode(NamedTuple):
     env_state: Any
     episode_return: jax.Array
     episode_length: jax.Array
+    is_out: jax.Array | None = None  # for each agent, in a team whose agents end one by one
 
 
 class BatchedState(NamedTuple):
@@ -49,6 +51,7 @@ class Transition(NamedTuple):
     episode_return: jax.Array
     episode_length: jax.Array
     info: dict[str, jax.Array]
+    marks: dict[str, jax.Array]  # what a team or a game adds; see `players.py`
 
     @property
     def ended(self) -> jax.Array:
@@ -61,21 +64,25 @@ class Batched:
 
     Args:
         env: The env to copy.
-        num_envs: How many copies there are.
+        copies: How many copies there are.
         max_episode_steps: The time limit. `None` takes the env's own.
         use_env_limit: If false, `None` means no limit, for callers that apply their own.
 
     Attributes:
+        num_envs: The rows of the batch.
+        marks: The keys of each transition's `marks`.
         hints: See `Strict`.
         kept: See `Strict`.
     """
 
+    marks: tuple[str, ...] = ()
+
     def __init__(
-        self, env: Env, num_envs: int, max_episode_steps: int | None = None, *, use_env_limit: bool = True
+        self, env: Env, copies: int, max_episode_steps: int | None = None, *, use_env_limit: bool = True
     ) -> None:
         check_action_space(env.action_space, compiled=True)
         self.env = env
-        self.num_envs = integer("num_envs", num_envs, minimum=1)
+        self.num_envs = self.copies = integer("num_envs", copies, minimum=1)
         self.max_episode_steps = limit_for(env, max_episode_steps) if use_env_limit else step_limit(max_episode_steps)
         self._strict = Strict(env)
         self.hints = self._strict.hints
@@ -139,11 +146,11 @@ class Batched:
         return [self._strict.with_typed_keys(row) for row in rows]
 
     def _take_keys(self, stream: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return take_keys(stream, self.num_envs, self.hints.key_impl)
+        return take_keys(stream, self.copies, self.hints.key_impl)
 
     def _reset_one(self, key: jax.Array) -> tuple[Episode, Any]:
         state, obs = self._strict.reset(key)
-        return _begun(state), obs
+        return self._begun(state), obs
 
     def _advance_one(self, key: jax.Array, episode: Episode, action: Any) -> tuple[Episode, Transition]:
         step = self._strict.step(key, episode.env_state, action)
@@ -160,15 +167,15 @@ class Batched:
             episode_return=episode.episode_return,
             episode_length=episode.episode_length,
             info=step.info,
+            marks={},
         )
 
     def _restart_one(self, start: Any, episode: Episode, obs: Any, chosen: jax.Array) -> tuple[Episode, Any]:
-        fresh = _begun(start[0]), start[1]
+        fresh = self._begun(start[0]), start[1]
         episode, obs = jax.tree.map(lambda new, old: jax.lax.select(chosen, new, old), fresh, (episode, obs))
         if self.hints.observe is not None:
             obs = self._strict.observe(episode.env_state)
         return episode, obs
 
-
-def _begun(state: Any) -> Episode:
-    return Episode(state, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32))
+    def _begun(self, state: Any) -> Episode:
+        return Episode(state, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32))

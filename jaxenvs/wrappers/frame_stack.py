@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
 from tandemrl.jaxenvs.parameters import integer
+from tandemrl.jaxenvs.players import env_structs, for_each_agent, refuse_turns
 from tandemrl.jaxenvs.spaces import conform, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import MASK
@@ -39,21 +40,22 @@ class FrameStack(Wrapper):
 
     def __init__(self, env: Env, frames: int) -> None:
         super().__init__(env)
+        refuse_turns(env, "FrameStack")
         self.frames = integer("frames", frames, minimum=1)
         self.observation_space = stacked_space(env.observation_space, self.frames)
 
     def reset(self, key: jax.Array) -> tuple[StackState, Any]:
         """Starts an episode of the wrapped env, and fills the stack with its first observation."""
         state, first = self.env.reset(key)
-        obs = map_frames(lambda frame: jnp.repeat(frame[None], self.frames, 0), self._conformed(first))
+        fill = for_each_agent(self, lambda frame: jnp.repeat(frame[None], self.frames, 0))
+        obs = map_frames(fill, self._conformed(first))
         return StackState(state, obs), obs
 
     def step(self, key: jax.Array, state: StackState, action: Any) -> Step:
         """Steps the wrapped env. Its observation joins the stack, and the oldest leaves."""
         step = self.env.step(key, state.inner, action)
-        obs = map_frames(
-            lambda frame, old: jnp.concatenate([old[1:], frame[None]]), self._conformed(step.obs), state.obs
-        )
+        push = for_each_agent(self, lambda frame, old: jnp.concatenate([old[1:], frame[None]]))
+        obs = map_frames(push, self._conformed(step.obs), state.obs)
         return replace(step, state=StackState(step.state, obs), obs=obs)
 
     def inner_state(self, state: StackState) -> Any:
@@ -66,7 +68,7 @@ class FrameStack(Wrapper):
 
     def _conformed(self, obs: Any) -> Any:
         name = f"The observation of {type(self.env).__name__}"
-        return conform(obs, space_structs(self.env.observation_space), name)
+        return conform(obs, env_structs(self, self.env.observation_space), name)
 
 
 def map_frames(function: Callable[..., Any], obs: Any, *others: Any) -> Any:

@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from tandemrl._errors import InputError, unknown
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.parameters import integer, interval
-from tandemrl.jaxenvs.spaces import space_structs
+from tandemrl.jaxenvs.players import env_structs
 from tandemrl.jaxenvs.wrappers import rebuild
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 
@@ -109,7 +109,7 @@ class Randomize(Wrapper):
 
         value = jax.ShapeDtypeStruct((), jnp.result_type(self.ranges[name][0]))
         try:
-            program = jax.make_jaxpr(play)(value, space_structs(self.action_space)).jaxpr
+            program = jax.make_jaxpr(play)(value, env_structs(self, self.action_space)).jaxpr
         except (TypeError, IndexError) as error:  # which JAX's errors about traced values are
             summary = str(error).partition("\n")[0]
             raise InputError(

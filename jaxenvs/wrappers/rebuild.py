@@ -21,7 +21,7 @@ import numpy as np
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env
 
-_FIXED = ("observation_space", "action_space", "max_episode_steps")
+_FIXED = ("observation_space", "action_space", "max_episode_steps", "num_agents")
 """What all the envs of a batch share."""
 _ABSENT = object()
 

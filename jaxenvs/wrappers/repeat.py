@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from tandemrl.jaxenvs.core import Env, Step, overrides
 from tandemrl.jaxenvs.parameters import integer, step_limit
+from tandemrl.jaxenvs.players import for_each_agent, refuse_turns
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import legal_actions
 
@@ -33,7 +34,7 @@ class ActionRepeat(Wrapper):
     """An env whose step plays its action several times, and earns the sum of the rewards.
 
     The repeats stop early at the episode's end, at the wrapped env's time limit, and where its `action_mask` forbids
-    the action. The observation, the flags and the info are those of the last one played.
+    the action of any agent in play. The observation, the flags and the info are those of the last one played.
 
     Args:
         env: The env to wrap.
@@ -42,6 +43,7 @@ class ActionRepeat(Wrapper):
 
     def __init__(self, env: Env, repeats: int) -> None:
         super().__init__(env)
+        refuse_turns(env, "ActionRepeat")
         self.repeats = integer("repeats", repeats, minimum=1, maximum=2**31 - 1)
         self.max_episode_steps = repeated_limit(env, self.repeats)
 
@@ -60,15 +62,19 @@ class ActionRepeat(Wrapper):
             step = inner_step(key, played.step.state)
             steps = played.steps + 1
             at_limit = limit is not None and steps == limit
-            stops = jnp.logical_or(step.terminated, step.truncated) | at_limit
+            if jnp.ndim(step.terminated):  # An agent of a team may have ended in an earlier repeat.
+                was_out = played.step.terminated
+                step = replace(step, reward=jnp.where(was_out, 0, step.reward), terminated=was_out | step.terminated)
+            stops = jnp.logical_or(jnp.all(jnp.asarray(step.terminated)), step.truncated) | at_limit
             if legal is not None:  # How many steps reach the limit is not known beforehand, so it is applied here.
-                stops |= ~legal.allows(step.obs, action)
+                stops |= ~jnp.logical_or(for_each_agent(self, legal.allows)(step.obs, action), step.terminated).all()
                 step = replace(step, truncated=jnp.logical_or(step.truncated, at_limit))
             again = _Played(replace(step, reward=played.step.reward + step.reward), steps, ~stops.any())
             return jax.tree.map(lambda new, old: jnp.where(played.goes_on, new, old), again, played)
 
         blank = jax.tree.map(jnp.zeros_like, inner_step.eval_shape(key, state.inner))
-        start = _Played(replace(blank, state=state.inner, reward=jnp.float32(0)), state.steps, jnp.bool_(True))
+        blank = replace(blank, state=state.inner, reward=jnp.zeros_like(blank.reward, jnp.float32))
+        start = _Played(blank, state.steps, jnp.bool_(True))
         played = _fold(play_again, start, jax.random.split(key, self.repeats))
         return replace(played.step, state=RepeatState(played.step.state, played.steps))
 

@@ -11,7 +11,8 @@ import numpy as np
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import DEFAULT_IMPL
-from tandemrl.jaxenvs.spaces import conform, space_structs
+from tandemrl.jaxenvs.players import agent_axes, env_structs
+from tandemrl.jaxenvs.spaces import conform
 from tandemrl.jaxenvs.wrappers.base import has_own_render
 from tandemrl.jaxenvs.wrappers.scratch import needed_leaves
 
@@ -34,18 +35,23 @@ class Strict:
     Attributes:
         hints: The env's speed hints, as far as they hold.
         kept: For each leaf of the env's own state, whether it is stored.
+        ends_one_by_one: Whether the env is a team that gives `terminated` for each agent.
     """
 
     def __init__(self, env: Env) -> None:
         self._name = type(env).__name__
-        self._obs = space_structs(env.observation_space)
-        self._action = space_structs(env.action_space)
+        self._env = env
+        self._agents = agent_axes(env)
+        self._obs = env_structs(env, env.observation_space)
+        self._action = env_structs(env, env.action_space)
         # Each is traced once, here, and the trace is reused under vmap. The lambdas keep JAX's cache from serving a
         # trace made before one of the env's attributes was changed.
         self._reset = jax.jit(lambda key: self._checked_reset(env, key), inline=True)
         self._step = jax.jit(lambda key, state, action: self._checked_step(env, key, state, action), inline=True)
 
         self.hints = env.__tandemrl_hints__()
+        if self._agents:  # A stock of starts has one for each row of the batch.
+            self.hints = replace(self.hints, costly_reset=False)
         try:
             self._settle_state_types()
         except NotImplementedError:  # A subclass or a wrapper may use a sampler that refuses the faster keys.
@@ -73,7 +79,12 @@ class Strict:
         assert self.hints.observe is not None
         with full_precision():
             obs = self.hints.observe(self.with_typed_keys(state))
-        return conform(obs, self._obs, f"The observation of {self._name}")
+        return self._conformed(obs, self._obs, f"The observation of {self._name}")
+
+    def player_to_move(self, state: Any) -> jax.Array:
+        """The game's `player_to_move`."""
+        player = self._env.player_to_move(self.with_typed_keys(state))
+        return conform(player, jax.ShapeDtypeStruct((), np.int32), f"The result of {self._name}.player_to_move")
 
     def with_typed_keys(self, state: Any) -> Any:
         """A stored state as the env itself knows it."""
@@ -86,7 +97,9 @@ class Strict:
         first, _ = self._reset.eval_shape(self._key)
         self._state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), first)
         while True:  # widening one leaf can widen another that is computed from it
-            widened = self._widen(self._step.eval_shape(self._key, self._state, self._action).state)
+            step = self._step.eval_shape(self._key, self._state, self._action)
+            self.ends_one_by_one = step.terminated.ndim > 0
+            widened = self._widen(step.state)
             if jax.tree.leaves(widened) == jax.tree.leaves(self._state):
                 return
             self._state = widened
@@ -96,7 +109,7 @@ class Strict:
             result = env.reset(key)
         if not isinstance(result, tuple) or len(result) != 2:
             raise InputError(f"{self._name}.reset must return the pair (state, obs), not {type(result).__name__}.")
-        return result[0], conform(result[1], self._obs, f"The observation from {self._name}.reset")
+        return result[0], self._conformed(result[1], self._obs, f"The observation from {self._name}.reset")
 
     def _checked_step(self, env: Env, key: jax.Array, state: Any, action: Any) -> Step:
         with full_precision():
@@ -109,17 +122,30 @@ class Strict:
         if not isinstance(step.info, dict):
             raise InputError(f"The info from {self._name}.step must be a dict, not {type(step.info).__name__}.")
 
-        def scalar(field: str, dtype: type) -> jax.Array:
-            return conform(getattr(step, field), jax.ShapeDtypeStruct((), dtype), f"`{field}` from {self._name}.step")
+        def entry(field: str, dtype: type, shape: tuple[int, ...]) -> jax.Array:
+            check = self._conformed if shape else conform
+            return check(getattr(step, field), jax.ShapeDtypeStruct(shape, dtype), f"`{field}` from {self._name}.step")
 
         return Step(
             state=step.state,
-            obs=conform(step.obs, self._obs, f"The observation from {self._name}.step"),
-            reward=scalar("reward", np.float32),
-            terminated=scalar("terminated", np.bool_),
-            truncated=scalar("truncated", np.bool_),
+            obs=self._conformed(step.obs, self._obs, f"The observation from {self._name}.step"),
+            reward=entry("reward", np.float32, self._agents),
+            terminated=entry("terminated", np.bool_, self._agents if jnp.ndim(step.terminated) else ()),
+            truncated=entry("truncated", np.bool_, ()),
             info=jax.tree.map_with_path(self._info_array, step.info),
         )
+
+    def _conformed(self, value: Any, structs: Any, name: str) -> Any:
+        """`conform`, for a value that a team gives for each agent."""
+        try:
+            return conform(value, structs, name)
+        except InputError as error:
+            if not self._agents:
+                raise
+            raise InputError(
+                f"{error} Its num_agents is {self._agents[0]}, so observations and rewards need a first axis with one "
+                "entry for each agent. If it is not a team, give that attribute another name."
+            ) from None
 
     def _info_array(self, path: Any, leaf: Any) -> jax.Array:
         """An entry of the info, as an array that torch can take."""

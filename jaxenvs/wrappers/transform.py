@@ -10,6 +10,7 @@ import numpy as np
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
+from tandemrl.jaxenvs.players import agent_axes, env_structs, for_each_agent
 from tandemrl.jaxenvs.spaces import conform, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 
@@ -21,7 +22,7 @@ class TransformObservation(Wrapper):
 
     Args:
         env: The env to wrap.
-        function: Takes one env's observation, and returns the new one. It runs under `jax.jit`.
+        function: Takes one agent's observation, and returns the new one. It runs under `jax.jit`.
         space: The space of the new observations. By default, the wrapped env's.
     """
 
@@ -51,7 +52,7 @@ class TransformObservation(Wrapper):
 
     def _transformed(self, obs: Any) -> Any:
         name = f"The observation of {type(self.env).__name__}"
-        return self.function(conform(obs, space_structs(self.env.observation_space), name))
+        return for_each_agent(self, self.function)(conform(obs, env_structs(self, self.env.observation_space), name))
 
 
 class TransformReward(Wrapper):
@@ -59,7 +60,7 @@ class TransformReward(Wrapper):
 
     Args:
         env: The env to wrap.
-        function: Takes one env's reward, a float32 scalar, and returns the new one. It runs under `jax.jit`.
+        function: Takes one agent's reward, a float32 scalar, and returns the new one. It runs under `jax.jit`.
     """
 
     def __init__(self, env: Env, function: Callable[[jax.Array], Any]) -> None:
@@ -70,8 +71,9 @@ class TransformReward(Wrapper):
     def step(self, key: jax.Array, state: Any, action: Any) -> Step:
         """Steps the wrapped env, and transforms its reward."""
         step = super().step(key, state, action)
-        reward = conform(step.reward, _REWARD, f"`reward` from {type(self.env).__name__}.step")
-        return replace(step, reward=self.function(reward))
+        like = jax.ShapeDtypeStruct(agent_axes(self), np.float32)
+        reward = conform(step.reward, like, f"`reward` from {type(self.env).__name__}.step")
+        return replace(step, reward=for_each_agent(self, self.function)(reward))
 
     def _keeps_observations(self) -> bool:
         return not overrides(self, TransformReward, "reset", "step")

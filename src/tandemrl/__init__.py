@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tandemrl.bridge.vmap import vmap as vmap
     from tandemrl.experiments.api import resume as resume
     from tandemrl.experiments.api import train as train
-    from tandemrl.experiments.evaluation.evaluator import evaluate as evaluate
+    from tandemrl.experiments.evaluation.api import evaluate as evaluate
     from tandemrl.experiments.runs.exporting import export as export
     from tandemrl.experiments.runs.loading import load as load
     from tandemrl.experiments.tuning.study import tune as tune
@@ -61,7 +61,7 @@ _HOMES = {
     "TransformReward": "jaxenvs.wrappers.transform",
     "Wrapper": "jaxenvs.wrappers.base",
     "check_env": "jaxenvs.checker",
-    "evaluate": "experiments.evaluation.evaluator",
+    "evaluate": "experiments.evaluation.api",
     "export": "experiments.runs.exporting",
     "jit": "bridge.jit",
     "load": "experiments.runs.loading",
