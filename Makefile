@@ -18,7 +18,7 @@ HAS_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
 # These suites build their tensors on the CPU, so there the default device must be the CPU too.
 NO_GPU := CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu
 
-.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-h100 test-h100-recipes test-physics test-newest-jax test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
+.PHONY: demo setup test lint docs tables test-slow test-long test-ops test-extras test-services test-h100 test-h100-recipes test-physics test-multiplayer test-newest-jax test-gpu test-oldest test-newest scores minatar bench bench-gpu check-gpu
 
 demo: $(SETUP)
 	$(PYTHON) -m tandemrl train dqn --env-id CartPole-v1 --jit
@@ -48,6 +48,7 @@ test-extras: $(SETUP)
 	$(call with_overlay,gymnax) tests/jaxenvs/adapters/test_gymnax.py
 	$(call with_overlay,suites) tests/jaxenvs/adapters/test_suites.py
 	$(call with_overlay,suites) tests/jaxenvs/adapters/test_gymnax_style.py -k craftax
+	$(call with_overlay,multiplayer) tests/jaxenvs/adapters/test_multiplayer.py
 	$(call with_overlay,popgym) tests/jaxenvs/adapters/test_gymnax_style.py -k popgym
 	$(call with_overlay,brax) tests/jaxenvs/adapters/test_physics.py -k brax
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k playground
@@ -75,6 +76,9 @@ test-h100-recipes: $(SETUP)
 
 test-physics: $(SETUP)
 	$(call with_overlay,playground) tests/jaxenvs/adapters/test_physics.py -k "briefly or robots"
+
+test-multiplayer: $(SETUP)
+	$(call with_overlay,multiplayer) -n $(WORKERS) -m "not long" tests/jaxenvs/adapters/test_multiplayer.py
 
 test-gpu: $(SETUP)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal -m gpu

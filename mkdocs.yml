@@ -11,6 +11,7 @@ nav:
       - runs.md
       - tracking.md
       - robots.md
+      - multiplayer.md
       - agents.md
       - The algorithms:
           - algorithms/dqn.md

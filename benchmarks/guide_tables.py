@@ -1,4 +1,4 @@
-"""The tables in the guides: the agents' scores, MinAtar and porting."""
+"""The tables in the guides: the agents' scores, MinAtar, teams and games, and porting."""
 
 from typing import Any
 
@@ -54,6 +54,16 @@ def minatar_replay(records: Records) -> str:
             cells = [_mean_and_seeds(entry.figures["greedy"]), str(published), number(entry.figures["minutes"])]
             rows.append((entry, [game, f"`{entry.row['agent']}`", *cells]))
     return measured_table(["Game", "Agent", "Greedy", "Published Rainbow", "Minutes"], rows)
+
+
+def multiplayer(records: Records) -> str:
+    """The presets for teams and games, on each held-out seed."""
+    rows = []
+    for entry in records.find("multiplayer-scores"):
+        row, figures = entry.row, entry.figures
+        work = [number(figures["steps"], 0), number(figures["minutes"])]
+        rows.append((entry, [f"`{row['env']}`", f"`{row['agent']}`", row["measure"], numbers(figures["seeds"]), *work]))
+    return measured_table(["Env", "Agent", "Measure", f"Seeds from {SEEDS[0]}", "Steps", "Minutes"], rows)
 
 
 def porting(records: Records) -> str:

@@ -31,6 +31,7 @@ def regions(records: Records) -> dict[str, dict[str, str]]:
         },
         "docs/minatar.md": {"scores": guides.minatar(records), "replay": guides.minatar_replay(records)},
         "docs/robots.md": {"scores": physics.scores(records)},
+        "docs/multiplayer.md": {"scores": guides.multiplayer(records)},
         "docs/porting.md": {"speed": guides.porting(records), **rung_diffs.regions()},
         **{f"docs/algorithms/{agent}.md": {"scores": guides.scores(records, agent)} for agent in agents},
     }

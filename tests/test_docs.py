@@ -31,7 +31,9 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 QUICK = "environments", "jit", "other-environments"
 """The other pages train agents or compile much, so they are left to `make test-slow`."""
-SERVICES = r"--ray|--tensorboard|^torchrun|^tandemrl ui|playground:|^tandemrl export runs/walker"
+SERVICES = (
+    r"--ray|--tensorboard|^torchrun|^tandemrl ui|playground:|jaxmarl:|pgx:|--opponent|^tandemrl export runs/walker"
+)
 """Other tests run such commands. Here their flags are only read."""
 
 

@@ -1,11 +1,12 @@
 """JaxMARL's cooperative envs, as teams."""
 
-import contextlib
 import importlib
 import io
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import jax
@@ -41,7 +42,8 @@ def make(name: str, /, privileged_state: bool | None = None, **kwargs: Any) -> "
         privileged_state: Whether critics see the world's state. By default they do if JaxMARL has one. For the other
             envs it is all the agents' observations.
     """
-    with contextlib.redirect_stdout(io.StringIO()):  # It prints as it is imported.
+    # Its import prints, and sets both streams to the process's first ones, which a notebook's are not.
+    with mock.patch.multiple(sys, stdout=io.StringIO(), __stdout__=io.StringIO(), stderr=sys.stderr):
         jaxmarl = require("jaxmarl", "jaxmarl")
     name = spelled("JaxMARL env", name, jaxmarl.registered_envs)
     id = f"jaxmarl:{name}"

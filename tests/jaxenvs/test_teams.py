@@ -60,17 +60,20 @@ def test_an_episodes_return_is_the_mean_over_its_agents():
     assert (cut.mean, cut.terminated.any()) == (pytest.approx(5 / 3), False)
 
 
+@pytest.mark.slow
+@pytest.mark.long_for("ddpg", "td3", "rainbow")
 @pytest.mark.parametrize("agent", BUILTIN_AGENTS)
 def test_every_agent_trains_for_so_many_of_the_envs_steps(agent):
     continuous = agent in ("ddpg", "td3", "sac", "fast_td3")
     options = {"n_step": 2} if agent in REPLAY_AGENTS else {}
-    result = short(agent, RELAY, env_kwargs={"continuous": continuous}, total_timesteps=96, num_steps=6, **options)
+    result = short(agent, RELAY, env_kwargs={"continuous": continuous}, total_timesteps=96, num_steps=3, **options)
     rows = lines(result.run_dir, "charts/episodes")
     assert stored(result.run_dir)["steps"] == rows[-1]["step"] == 96
     assert sum(row["charts/episodes"] for row in rows) == 96  # 32 episodes of 3 agents
     assert {row["charts/episodic_length"] for row in rows} == {2}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_films_and_exports():
     whole = short("ppo", RELAY, run_dir="whole", anneal_lr=False)
     short("ppo", RELAY, run_dir="parts", anneal_lr=False, total_timesteps=80)

@@ -59,7 +59,8 @@ def test_a_replay_memorys_targets_are_the_solved_values(n_step, compiled):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["dqn", "pqn", "ppo", pytest.param("rainbow", marks=pytest.mark.long)])
+@pytest.mark.parametrize("agent", ["dqn", "pqn", "ppo", "rainbow"])
+@pytest.mark.long_for("pqn", "rainbow")
 def test_agents_learn_the_solved_game(agent):
     options = {"total_timesteps": 40_000, "num_envs": 32, "num_steps": 8, "hidden_sizes": (32,), "gamma": GAMMA}
     replay = {"learning_starts": 1000, "train_frequency": 16, "n_step": 1}
@@ -90,6 +91,7 @@ def test_a_policy_is_scored_in_both_seats():
     assert set(opened[::2]) == {0.75, -1}
 
 
+@pytest.mark.slow
 def test_runs_studies_and_reports_use_the_opponent(capsys):
     short("pqn", STONES, self_play=True, run_dir="old")
     result = short("ppo", STONES, self_play=True, opponent="old", run_dir="new", eval_every=80, eval_episodes=20)
@@ -118,7 +120,7 @@ def test_runs_studies_and_reports_use_the_opponent(capsys):
 
 
 def test_an_opponent_runs_no_code_but_the_runs_own():
-    mine = edited()
+    mine = edited(("gamma: float = 0.99", "gamma: float = 0.9"))
     tandemrl.train(mine, STONES, self_play=True, run_dir="theirs", total_timesteps=32, num_envs=2, **RUN)
     with pytest.raises(ValueError, match="would run its agent file"):
         short("dqn", STONES, self_play=True, opponent="theirs")
