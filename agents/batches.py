@@ -12,7 +12,7 @@ from tandemrl.bridge.interop import devices, trees
 from tandemrl.bridge.jit import jit
 from tandemrl.bridge.lowering.recording.recording import is_recording
 from tandemrl.bridge.nested.count import Count
-from tandemrl.jaxenvs.players import TURN_SIGN
+from tandemrl.jaxenvs.wrappers.players import TURN_SIGN
 
 
 def transitions(rollout: TensorDict) -> TensorDict:

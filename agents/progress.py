@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tandemrl.bridge.interop import reads
 from tandemrl.bridge.lowering.capture import nesting
-from tandemrl.jaxenvs.players import IN_PLAY, TURN_SIGN
+from tandemrl.jaxenvs.wrappers.players import IN_PLAY, TURN_SIGN
 
 _EPISODES = "charts/episodes"
 

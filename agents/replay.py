@@ -15,7 +15,7 @@ from tandemrl.bridge.nested.count import Count
 from tandemrl.bridge.nested.priorities import Priorities
 from tandemrl.bridge.nested.ring import EMPTY, STREAM, Key, Reader, Ring
 from tandemrl.jaxenvs.parameters import integer, number, probability
-from tandemrl.jaxenvs.players import TURN_SIGN
+from tandemrl.jaxenvs.wrappers.players import TURN_SIGN
 
 _FROM_LAST_STEP = ("next_obs", *streams.ENDS)
 _MOST_PRIORITIES = 2**28

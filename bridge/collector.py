@@ -25,7 +25,7 @@ from tandemrl.bridge.rollout.stand_ins import with_stand_ins
 from tandemrl.bridge.rollout.stepwise import StepwiseRollouts
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.players import IN_PLAY
+from tandemrl.jaxenvs.wrappers.players import IN_PLAY
 
 _MODES = ("auto", "fused", "stepwise")
 

@@ -14,7 +14,6 @@ import numpy as np
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, overrides
 from tandemrl.jaxenvs.keys import seed_data
-from tandemrl.jaxenvs.players import env_structs, has_turns
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import can_render
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Transition
@@ -27,6 +26,7 @@ from tandemrl.jaxenvs.wrappers.legal import (
     refuse_a_misnamed_mask,
 )
 from tandemrl.jaxenvs.wrappers.multiplayer import batch_of
+from tandemrl.jaxenvs.wrappers.players import env_structs, has_turns
 
 _NUM_ENVS = 8
 _NUM_STEPS = 256

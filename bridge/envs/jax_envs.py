@@ -22,7 +22,7 @@ from tandemrl.bridge.interop.packing import TreePacking
 from tandemrl.bridge.interop.programs import IN_SEQUENCE, Program, compile_for, cpu_options_for_costly_envs
 from tandemrl.bridge.interop.transport import Slot, Staging
 from tandemrl.jaxenvs.keys import random_seed, seed_data
-from tandemrl.jaxenvs.players import IN_PLAY
+from tandemrl.jaxenvs.wrappers.players import IN_PLAY
 
 _GPU_STEPS_BETWEEN_CHECKS = 64  # reading the invalid-action flag waits for the GPU
 _GPU_STEPS_AHEAD = 2

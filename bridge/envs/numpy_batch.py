@@ -19,8 +19,8 @@ from tandemrl.bridge.interop.programs import IN_SEQUENCE, compile_for
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import random_seed, seed_data
 from tandemrl.jaxenvs.parameters import integer, step_limit
-from tandemrl.jaxenvs.players import agent_axes, has_turns
 from tandemrl.jaxenvs.wrappers.batched import Batched
+from tandemrl.jaxenvs.wrappers.players import agent_axes, has_turns
 
 _CPU = torch.device("cpu")
 

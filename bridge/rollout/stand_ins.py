@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandemrl.bridge.interop import trees
-from tandemrl.jaxenvs.players import IN_PLAY
+from tandemrl.jaxenvs.wrappers.players import IN_PLAY
 
 
 def with_stand_ins(entries: dict[str, Any], agents: int) -> dict[str, Any]:

@@ -40,6 +40,7 @@ def main(argv: list[str] | None = None) -> None:
         dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, LoweringError, RunError) as error:
         notes = [*getattr(error, "__notes__", ()), *getattr(error.__cause__, "__notes__", ())]  # a worker's traceback
+        notes = [note for note in notes if "JAX has removed its internal frames" not in note]
         print(*map(without_password, [*notes, f"tandemrl: error: {error}"]), sep="\n", file=sys.stderr)
         raise SystemExit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:

@@ -67,7 +67,7 @@ def _score(args: argparse.Namespace, given: dict[str, Any], model_file: Path | N
     from tandemrl.experiments.runs.loading import open_opponent, open_run
     from tandemrl.experiments.runs.scoring import evaluation_seed
     from tandemrl.experiments.storage import cleanrl_models
-    from tandemrl.jaxenvs.players import has_turns
+    from tandemrl.jaxenvs.wrappers.players import has_turns
 
     use_compilation_cache()
     opponent = Opponent()

@@ -19,7 +19,7 @@ class ResumeOptions:
     schedule_timesteps: int | None = None
     """Move the end of the exploration and learning-rate schedules to this step."""
     checkpoint_every: int | None = None
-    """Transitions between checkpoints (default: as before)."""
+    """Steps between checkpoints (default: as before)."""
     device: str | None = None
     """Where to go on: cpu, cuda or cuda:N (default: as before)."""
     quiet: bool = False

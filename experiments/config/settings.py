@@ -70,13 +70,13 @@ class RunOptions:
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
     eval_every: int | None = None
-    """Also score the greedy policy after each this many transitions, and keep the best one in best.pt."""
+    """Also score the greedy policy after each this many steps, and keep the best one in best.pt."""
     init_from: str | None = None
     """Start from the networks and normalisers of the run in this folder, or from the policy in its best.pt."""
     quiet: bool = False
     """Print nothing but warnings and errors."""
     checkpoint_every: int | None = None
-    """Transitions between checkpoints (default: one every two minutes)."""
+    """Steps between checkpoints (default: one every two minutes)."""
     threads: int | None = None
     """Torch's CPU threads (default: 1 for small networks and under --jit, otherwise torch's own choice)."""
     whole_rounds: bool | None = None

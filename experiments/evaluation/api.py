@@ -14,8 +14,8 @@ from tandemrl.experiments.evaluation.evaluator import FALLBACK_STEP_LIMIT, Evalu
 from tandemrl.experiments.evaluation.matches import Opponent
 from tandemrl.experiments.evaluation.wrapping import wrapped_for
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.players import has_turns
 from tandemrl.jaxenvs.registry import as_env, with_turns
+from tandemrl.jaxenvs.wrappers.players import has_turns
 
 
 def evaluate(

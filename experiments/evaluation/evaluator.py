@@ -43,9 +43,9 @@ from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.keys import seed_data
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.players import has_turns
 from tandemrl.jaxenvs.wrappers.base import can_render
 from tandemrl.jaxenvs.wrappers.multiplayer import batch_of
+from tandemrl.jaxenvs.wrappers.players import has_turns
 
 _MAX_ENVS = 1024
 _MAX_HOST_ENVS = 10

@@ -17,6 +17,7 @@ from tandemrl.experiments.evaluation.policies import Act, RandomActions, without
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.wrappers.base import Wrapper
+from tandemrl.jaxenvs.wrappers.strict import Strict
 
 _OPENING_MOVES = 2
 
@@ -97,6 +98,7 @@ class Refereed(Wrapper):
 
     def __init__(self, game: Env) -> None:
         super().__init__(game)
+        Strict(game)  # It raises for a mistake in the game under the game's own name.
         space: Any = game.observation_space
         self._masks = [MASK] if has_part(space, MASK) else []
         own = {"board": space, "first_moves": spaces.MultiBinary(1), "moves": spaces.Box(0, 2**31 - 1, (1,), np.int32)}

@@ -45,7 +45,7 @@ class Scoreboard:
         def column(name: str) -> np.ndarray:
             return rows[name].numpy(force=True).reshape(-1, len(self.playing), self._agents)
 
-        terminated = column("terminated").all(2)
+        terminated = np.all(column("terminated"), axis=2)
         ended = (terminated | column("truncated")[..., 0]) & (self.playing < self._episodes)
         for step in np.flatnonzero(ended.any(1)):
             scored = ended[step] & (self.playing < self._episodes)

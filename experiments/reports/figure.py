@@ -54,7 +54,8 @@ def _draw_scores(axes: Axes, env: str, comparison: Comparison, metric: str, colo
             axes.hlines(place, *interval, color=colour_of[group["name"]], linewidth=10, alpha=0.4)
         axes.plot(group["iqm"], place, "|", color=colour_of[group["name"]], markersize=14, markeredgewidth=2)
     axes.set_yticks(range(len(groups)), [group["name"].replace(" ", "\n") for group in groups])
-    label = f"{'normalised ' * (env == ALL_ENVS)}{metric}: IQM, 95% interval"
+    has_intervals = any(group["iqm_interval"] for group in groups)
+    label = f"{'normalised ' * (env == ALL_ENVS)}{metric}: IQM{', 95% interval' * has_intervals}"
     axes.set(title=env, xlabel=label, ylim=(max(len(groups), 1) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.3)
 
@@ -72,3 +73,6 @@ def _draw_curves(axes: Axes, env: str, comparison: Comparison, colour_of: dict[s
     axes.set(title=env, xlabel="env steps", ylabel=f"{kind} return ± 1 SD", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
+    if not axes.lines:  # as after self-play
+        axes.set_axis_off()
+        axes.text(0.5, 0.5, "A curve needs --eval-every.", ha="center", transform=axes.transAxes)

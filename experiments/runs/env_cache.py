@@ -15,7 +15,7 @@ from tandemrl.experiments.runs.envs import build_env, check_fit
 from tandemrl.experiments.runs.loading import open_opponent
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.players import has_turns
+from tandemrl.jaxenvs.wrappers.players import has_turns
 
 _MOST_KEPT = 32
 

@@ -7,8 +7,8 @@ from tandemrl.experiments.config.env_recipe import EnvRecipe
 from tandemrl.experiments.evaluation.wrapping import wrapped
 from tandemrl.jaxenvs.adapters.host import HostEnv
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.players import has_turns
 from tandemrl.jaxenvs.registry import make, with_turns
+from tandemrl.jaxenvs.wrappers.players import has_turns
 from tandemrl.jaxenvs.wrappers.randomize import Randomize
 
 

@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,7 +111,8 @@ def open_opponent(settings: Settings, env: Env, device: torch.device, trust_code
                 f"Loading the opponent {folder} would run {code}, and its agent, network and env are not all this "
                 "run's own. If you trust it, play it with `tandemrl eval DIR --opponent DIR --trust-code`."
             )
-    saved = open_run(folder, device, trust_code=True)
+    with warnings.catch_warnings(action="ignore"):  # They are about the env that it was trained on.
+        saved = open_run(folder, device, trust_code=True)
     check_fit(saved.settings.run.training_env, saved.env, settings.run.evaluation_env, env)
     on_the_board(saved.policy)  # It refuses one with memory.
     return Opponent(saved.policy, name)

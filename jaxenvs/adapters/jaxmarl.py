@@ -66,11 +66,10 @@ class Team(Env):
         # The shapes that JaxMARL declares are not always those that it gives.
         obs, state = jax.eval_shape(env.reset, jax.random.key(0))
         self._is_privileged = "world_state" in obs if privileged_state is None else privileged_state
-        self.observation_space = unbounded(
-            jax.eval_shape(lambda *given: self._observation(env.agents[0], *given), obs, state)
-        )
-        if isinstance(self.observation_space, spaces.Dict) and "action_mask" in self.observation_space.spaces:
-            self.observation_space["action_mask"] = spaces.MultiBinary(self.observation_space["action_mask"].shape)
+        example = jax.eval_shape(lambda *given: self._observation(env.agents[0], *given), obs, state)
+        self.observation_space = space = unbounded(example)
+        if isinstance(space, spaces.Dict) and "action_mask" in example:
+            space["action_mask"] = spaces.MultiBinary(len(example["action_mask"]))
 
     def __tandemrl_hints__(self) -> Hints:
         return Hints(key_impl=FAST_IMPL, film_every_step=True)
@@ -183,4 +182,5 @@ _TEAMS: dict[str, type[Team]] = {
 def _action_space(space: Any) -> gymnasium.Space:
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
-    return spaces.Box(*(np.broadcast_to(np.float32(bound), space.shape) for bound in (space.low, space.high)))
+    low, high = (np.full(space.shape, bound, np.float32) for bound in (space.low, space.high))
+    return spaces.Box(low, high)

@@ -12,10 +12,10 @@ from gymnasium import spaces
 
 from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
 from tandemrl.jaxenvs.parameters import integer
-from tandemrl.jaxenvs.players import env_structs, for_each_agent, refuse_turns
 from tandemrl.jaxenvs.spaces import conform, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import MASK
+from tandemrl.jaxenvs.wrappers.players import env_structs, for_each_agent, refuse_turns
 
 _FRAME_AXES = "frame_axes"
 

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env
-from tandemrl.jaxenvs.players import IN_PLAY, TURN_SIGN, agent_axes, has_turns
 from tandemrl.jaxenvs.wrappers.batched import Batched, BatchedState, Episode, Spares, Transition
+from tandemrl.jaxenvs.wrappers.players import IN_PLAY, TURN_SIGN, agent_axes, has_turns
 
 
 def batch_of(env: Env, copies: int, max_episode_steps: int | None = None) -> Batched:
@@ -45,8 +45,8 @@ class Teams(Batched):
     ) -> tuple[BatchedState, Any]:
         """Starts a new episode for the teams of which `mask` selects every row."""
         state, obs = super().restart(state, self._by_team(obs), self._by_team(mask).all(1), spares)
-        if self.marks:
-            obs = jax.vmap(_seen_by_teammates)(obs, state.episodes.is_out)
+        if (is_out := state.episodes.is_out) is not None:
+            obs = jax.vmap(_seen_by_teammates)(obs, is_out)
         return state, self._as_rows(obs)
 
     def _begun(self, state: Any) -> Episode:
@@ -58,8 +58,8 @@ class Teams(Batched):
         if (was_out := episode.is_out) is not None:
             reward = jnp.where(was_out, 0, new.reward)
             after = after._replace(episode_return=episode.episode_return + reward, is_out=was_out | new.terminated)
-            obs = _seen_by_teammates(new.obs, was_out)
-            new = new._replace(obs=obs, final_obs=obs, reward=reward, episode_return=after.episode_return)
+            obs, info = _seen_by_teammates((new.obs, jax.tree.map(self._for_every_agent, new.info)), was_out)
+            new = new._replace(obs=obs, final_obs=obs, info=info, reward=reward, episode_return=after.episode_return)
             new = new._replace(terminated=was_out | new.terminated, marks={IN_PLAY: ~was_out})
         return after, jax.tree.map(self._for_every_agent, new)
 
@@ -75,7 +75,7 @@ class Teams(Batched):
 
 
 def _seen_by_teammates(obs: Any, is_out: jax.Array) -> Any:
-    """One team's observations, with those of the first agent in play for each agent that is out."""
+    """One team's observations or infos, with those of the first agent in play for each agent that is out."""
     rows = jnp.where(is_out, jnp.argmin(is_out), jnp.arange(len(is_out)))
     return jax.tree.map(lambda x: x[rows], obs)
 

@@ -13,9 +13,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from tandemrl._errors import InputError, unknown
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.parameters import integer, interval
-from tandemrl.jaxenvs.players import env_structs
 from tandemrl.jaxenvs.wrappers import rebuild
 from tandemrl.jaxenvs.wrappers.base import Wrapper
+from tandemrl.jaxenvs.wrappers.players import env_structs
 
 
 class RandomizedState(NamedTuple):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from tandemrl.jaxenvs.core import Env, Step, overrides
 from tandemrl.jaxenvs.parameters import integer, step_limit
-from tandemrl.jaxenvs.players import for_each_agent, refuse_turns
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import legal_actions
+from tandemrl.jaxenvs.wrappers.players import for_each_agent, refuse_turns
 
 
 class RepeatState(NamedTuple):

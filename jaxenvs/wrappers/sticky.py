@@ -9,10 +9,10 @@ import numpy as np
 
 from tandemrl.jaxenvs import parameters
 from tandemrl.jaxenvs.core import Env, Step, overrides
-from tandemrl.jaxenvs.players import agent_axes, for_each_agent, refuse_turns
 from tandemrl.jaxenvs.spaces import space_bounds, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
 from tandemrl.jaxenvs.wrappers.legal import legal_actions
+from tandemrl.jaxenvs.wrappers.players import agent_axes, for_each_agent, refuse_turns
 
 
 class StickyState(NamedTuple):

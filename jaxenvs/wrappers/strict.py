@@ -11,10 +11,17 @@ import numpy as np
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Step
 from tandemrl.jaxenvs.keys import DEFAULT_IMPL
-from tandemrl.jaxenvs.players import agent_axes, env_structs
 from tandemrl.jaxenvs.spaces import conform
 from tandemrl.jaxenvs.wrappers.base import has_own_render
+from tandemrl.jaxenvs.wrappers.players import agent_axes, env_structs, has_turns
 from tandemrl.jaxenvs.wrappers.scratch import needed_leaves
+
+_FOR_A_TEAM = {
+    "reward": "Give one array with a reward for each agent. For a shared one, that is jnp.full(num_agents, reward).",
+    "terminated": "Give one flag for the team, or one array with a flag for each agent.",
+    "truncated": "A team is cut off as a whole, so give one flag.",
+}
+_FOR_A_GAME = "In a game with turns, give only the reward of the player who has moved."
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -123,29 +130,38 @@ class Strict:
             raise InputError(f"The info from {self._name}.step must be a dict, not {type(step.info).__name__}.")
 
         def entry(field: str, dtype: type, shape: tuple[int, ...]) -> jax.Array:
-            check = self._conformed if shape else conform
-            return check(getattr(step, field), jax.ShapeDtypeStruct(shape, dtype), f"`{field}` from {self._name}.step")
+            value, like = getattr(step, field), jax.ShapeDtypeStruct(shape, dtype)
+            name = f"`{field}` from {self._name}.step"
+            if self._agents:
+                return self._conformed(value, like, name, _FOR_A_TEAM[field])
+            is_of_mover = field == "reward" and has_turns(env)
+            return self._conformed(value, like, name, _FOR_A_GAME) if is_of_mover else conform(value, like, name)
 
         return Step(
             state=step.state,
             obs=self._conformed(step.obs, self._obs, f"The observation from {self._name}.step"),
             reward=entry("reward", np.float32, self._agents),
-            terminated=entry("terminated", np.bool_, self._agents if jnp.ndim(step.terminated) else ()),
+            terminated=entry("terminated", np.bool_, self._agents if np.shape(step.terminated) else ()),
             truncated=entry("truncated", np.bool_, ()),
             info=jax.tree.map_with_path(self._info_array, step.info),
         )
 
-    def _conformed(self, value: Any, structs: Any, name: str) -> Any:
-        """`conform`, for a value that a team gives for each agent."""
+    def _conformed(self, value: Any, structs: Any, name: str, advice: str = "") -> Any:
+        """`conform`, with advice on the mistakes that are common with several players."""
         try:
             return conform(value, structs, name)
         except InputError as error:
-            if not self._agents:
-                raise
-            raise InputError(
-                f"{error} Its num_agents is {self._agents[0]}, so observations and rewards need a first axis with one "
-                "entry for each agent. If it is not a team, give that attribute another name."
-            ) from None
+            raise InputError(f"{error} {advice or self._advice_on_observations(value)}".rstrip()) from None
+
+    def _advice_on_observations(self, obs: Any) -> str:
+        if self._agents:
+            return (
+                f"Its num_agents is {self._agents[0]}, so each array needs a first axis with one entry for each agent. "
+                "If it is not a team, give that attribute another name."
+            )
+        pairs = zip(jax.tree.leaves(obs), jax.tree.leaves(self._obs), strict=False)
+        has_one_more_axis = any(jnp.ndim(given) and jnp.shape(given)[1:] == wanted.shape for given, wanted in pairs)
+        return "If its first axis is a team's agents, set num_agents." if has_one_more_axis else ""
 
     def _info_array(self, path: Any, leaf: Any) -> jax.Array:
         """An entry of the info, as an array that torch can take."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from tandemrl._errors import InputError
 from tandemrl.jaxenvs.core import Env, Hints, Step, overrides
-from tandemrl.jaxenvs.players import agent_axes, env_structs, for_each_agent
 from tandemrl.jaxenvs.spaces import conform, space_structs
 from tandemrl.jaxenvs.wrappers.base import Wrapper
+from tandemrl.jaxenvs.wrappers.players import agent_axes, env_structs, for_each_agent
 
 _REWARD = jax.ShapeDtypeStruct((), np.float32)
 

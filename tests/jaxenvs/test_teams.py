@@ -54,7 +54,11 @@ def test_a_rollout_holds_only_steps_of_agents_in_play(mode, device):
 
 def test_an_episodes_return_is_the_mean_over_its_agents():
     scores = tandemrl.evaluate(name_the_cue, Relay(), episodes=5)
-    assert (scores.returns.tolist(), scores.lengths.tolist(), scores.info) == ([2] * 5, [3] * 5, {"right": 1})
+    assert (scores.returns.tolist(), scores.lengths.tolist(), scores.info) == (
+        [2] * 5,
+        [3] * 5,
+        {"health": 1, "right": 1},
+    )
     assert scores.terminated.all()
     cut = tandemrl.evaluate(name_the_cue, Relay(), episodes=5, max_steps=2)
     assert (cut.mean, cut.terminated.any()) == (pytest.approx(5 / 3), False)
@@ -128,7 +132,7 @@ def test_a_wrong_shape_is_refused_before_anything_is_written(field, shape):
             return replace(super().step(*args), **{field: jnp.zeros(shape, bool)})
 
     tandemrl.register("Wrong-v0", Wrong)
-    with pytest.raises(ValueError, match=r"has shape .* one entry for each agent"):
+    with pytest.raises(ValueError, match=r"has shape .* for each agent"):
         short("ppo", "Wrong-v0")
     assert not list(Path().iterdir())
 

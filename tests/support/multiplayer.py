@@ -26,7 +26,8 @@ class Relay(tandemrl.Env):
         cue, left = state
         state, obs = self.observed(key, left - 1)
         right = (action.reshape(3) > 0) == cue
-        return tandemrl.Step(state, obs, jnp.where(left > 0, right, jnp.nan), left == 1, info={"right": right[2]})
+        info = {"right": right[2], "health": jnp.where(left > 0, 1.0, -99.0)}
+        return tandemrl.Step(state, obs, jnp.where(left > 0, right, jnp.nan), left == 1, info=info)
 
     def observed(self, key, left):
         cue = jax.random.bernoulli(key, shape=(3,))
