@@ -10,7 +10,7 @@ from torch import nn
 
 from tandemrl._errors import InputError, counted
 from tandemrl.bridge.interop.devices import resolve_device
-from tandemrl.experiments.evaluation.evaluator import FALLBACK_STEP_LIMIT, Evaluator, Scores
+from tandemrl.experiments.evaluation.evaluator import Evaluator, Scores
 from tandemrl.experiments.evaluation.matches import Opponent
 from tandemrl.experiments.evaluation.wrapping import wrapped_for
 from tandemrl.jaxenvs.core import Env
@@ -82,6 +82,6 @@ def evaluate(
     cut = evaluator.capped(scores)
     if cut and max_steps is None:
         subject = f"{counted(cut, 'episode')} {'was' if cut == 1 else 'were'}"
-        message = f"{subject} cut off at {FALLBACK_STEP_LIMIT:,} steps. max_steps sets another limit."
+        message = f"{subject} cut off at {scores.lengths.max():,} steps. max_steps sets another limit."
         warnings.warn(message, stacklevel=2)
     return scores

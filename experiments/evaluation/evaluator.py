@@ -49,7 +49,7 @@ from tandemrl.jaxenvs.wrappers.players import has_turns
 
 _MAX_ENVS = 1024
 _MAX_HOST_ENVS = 10
-FALLBACK_STEP_LIMIT = 10_000
+_FALLBACK_STEP_LIMIT = 10_000
 _GIF_FRAMES = 60
 _GIF_STEPS = 240
 # Compiling a policy costs about what fusing saves over this many steps. So an evaluation is fused only once it has
@@ -139,7 +139,7 @@ class Evaluator:
         self._actions = Actions(env.action_space, self._rows)
         max_steps = None if max_steps is None else integer("max_steps", max_steps, minimum=1)
         limits = [limit for limit in (env.max_episode_steps, max_steps) if limit is not None]
-        self._limit = min(limits, default=FALLBACK_STEP_LIMIT)
+        self._limit = min(limits, default=_FALLBACK_STEP_LIMIT)
         self._jax_envs = None
         if not isinstance(env, HostEnv):
             self._jax_envs = JaxVectorEnv(EnvProgram(batch_of(env, self._num_envs, self._limit)), device)

@@ -11,6 +11,7 @@ from short_runs import REPLAY, RUN, SMALL, lines
 import tandemrl
 
 wandb = pytest.importorskip("wandb")
+pytestmark = pytest.mark.usefixtures("inline_workers")
 
 
 def test_each_seed_gets_its_own_run_with_its_own_metrics(monkeypatch):

@@ -68,7 +68,7 @@ def test_an_endless_env_is_cut_off(monkeypatch):
     scores = tandemrl.evaluate(zeros, Endless(), episodes=3, max_steps=7)
     assert scores.lengths.tolist() == [7, 7, 7]
     assert not scores.terminated.any()
-    monkeypatch.setattr(evaluation, "FALLBACK_STEP_LIMIT", 20)
+    monkeypatch.setattr(evaluation, "_FALLBACK_STEP_LIMIT", 20)
     with pytest.warns(UserWarning, match="3 episodes were cut off at 20 steps"):
         assert tandemrl.evaluate(zeros, Endless(), episodes=3).lengths.tolist() == [20, 20, 20]
 

@@ -12,6 +12,8 @@ from short_runs import lines, short, stored
 import tandemrl
 from tandemrl.experiments.cli.dispatch import dispatch
 
+pytestmark = pytest.mark.usefixtures("inline_workers", "no_pictures")
+
 
 @pytest.fixture(autouse=True)
 def counters(no_pictures):
