@@ -105,7 +105,7 @@ def test_random_actions_in_an_evaluation_are_uniform_over_the_legal_ones(space, 
 @pytest.mark.parametrize("agent", MASKED_AGENTS)
 @slow
 def test_a_whole_compiled_run_takes_no_illegal_action(agent, device, tmp_path, no_pictures):
-    options = {"learning_starts": 500} if agent == "dqn" else {}
+    options = {"learning_starts": 500} if agent in ("dqn", "rainbow") else {}
     run = {"run_dir": tmp_path / "run", "track": False, "device": device, "jit": True}
     with pytest.warns(UserWarning, match="too few to learn from"):
         result = tandemrl.train(agent, "probes:Gated", total_timesteps=4096, **run, **options)

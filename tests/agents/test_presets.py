@@ -11,6 +11,12 @@ from tandemrl.experiments.config.user_modules import BUILTIN_AGENTS
 
 # A preset runs on the env that it is named after. For these names, that is a pattern or needs another package.
 STAND_INS = {
+    "c51": "CartPole-v1",
+    "ippo": "multiplayer:Recall",
+    "jaxmarl:MPE_*": "multiplayer:Recall",
+    "pgx:tic_tac_toe": "multiplayer:Stones",
+    "pgx:connect_four": "multiplayer:Stones",
+    "MinAtar/SpaceInvaders-*": "MinAtar/SpaceInvaders-v1",
     "minatar": "MinAtar/Breakout-v0",
     "MinAtar/*": "MinAtar/Freeway-v1",
     "MinAtar/Breakout-*": "MinAtar/Breakout-v1",
@@ -28,7 +34,7 @@ def cases():
         for preset in find_agent(agent).presets:
             if preset != "cleanrl":
                 yield agent, preset, "Pendulum-v1" if preset.startswith(PHYSICS) else STAND_INS.get(preset, preset)
-    yield from ((agent, "cleanrl", "CartPole-v1") for agent in ("dqn", "pqn", "ppo"))
+    yield from ((agent, "cleanrl", "CartPole-v1") for agent in ("dqn", "rainbow", "pqn", "ppo"))
     yield from ((agent, "cleanrl", "Pendulum-v1") for agent in ("ddpg", "td3", "sac", "ppo"))
 
 

@@ -122,9 +122,10 @@ def test_a_steady_round_is_one_program_whose_inner_loops_have_a_known_trip_count
     with watching() as traffic, reads.one_round():
         report = next(reports)
     assert any("loss" in name for name in report.metrics)
-    # A replay memory adds imports of its columns, its tags and a flat array of bools, and a read of its new length.
+    # A replay memory adds imports of its columns and a flat array of bools, and a read of its new length.
     columns = len(report.state_dict().get("replay", {}).get("transitions", ()))
-    assert (traffic.counts["imports"], traffic.counts["reads"]) == ((3 + columns, 2) if columns else (1, 1))
+    columns += "n_step" in options  # Such returns read its tags too.
+    assert (traffic.counts["imports"], traffic.counts["reads"]) == ((2 + columns, 2) if columns else (1, 1))
     assert len(traffic.programs) == 1 and len(traffic.loops()) >= 3 and traffic.loops().count(None) == 1
 
 
