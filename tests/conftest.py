@@ -13,7 +13,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 # The GPU's path changes only how data is handed over, so repeating these on it costs much and tells little.
 LONG_ON_THE_GPUS_PATH = {
     f"test_{name}.py"
-    for name in ("learning", "rules", "rl_idioms", "masks", "ppo", "ppo_rnn", "pqn", "loops", "optimizers")
+    for name in ("learning", "rules", "rl_idioms", "masks", "ppo", "ppo_rnn", "pqn", "loops", "optimizers", "fast_td3")
 }
 
 hypothesis.settings.register_profile(

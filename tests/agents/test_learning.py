@@ -73,7 +73,7 @@ def test_ppo_learns_to_sample_the_right_discrete_action(device):
     ids=str,
 )
 @pytest.mark.slow
-@pytest.mark.long_for("ddpg", "td3", "fast_td3")
+@pytest.mark.long_for("ddpg", "td3", "fast_td3", "rainbow", "ppo_rnn")
 def test_it_teaches_them_when_compiled_and_with_other_options(device, agent, options):
     check_learns_the_cue(device, agent, options)
 

@@ -77,7 +77,7 @@ def test_the_env_count_changes_no_schedule(monkeypatch, num_envs, agent, options
 
 @pytest.mark.parametrize("agent", REPLAY_AGENTS)
 @pytest.mark.slow
-@pytest.mark.long_for("ddpg", "td3", "fast_td3")
+@pytest.mark.long_for("ddpg", "td3", "fast_td3", "rainbow", "sac")
 def test_a_saved_state_continues_a_compiled_run_exactly(agent):
     options = {"total_timesteps": 192, "learning_starts": 40, "anneal_lr": True, "n_step": 2, "jit": True}
     saved = io.BytesIO()

@@ -47,7 +47,7 @@ def with_marks(cases):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # such as a collector's, when it gives up fusing
 @pytest.mark.parametrize(("name", "preset", "env_id"), list(with_marks(cases())))
-@pytest.mark.long_for("ddpg", "td3", "ppo_rnn", "pqn", "fast_td3")
+@pytest.mark.long_for("ddpg", "td3", "ppo_rnn", "pqn", "fast_td3", "sac", "rainbow")
 def test_a_preset_raises_no_false_alarm(name, preset, env_id):
     agent = find_agent(name)
     early = {"learning_starts": 512, "buffer_size": 4096} if "learning_starts" in agent.options else {}

@@ -69,7 +69,9 @@ def test_it_learns_the_distribution_of_the_return(parts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"v_min": -0.1, "v_max": 0.1}, {"distributional": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"v_min": -0.1, "v_max": 0.1}, pytest.param({"distributional": False}, marks=pytest.mark.long)], ids=str
+)
 def test_the_value_is_right_from_too_narrow_a_range_and_without_atoms(options):
     options = options | {"gamma": 0.5, "learning_rate": 0.01, "target_network_frequency": 20, "anneal_lr": True}
     last = finished("rainbow", Constant(TWO, False), total_timesteps=800, learning_starts=32, jit=True, **options)

@@ -130,7 +130,7 @@ class Faraway(Delayed):
 
 @pytest.mark.parametrize("agent", ["dqn", "pqn", "ddpg", "td3", "sac"])
 @slow
-@pytest.mark.long_for("ddpg", "td3", "pqn")
+@pytest.mark.long_for("ddpg", "td3", "pqn", "sac")
 def test_normalised_observations_teach_a_cue_that_raw_ones_hide(agent):
     options = {"learning_rate": 0.01, "end_e": 0.3} if "qn" in agent else QUICK[agent] | {"tau": 0.2}
     if agent in REPLAY_AGENTS:

@@ -111,7 +111,7 @@ SHORT = {"learning_starts": 64, "num_envs": 8, "num_steps": 8, "hidden_sizes": (
         pytest.param("ppo", "Pendulum-v1", {"normalize_obs": True, "normalize_reward": True}, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.long_for("td3", "ddpg", "pqn")
+@pytest.mark.long_for("td3", "ddpg", "pqn", "sac")
 def test_a_steady_round_is_one_program_whose_inner_loops_have_a_known_trip_count(name, env_id, options):
     agent = importlib.import_module(f"tandemrl.agents.{name}")
     config = agent.Config(jit=True, **options)

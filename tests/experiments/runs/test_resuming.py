@@ -32,7 +32,10 @@ def quick(tmp_path, monkeypatch, no_pictures):
 
 
 def options_of(agent):
-    short = {"env_id": "CartPole-v1" if "qn" in agent else "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}}
+    short = {
+        "env_id": "CartPole-v1" if agent in ("dqn", "pqn", "rainbow") else "Pendulum-v1",
+        "env_kwargs": {"max_episode_steps": 20},
+    }
     return short | TINY | QUIET | ({"num_minibatches": 2, "update_epochs": 1} if agent.startswith("p") else REPLAY)
 
 

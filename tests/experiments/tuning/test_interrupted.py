@@ -37,7 +37,7 @@ def outcome(folder, **options):
     [
         (TOYS, [1, 11, 22]),
         pytest.param(TOYS | {"sampler": "grid", "space": {"x": [-1, 0, 0.5, 1]}}, [6, 11], marks=pytest.mark.slow),
-        pytest.param(BATCHES | {"pruner": "halving"}, [22], marks=pytest.mark.slow),
+        pytest.param(BATCHES | {"pruner": "halving"}, [22], marks=pytest.mark.long),
         pytest.param(BATCHES | {"sampler": "cmaes"}, [3, 11, 15, 22, 28], marks=pytest.mark.long),
     ],
 )
