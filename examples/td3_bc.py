@@ -39,7 +39,7 @@ def with_noise(policy, obs, scale):
 
 
 @tandemrl.jit
-def update(batch, cloning):
+def update(batch):
     with torch.no_grad():
         later = torch.minimum(*targets(batch["next_obs"], with_noise(actor, batch["next_obs"], 0.1)))
         y = batch["reward"] + batch["discount"] * ~batch["terminated"] * later
@@ -50,28 +50,24 @@ def update(batch, cloning):
     action = actor(batch["obs"])
     value, _ = critics(batch["obs"], action)
     distance = F.mse_loss(actor.range.to_unit(action), actor.range.to_unit(batch["action"]))
-    actor_loss = cloning * distance - 2.5 * value.mean() / value.detach().abs().mean()
+    actor_loss = distance - 0.5 * value.mean() / value.detach().abs().mean()
     learning.descend(actor_optimizer, actor_loss, list(actor.parameters()))
     targets.follow(0.01)
 
 
-def learn(cloning):
-    update.scan(replay.sample((100, 256)), torch.full((100,), cloning, device=envs.device))
-
-
 # The data set is 64 envs wide, and the online rollouts 4. No 3-step return reaches from the one into the other.
 teacher = tandemrl.load(args.run_dir, device=envs.device)
-data = tandemrl.Collector(tandemrl.make_vec(env, 64), lambda obs: with_noise(teacher, obs, 0.3), 400, seed=0).collect()
+data = tandemrl.Collector(tandemrl.make_vec(env, 64), lambda obs: with_noise(teacher, obs, 0.6), 400, seed=0).collect()
 replay = tandemrl.ReplayBuffer(100_000, n_step=3, gamma=0.98)
 replay.add(learning.transitions(data))
 print(f"Teacher: {tandemrl.evaluate(teacher, env, episodes=100).mean:.0f}")
 
 for _ in range(args.rounds):
-    learn(cloning=1.0)
+    update.scan(replay.sample((100, 256)))
 print(f"Offline: {tandemrl.evaluate(actor, env, episodes=100).mean:.0f}")
 
 collector = tandemrl.Collector(envs, lambda obs: with_noise(actor, obs, 0.1), 25, seed=1)
-for index in range(args.rounds):
+for _ in range(args.rounds):
     replay.add(learning.transitions(collector.collect()))
-    learn(cloning=1 - index / args.rounds)
+    update.scan(replay.sample((100, 256)))
 print(f"Online: {tandemrl.evaluate(actor, env, episodes=100).mean:.0f}")

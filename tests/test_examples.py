@@ -59,6 +59,7 @@ def test_the_env_in_jax_agrees_with_the_one_in_numpy(capsys):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("inline_workers")
 def test_td3_bc_nears_its_teacher_offline_and_stays_there_online(monkeypatch, capsys):
     teacher = tandemrl.train("sac", "Pendulum-v1", jit=True, track=False, quiet=True)
     monkeypatch.setattr("sys.argv", ["td3_bc", str(teacher.run_dir)])
