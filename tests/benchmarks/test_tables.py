@@ -33,7 +33,8 @@ def test_the_plots_are_drawn_from_the_records(tmp_path):
 
 @pytest.mark.parametrize("name", [*cases.ON_A_CPU, "porting", "physics-speed", "calls"])
 def test_all_sides_of_a_comparison_ran_on_one_machine(name):
-    assert len({entry.machine for entry in Records().find(name)}) == 1
+    pairs = {(entry.row.get("work"), entry.machine) for entry in Records().find(name)}  # Each work is a comparison.
+    assert len(pairs) == len(dict(pairs)) > 0
 
 
 def test_a_page_without_the_region_is_an_error():
