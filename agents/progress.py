@@ -41,7 +41,7 @@ class Progress:
     """
 
     step: int
-    """Transitions collected so far, summed over envs."""
+    """Transitions collected so far, summed over envs. In a callback, a step of a whole team counts as one."""
     updates: int
     """Gradient updates so far."""
     metrics: dict[str, Any]

@@ -87,8 +87,10 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} does not define render(state).")
 
     def player_to_move(self, state: Any) -> Any:
-        """Whose turn it is, 0 or 1. Defining it makes the env a game of two players, in which one's gain is the other's
-        loss. Each observation is then from the side of the player to move."""
+        """Whose turn it is, 0 or 1. Optional: defining it makes the env a game of two players.
+
+        One player's gain is then the other's loss, and each observation is from the side of the player to move.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define player_to_move(state).")
 
     def __tandemrl_hints__(self) -> Hints:

@@ -31,11 +31,13 @@ def run(parser: Parser, arguments: list[str]) -> None:
     if out.name == study_folder.REPORT and (out.parent / study_folder.DEFINITION).exists():
         raise InputError(f"{out} is this study's own report. Choose another file with --out.")
 
-    from tandemrl.experiments.reports.figure import write_figure
-
     comparisons = compare(find_groups(args.folders), args.metric)
-    write = write_figure if out.suffix.lower() in _FIGURES else write_comparison_page
-    write(out, comparisons, args.metric)
+    if out.suffix.lower() in _FIGURES:
+        from tandemrl.experiments.reports.figure import write_figure
+
+        write_figure(out, comparisons, args.metric)
+    else:
+        write_comparison_page(out, comparisons, args.metric)
     if args.json:
         print(json.dumps(comparisons))
     else:

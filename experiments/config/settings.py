@@ -37,7 +37,7 @@ class RunOptions:
     self_play: bool = False
     """In a game of two players who take turns, let the policy move for both."""
     opponent: str | None = None
-    """Score the policy against that of the run in this folder, or against "random" (default with --self-play)."""
+    """In a game, score the policy against the run in this folder, or against "random" moves (the default)."""
     frame_stack: int = 1
     """Observe the last N observations, stacked on a new leading axis. 1 leaves them as they are."""
     action_repeat: int = 1
@@ -70,7 +70,7 @@ class RunOptions:
     eval_episodes: int = 100
     """Greedy episodes in the final evaluation."""
     eval_every: int | None = None
-    """Also score the greedy policy after each this many steps, and keep the best one in best.pt."""
+    """Also score the greedy policy every N steps, and keep the best one in best.pt."""
     init_from: str | None = None
     """Start from the networks and normalisers of the run in this folder, or from the policy in its best.pt."""
     quiet: bool = False
@@ -121,6 +121,7 @@ RANDOM_PLAY = "random"
 RUN_OPTIONS = options_in_class(RunOptions)
 _TAKEN = {"agent", "callback", "seeds", "jobs", "ray", "vmap", *RUN_OPTIONS}
 _COUNTS_OF_ENVS = "num_envs", "total_timesteps", "schedule_timesteps"
+"""The options that count a team's envs and their steps, where the agent counts rows and transitions."""
 _ALWAYS_STORED = {"preset", "env_kwargs", "eval_episodes"}
 """With all of an agent's options, these tell a run's config.toml or a study's best.toml from a user's own file."""
 

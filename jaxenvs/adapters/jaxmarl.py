@@ -8,20 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
 from tandemrl._errors import InputError
+from tandemrl.jaxenvs.adapters import gymnax_spaces
 from tandemrl.jaxenvs.adapters.extras import require
 from tandemrl.jaxenvs.adapters.lookup import blaming, spelled
 from tandemrl.jaxenvs.adapters.pictures import jaxmarl as pictures
 from tandemrl.jaxenvs.core import Env, Hints, Step
 from tandemrl.jaxenvs.keys import FAST_IMPL
 from tandemrl.jaxenvs.parameters import number
-from tandemrl.jaxenvs.spaces import unbounded
 
 _OPPOSED = "its agents have opposed goals, which one shared policy should not learn"
 _UNLIKE = "its agents have unlike spaces, so they cannot share a policy"
@@ -59,17 +58,18 @@ def make(name: str, /, privileged_state: bool | None = None, **kwargs: Any) -> "
 class Team(Env):
     """A JaxMARL env that ends only at its time limit. The state is JaxMARL's own."""
 
+    _steps_past_limit = 1  # MPE and SMAX test their `max_steps` before they count the step.
+
     def __init__(self, name: str, privileged_state: bool | None, **kwargs: Any) -> None:
         self.env = env = importlib.import_module("jaxmarl").make(name, **kwargs)
         self.num_agents = len(env.agents)
-        self.action_space = _action_space(env.action_space(env.agents[0]))
+        self.max_episode_steps = env.max_steps + self._steps_past_limit
+        self.action_space = gymnax_spaces.converted(env.action_space(env.agents[0]))
         # The shapes that JaxMARL declares are not always those that it gives.
         obs, state = jax.eval_shape(env.reset, jax.random.key(0))
         self._is_privileged = "world_state" in obs if privileged_state is None else privileged_state
         example = jax.eval_shape(lambda *given: self._observation(env.agents[0], *given), obs, state)
-        self.observation_space = space = unbounded(example)
-        if isinstance(space, spaces.Dict) and "action_mask" in example:
-            space["action_mask"] = spaces.MultiBinary(len(example["action_mask"]))
+        self.observation_space = gymnax_spaces.observation_space(None, example)
 
     def __tandemrl_hints__(self) -> Hints:
         return Hints(key_impl=FAST_IMPL, film_every_step=True)
@@ -113,11 +113,6 @@ class Team(Env):
 class Particles(Team):
     """One of the multi-particle envs, MPE."""
 
-    @property
-    def max_episode_steps(self) -> int:  # type: ignore[override]
-        """JaxMARL tests its limit before it counts the step."""
-        return self.env.max_steps + 1
-
     def render(self, state: Any) -> np.ndarray:
         return pictures.particles(state.p_pos, np.asarray(self.env.rad), self.num_agents)
 
@@ -134,7 +129,6 @@ class Battle(Team):
             maps = importlib.import_module("jaxmarl.environments.smax.smax_env").MAP_NAME_TO_SCENARIO
             scenario = maps[spelled("SMAX scenario", scenario, maps)]
         super().__init__(name, privileged_state, scenario=scenario, **kwargs)
-        self.max_episode_steps = self.env.max_steps + 1
 
     def render(self, state: Any) -> np.ndarray:
         units = state.state
@@ -156,13 +150,14 @@ class Kitchen(Team):
         shaping: The weight with which JaxMARL's rewards for the steps of a recipe are added to those for a dish.
     """
 
+    _steps_past_limit = 0
+
     def __init__(self, name: str, privileged_state: bool | None, shaping: float = 0.0, **kwargs: Any) -> None:
         if isinstance(layout := kwargs.get("layout"), str):
             layouts = getattr(importlib.import_module("jaxmarl.environments"), f"{name}_layouts")
             kwargs["layout"] = layouts[spelled("Overcooked layout", layout, layouts)]
         super().__init__(name, privileged_state, **kwargs)
         self.shaping = number("shaping", shaping)
-        self.max_episode_steps = self.env.max_steps
 
     def render(self, state: Any) -> np.ndarray:
         return pictures.kitchen(self.env, state)
@@ -177,10 +172,3 @@ _TEAMS: dict[str, type[Team]] = {
     "HeuristicEnemySMAX": Battle,
     **dict.fromkeys(("overcooked", "overcooked_v2"), Kitchen),
 }
-
-
-def _action_space(space: Any) -> gymnasium.Space:
-    if hasattr(space, "n"):
-        return spaces.Discrete(int(space.n))
-    low, high = (np.full(space.shape, bound, np.float32) for bound in (space.low, space.high))
-    return spaces.Box(low, high)

@@ -107,11 +107,16 @@ class Wrapper(Env):
         return not overrides(self, Wrapper, "reset", "step")
 
 
+def defines(env: Env, method: str) -> bool:
+    """Whether a JAX env has one of `Env`'s optional methods, itself or in the env that it forwards that to."""
+    if isinstance(env, Wrapper) and not overrides(env, Wrapper, method):
+        return defines(env.env, method)
+    return overrides(env, Env, method)
+
+
 def can_render(env: Env) -> bool:
-    """Whether a JAX env, or the env that it forwards `render` to, defines `render`."""
-    if isinstance(env, Wrapper) and not overrides(env, Wrapper, "render"):
-        return can_render(env.env)
-    return overrides(env, Env, "render")
+    """Whether a JAX env can draw its states."""
+    return defines(env, "render")
 
 
 def has_own_render(env: Env) -> bool:

@@ -7,10 +7,10 @@ import gymnasium
 import jax
 
 from tandemrl._errors import InputError
-from tandemrl.jaxenvs.core import Env, overrides
+from tandemrl.jaxenvs.core import Env
 from tandemrl.jaxenvs.parameters import integer
 from tandemrl.jaxenvs.spaces import space_structs
-from tandemrl.jaxenvs.wrappers.base import Wrapper
+from tandemrl.jaxenvs.wrappers.base import defines
 
 IN_PLAY = "in_play"
 """The entry of a team's transitions that is false for an agent whose episode has ended before its teammates'."""
@@ -35,10 +35,8 @@ def for_each_agent(env: Env, function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def has_turns(env: Env) -> bool:
-    """Whether the env, or the env that it wraps, defines `player_to_move`."""
-    if isinstance(env, Wrapper) and not overrides(env, Wrapper, "player_to_move"):
-        return has_turns(env.env)
-    return overrides(env, Env, "player_to_move")
+    """Whether the env is a game whose two players take turns."""
+    return defines(env, "player_to_move")
 
 
 def refuse_turns(env: Env, wrapper: str) -> None:
